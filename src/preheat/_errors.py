@@ -1,0 +1,83 @@
+"""Every error that Preheat raises.
+
+    Error
+    ├── UsageError         a source, selection, size or setting that cannot be understood
+    ├── NotFoundError      no such repo, revision, file, tensor or cached model
+    ├── AccessError        the origin wants credentials, or refuses these
+    ├── OriginError        the origin cannot be reached, or its replies cannot be used
+    │   └── ChangedError   a file was replaced after its snapshot was taken
+    ├── FormatError        a file is not what its name says, is damaged, or is past a limit
+    ├── IntegrityError     bytes do not match their hash
+    ├── StoreError         the cache cannot be read or written
+    │   └── NoSpaceError   the disk or the budget is too small
+    ├── FrameworkError     a framework, device or dtype is not available
+    └── CancelledError     the job was cancelled
+
+A message names the file, the likely cause and what to do. It never holds a credential.
+"""
+
+import warnings
+
+
+class Error(Exception):
+    """The base of every error that Preheat raises."""
+
+
+class UsageError(Error, ValueError):
+    """A source, selection, size or setting cannot be understood."""
+
+
+class NotFoundError(Error):
+    """There is no such repo, revision, file, tensor or cached model."""
+
+
+class AccessError(Error):
+    """The origin wants credentials, or refuses the ones it was given."""
+
+
+class OriginError(Error):
+    """The origin cannot be reached, or its replies cannot be used."""
+
+
+class ChangedError(OriginError):
+    """A file was replaced at the origin after its snapshot was taken."""
+
+
+class FormatError(Error):
+    """A file is not what its name says, is damaged, or is past a stated limit."""
+
+
+class IntegrityError(Error):
+    """Bytes do not match their hash."""
+
+
+class StoreError(Error):
+    """The cache cannot be read or written."""
+
+
+class NoSpaceError(StoreError):
+    """The disk or the budget is too small."""
+
+
+class FrameworkError(Error):
+    """A framework, a device or a dtype is not available."""
+
+
+class CancelledError(Error):
+    """The job was cancelled. What it had fetched stays cached."""
+
+
+class PreheatWarning(UserWarning):
+    """Something went wrong, and Preheat found a way around it."""
+
+
+class TransientError(OriginError):
+    """One request failed in a way that asking again may cure. Private: the engine retries it."""
+
+    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, PreheatWarning, stacklevel=2)
