@@ -1,0 +1,82 @@
+"""Finds the numbered stacks among a model's tensor names."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from preheat._errors import UsageError
+from preheat._units import shown
+
+Stack = dict[int, list[str]]
+"""Tensor names by layer, in numeric order."""
+
+# A name's first number is its layer's; later ones count experts and sublayers.
+_NUMBER = re.compile(r"(?:^|[./])([0-9]{1,6})(?:[./]|\Z)")
+_WORD = r"(?:layers?|blocks?|blk|\bh)"
+_LAYER_WORD = re.compile(_WORD + r"\Z")
+_NUMBER_AFTER_WORD = re.compile(rf"{_WORD}[._/]([0-9]{{1,6}})(?:[._/]|\Z)")
+
+
+class Layout(NamedTuple):
+    stacks: dict[str, Stack]
+    """By prefix, which has no separator at its end."""
+    loose: list[str]
+    """The names that are in no stack."""
+
+
+def find_stacks(names: Iterable[str]) -> Layout:
+    stacks, loose = _split(names, _NUMBER)
+    if not stacks:  # Flax and LoRA files write `layers_3`.
+        return _split(loose, _NUMBER_AFTER_WORD)
+    for prefix, stack in list(stacks.items()):
+        # The lone number in `0.auto_model.encoder.layer.3` is only part of a prefix.
+        if len(stack) == 1 and not _LAYER_WORD.search(prefix):
+            inner = _split(members(stack), _NUMBER_AFTER_WORD)
+            if inner.stacks and not inner.stacks.keys() & stacks.keys():
+                del stacks[prefix]
+                stacks.update(inner.stacks)
+                loose += inner.loose
+    return Layout(stacks, loose)
+
+
+def members(stack: Stack) -> list[str]:
+    return [name for layer in stack.values() for name in layer]
+
+
+def match_stack(wanted: str, stacks: Mapping[str, object]) -> str:
+    """The stack with that prefix, or the only one with those words in its prefix."""
+    if wanted in stacks:
+        return wanted
+    found = [prefix for prefix in stacks if f".{wanted}." in f".{prefix}."]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        raise UsageError(f"The stack {shown(wanted)} could be any of {listed(found)}. Give one.")
+    there = f"Its stacks are {listed(stacks)}." if stacks else "It has no numbered layers."
+    raise UsageError(f"The model has no stack {shown(wanted)}. {there}")
+
+
+def listed(names: Iterable[str], limit: int = 8) -> str:
+    names = list(names)
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(map(shown, names[:limit])) + more
+
+
+def _split(names: Iterable[str], pattern: re.Pattern[str]) -> Layout:
+    stacks: dict[str, Stack] = {}
+    loose: list[str] = []
+    head: str | tuple[()] = ()
+    layer: list[str] = []
+    for name in names:
+        # A layer's names mostly come together, and this is far cheaper than a search.
+        if name.startswith(head):
+            layer.append(name)
+        elif match := pattern.search(name):
+            start, end = match.span(1)
+            stack = stacks.setdefault(name[: max(start - 1, 0)], {})
+            layer = stack.setdefault(int(name[start:end]), [])
+            layer.append(name)
+            head = name[: end + 1] if end < len(name) else ()
+        else:
+            loose.append(name)
+    return Layout({key: dict(sorted(stacks[key].items())) for key in sorted(stacks)}, loose)
