@@ -1,0 +1,64 @@
+"""Bytes to tensors: one thin module a framework, imported only when it is asked for."""
+
+import importlib
+import importlib.util
+import sys
+from typing import NamedTuple
+
+from preheat._errors import FrameworkError, UsageError
+from preheat._frameworks.base import Framework
+from preheat._units import shown
+
+__all__ = ["Framework", "check_installed", "get_framework"]
+
+
+class _Entry(NamedTuple):
+    package: str
+    adapter: str
+
+
+_TORCH = _Entry("torch", "Torch")
+_NUMPY = _Entry("numpy", "Numpy")
+_FRAMEWORKS = {
+    "torch": _TORCH,
+    "pt": _TORCH,
+    "pytorch": _TORCH,
+    "numpy": _NUMPY,
+    "np": _NUMPY,
+    "mlx": _Entry("mlx", "Mlx"),
+    "tinygrad": _Entry("tinygrad", "Tinygrad"),
+}
+
+
+def check_installed(name: str) -> None:
+    """Fails as `get_framework` would for a wrong or absent framework, but imports nothing."""
+    package = _entry(name).package
+    if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
+        raise FrameworkError(f"{package} is not installed. {_remedy(package)}")
+
+
+def get_framework(name: str, device: object = "cpu") -> Framework:
+    check_installed(name)
+    package, adapter = _entry(name)
+    try:
+        module = importlib.import_module(f"{__name__}.{package}")
+    except (ImportError, OSError) as error:
+        raise FrameworkError(
+            f"{package} is installed but cannot be imported ({error}). {_remedy(package)}"
+        ) from error
+    framework: Framework = getattr(module, adapter)("cpu" if device is None else device)
+    return framework
+
+
+def _entry(name: object) -> _Entry:
+    if isinstance(name, str) and (entry := _FRAMEWORKS.get(name.strip().lower())):
+        return entry
+    raise UsageError(
+        f"There is no framework {shown(name)}. Give 'torch', 'numpy', 'mlx' or 'tinygrad'."
+    )
+
+
+def _remedy(package: str) -> str:
+    if package == "numpy":
+        return "Run `pip install --force-reinstall numpy`."
+    return f"Run `pip install 'preheat[{package}]'`, or pass framework='numpy'."

@@ -1,0 +1,43 @@
+"""MLX arrays. MLX shares host memory where it can; its CPU build always copies."""
+
+from typing import Any, ClassVar
+
+import mlx.core as mx
+import numpy as np
+
+from preheat._errors import FrameworkError
+from preheat._frameworks.base import Framework
+from preheat._frameworks.numpy import NATIVE
+from preheat._units import shown
+
+
+class Mlx(Framework):
+    name = "mlx"
+    dtypes: ClassVar = {
+        dtype: getattr(mx, name)
+        for dtype, name in (NATIVE | {"BOOL": "bool_", "BF16": "bfloat16"}).items()
+    }
+
+    def __init__(self, device: object) -> None:
+        # Memory is unified, so an array serves every device. One that is asked for must exist.
+        if isinstance(device, mx.Device | mx.DeviceType):
+            kind = "gpu" if mx.Device(getattr(device, "type", device)).type == mx.gpu else "cpu"
+        else:
+            kind = str(device).lower()
+        if kind not in ("cpu", "gpu", "mps", "metal"):
+            raise FrameworkError(f"mlx has no device {shown(device)}. Give 'cpu' or 'gpu'.")
+        if kind != "cpu" and not mx.is_available(mx.Device(mx.gpu)):
+            raise FrameworkError("mlx finds no GPU on this machine. Pass device='cpu'.")
+
+    def _make(self, whole: Any, start: int, size: int, dtype: str, shape: tuple[int, ...]) -> Any:
+        if dtype == "BF16":
+            return self._make(whole, start, size, "U16", shape).view(mx.bfloat16, stream=mx.cpu)
+        # Without the dtype, MLX would round float64 to float32.
+        return mx.asarray(np.ndarray(shape, NATIVE[dtype], whole, start), self.dtypes[dtype])
+
+    def _empty(self, dtype: str, shape: tuple[int, ...]) -> Any:
+        return mx.zeros(shape, self.dtypes[dtype], stream=mx.cpu)
+
+    def _place(self, tensors: list[Any]) -> list[Any]:
+        mx.eval(tensors)  # A lazy array belongs to the stream of the thread that made it.
+        return tensors

@@ -1,0 +1,97 @@
+"""torch tensors.
+
+Each has a storage of its own. Views of one storage are a little quicker to make, but `torch.save`
+and `deepcopy` of one would read the whole mapping, holes included, and a write to one would
+invalidate the others for autograd.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+
+from preheat._errors import FrameworkError
+from preheat._frameworks.base import WIDTHS, Framework
+from preheat._frameworks.numpy import NATIVE
+from preheat._manifest import TensorInfo
+from preheat._units import shown
+
+_NAMES = NATIVE | {
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F4": "float4_e2m1fn_x2",
+}
+
+
+class Torch(Framework):
+    name = "torch"
+    dtypes: ClassVar = {
+        dtype: getattr(torch, name) for dtype, name in _NAMES.items() if hasattr(torch, name)
+    }
+
+    def __init__(self, device: object) -> None:
+        self.device = _device(device)
+
+    def _form(self, info: TensorInfo) -> tuple[str, tuple[int, ...]]:
+        dtype, shape = super()._form(info)
+        if dtype != "F4":
+            return dtype, shape
+        if not shape or shape[-1] % 2:
+            raise FrameworkError(
+                f"Tensor {shown(info.name)} is F4 with shape {list(shape)}, and torch holds F4 "
+                "only in pairs along the last axis. Pass framework='numpy'."
+            )
+        return dtype, (*shape[:-1], shape[-1] // 2)
+
+    def _whole(self, data: Any) -> memoryview:
+        return memoryview(data)
+
+    def _make(self, whole: Any, start: int, size: int, dtype: str, shape: tuple[int, ...]) -> Any:
+        count = size // WIDTHS[dtype]
+        tensor = torch.frombuffer(whole, dtype=self.dtypes[dtype], count=count, offset=start)
+        if len(shape) == 1:
+            return tensor
+        # With as many elements this only sets the shape, in half the time that a view takes.
+        return tensor.resize_(*shape) if shape else tensor.resize_(())
+
+    def _empty(self, dtype: str, shape: tuple[int, ...]) -> Any:
+        return torch.empty(shape, dtype=self.dtypes[dtype], device="cpu")
+
+    def _place(self, tensors: list[Any]) -> list[Any]:
+        if self.device.type == "cpu":
+            return tensors
+        try:
+            return [tensor.to(self.device) for tensor in tensors]
+        except (RuntimeError, TypeError) as error:
+            raise FrameworkError(
+                f"Cannot move the tensors to {self.device}: {_first_line(error)} "
+                "Select fewer layers, or load them on 'cpu'."
+            ) from error
+
+
+def _device(given: Any) -> torch.device:
+    number = isinstance(given, int) and not isinstance(given, bool)
+    try:
+        # A number is a CUDA device, as in safetensors.
+        device = torch.device("cuda", given) if number else torch.device(given)
+    except (RuntimeError, TypeError, ValueError):
+        raise FrameworkError(
+            f"torch has no device {shown(given)}. Give 'cpu', 'cuda', 'cuda:1' or 'mps'."
+        ) from None
+    if device.type == "cpu":
+        return device
+    try:
+        # This also fixes the index: "cuda" means the calling thread's device, and no other's.
+        return torch.empty(1, device=device).device
+    except Exception as error:  # Each backend has its own way to say that it is absent.
+        raise FrameworkError(
+            f"The device {str(device)!r} is not available to torch {torch.__version__}: "
+            f"{_first_line(error)} Check the driver and torch's build, or pass device='cpu'."
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition(". ")[0].rstrip(".") + "."
