@@ -1,0 +1,3 @@
+installed() { have minio; }
+
+install_tool() { conda_install minio-server minio; }

@@ -1,0 +1,1 @@
+"""Servers, faults and models that the tests and the benchmarks share."""

@@ -1,0 +1,92 @@
+"""Finding the programs that `scripts/tools` installs, and running them on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.wire import bind
+
+# Read on import, before any test replaces HOME or CI.
+TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "preheat-tools"
+LLAMA_SOURCE = TOOLS / "llama" / "source"
+CI = os.environ.get("CI", "").lower() in ("true", "1")
+
+
+def find(program):
+    return shutil.which(program, path=f"{TOOLS / 'bin'}:{os.environ.get('PATH', '')}:/usr/sbin")
+
+
+def missing(reason):
+    """Skip the test on a user's machine, and fail it under CI, where nothing may be missing."""
+    (pytest.fail if CI else pytest.skip)(reason)
+
+
+def require(program, reason=None):
+    """The path of `program`; without it the test skips, or fails under CI.
+
+    `require(condition, reason)` does the same for anything that is not a program.
+    """
+    found = find(program) if isinstance(program, str) else program
+    if not found:
+        missing(reason or f"{program} is not installed: run scripts/tools")
+    return found
+
+
+def free_port():
+    with bind() as sock:
+        return sock.getsockname()[1]
+
+
+class Daemon:
+    """A program that listens on `self.port`, with its files and its log in `folder`."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder).resolve()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.process = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+
+    def launch(self, command, **env):
+        """Start it with none of the user's settings, and wait until it is ready."""
+        log = self.folder / "output.log"
+        with log.open("ab") as output:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                cwd=self.folder,
+                env={"PATH": os.environ["PATH"], "HOME": str(self.folder), **env},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        deadline = time.monotonic() + 90
+        while not self.is_ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError(f"{command[0]} did not start:\n{log.read_text()}")
+            time.sleep(0.01)
+
+    def is_ready(self):
+        with socket.socket() as sock:
+            return sock.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def stop(self):
+        process, self.process = self.process, None
+        if process:
+            process.terminate()
+            try:
+                process.wait(5)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
