@@ -1,0 +1,274 @@
+"""The process's connections: proxies, TLS, and the pool of idle ones.
+
+urllib3 makes each connection, but its pools are not used: they log every URL, signed ones too, and
+do not say whether a connection was reused. This module is imported at the first request.
+"""
+
+import atexit
+import ipaddress
+import os
+import socket
+import ssl
+import threading
+import time
+from http.client import HTTPConnection as BareConnection
+from http.client import HTTPException, HTTPResponse
+from typing import NamedTuple
+from urllib.parse import quote, urlsplit
+
+from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
+from urllib3.exceptions import HTTPError
+from urllib3.util import Url
+
+from preheat._errors import AccessError, Error, OriginError, TransientError, UsageError
+from preheat._origins.settings import ca_bundles, path_setting, setting
+from preheat._origins.urls import URL_SAFE, Place, basic_auth, place_of
+
+FAILURES = (OSError, HTTPException, HTTPError)
+
+# Twice the most connections that one load opens to a host.
+_MAX_IDLE = 128
+# Seconds. Past this, a NAT may have forgotten a connection, and using it costs a whole time-out.
+_MAX_IDLE_TIME = 50.0
+
+
+class _Route(NamedTuple):
+    """All that a connection depends on, so that a changed setting never finds an old one."""
+
+    place: Place
+    proxy: Place | None
+    proxy_auth: str
+    bundles: tuple[str, ...]
+    extra_bundle: str
+
+
+_lock = threading.Lock()
+_idle: dict[_Route, list["Connection"]] = {}
+_tls_lock = threading.Lock()
+_contexts: dict[tuple[tuple[str, ...], str], ssl.SSLContext] = {}
+
+
+class Connection:
+    def __init__(self, route: _Route) -> None:
+        self._route = route
+        self._http = _unopened(route)
+        self._socket: socket.socket | None = None
+        self._idle_since = 0.0
+
+    def shutdown(self) -> None:
+        """Wake a thread that waits on the socket."""
+        if self._socket is not None:
+            try:
+                # `SSLSocket.shutdown` would drop the TLS layer, and a read would get ciphertext.
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            except OSError:
+                return
+
+    def set_timeout(self, seconds: float) -> None:
+        if self._socket is not None:
+            self._socket.settimeout(seconds)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def release(self) -> None:
+        """Keep the connection for the next request. Its last reply must be read to the end."""
+        self._idle_since = time.monotonic()
+        with _lock:
+            idle = _idle.setdefault(self._route, [])
+            if self._http.sock is not None and len(idle) < _MAX_IDLE:
+                idle.append(self)
+                return
+        self.close()
+
+    def _is_usable(self) -> bool:
+        return time.monotonic() - self._idle_since < _MAX_IDLE_TIME and self._http.is_connected
+
+    def _ask(
+        self, method: str, target: str, headers: dict[str, str], body: bytes | None, timeout: float
+    ) -> HTTPResponse:
+        route, http = self._route, self._http
+        headers = {"Host": route.place.authority, **headers}
+        if route.proxy and route.place.scheme == "http":
+            target = route.place.root + target
+            if route.proxy_auth:
+                headers["Proxy-Authorization"] = route.proxy_auth
+        try:
+            http.timeout = timeout
+            if http.sock is None:
+                http.connect()
+                # TLS inside a proxy's TLS wraps the socket. `sock` is unset by a closing reply.
+                self._socket = getattr(http.sock, "socket", http.sock)
+            http.request(method, target, body=body, headers=headers)
+            # The standard library's reply reads straight into the caller's buffer.
+            return BareConnection.getresponse(http)
+        except BaseException:
+            self.close()
+            raise
+
+
+def exchange(
+    method: str,
+    url: str,
+    place: Place,
+    headers: dict[str, str],
+    body: bytes | None,
+    *,
+    what: str,
+    timeout: float,
+) -> tuple[Connection, HTTPResponse]:
+    """Send one request, and read the reply's headers."""
+    parts = urlsplit(url)
+    target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    target = quote(target, safe=URL_SAFE, errors="surrogateescape")
+    route = _route_to(place)
+    try:
+        if connection := _take_idle(route):
+            try:
+                return connection, connection._ask(method, target, headers, body, timeout)
+            except (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
+                pass  # The server closed it while it was idle, which says nothing of the server.
+        connection = Connection(route)
+        return connection, connection._ask(method, target, headers, body, timeout)
+    except FAILURES as error:
+        failure = _explain(error, route, what)
+    raise failure  # Out here it has no context, which could quote the request.
+
+
+def reason(error: BaseException) -> str:
+    """Why a request failed, in words that hold nothing of the request."""
+    while isinstance(error, HTTPError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, TimeoutError):
+        return "it timed out"
+    if isinstance(error, socket.gaierror):
+        return "the host name was not found"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({getattr(error, 'reason', None) or 'the connection closed'})"
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror.lower()
+    return "the connection closed early, or the reply was not HTTP"
+
+
+def _explain(error: Exception, route: _Route, what: str) -> Error:
+    proxy = f" through the proxy {route.proxy.authority}" if route.proxy else ""
+    failed = f"Cannot get {what} from {route.place.authority}{proxy}"
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return OriginError(
+            f"{failed}: its certificate is not trusted ({error.verify_message}). If it comes "
+            "from a private authority, set SSL_CERT_FILE to that authority's certificate."
+        )
+    if getattr(error, "reason", None) in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return TransientError(f"{failed}: the reply was not TLS. Should the URL begin http://?")
+    if str(error).startswith("Tunnel connection failed"):
+        status = "".join(filter(str.isdigit, str(error)))[:3]
+        kind = AccessError if status in ("401", "403", "407") else TransientError
+        return kind(f"{failed}: the proxy replied {status}. Check HTTPS_PROXY and its password.")
+    return TransientError(f"{failed}: {reason(error)}. Check the address and the network.")
+
+
+def _take_idle(route: _Route) -> Connection | None:
+    while True:
+        with _lock:
+            if not _idle.get(route):
+                return None
+            connection = _idle[route].pop()
+        if connection._is_usable():
+            return connection
+        connection.close()
+
+
+def _route_to(place: Place) -> _Route:
+    proxy, auth = None, ""
+    name = f"{place.scheme}_proxy"
+    url = setting(name, name.upper(), "all_proxy", "ALL_PROXY")
+    if url and not _bypasses_proxy(place):
+        url = url if "://" in url else f"http://{url}"
+        if (proxy := place_of(url)) is None:
+            raise UsageError(
+                f"The proxy in {name.upper()} or ALL_PROXY is not an http:// or https:// URL "
+                f"(SOCKS is not supported). Write http://host:port, or add {place.host} to "
+                "NO_PROXY."
+            )
+        if userinfo := urlsplit(url).netloc.rpartition("@")[0]:
+            auth = basic_auth(userinfo)
+    if "https" not in (place.scheme, proxy and proxy.scheme):
+        return _Route(place, proxy, auth, (), "")
+    return _Route(place, proxy, auth, ca_bundles(), path_setting("AWS_CA_BUNDLE"))
+
+
+def _bypasses_proxy(place: Place) -> bool:
+    for entry in setting("no_proxy", "NO_PROXY").lower().replace(",", " ").split():
+        name = entry.removesuffix(f":{place.port}").lstrip("*.").strip("[]")
+        if entry == "*" or place.host == name or place.host.endswith(f".{name}"):
+            return True
+        try:
+            if ipaddress.ip_address(place.host) in ipaddress.ip_network(name, strict=False):
+                return True
+        except ValueError:
+            continue
+    return False
+
+
+def _unopened(route: _Route) -> HTTPConnection:
+    place, proxy = route.place, route.proxy
+    first = proxy or place
+    if "https" not in (place.scheme, first.scheme):
+        return HTTPConnection(first.host, first.port)
+    context = _tls(route.bundles, route.extra_bundle)
+    if proxy is None or place.scheme == "http":
+        return HTTPSConnection(first.host, first.port, ssl_context=context)
+    connection = HTTPSConnection(
+        proxy.host,
+        proxy.port,
+        ssl_context=context,
+        proxy=Url(proxy.scheme, host=proxy.host, port=proxy.port),
+        proxy_config=ProxyConfig(context, False, None, None),
+    )
+    headers = {"Proxy-Authorization": route.proxy_auth} if route.proxy_auth else {}
+    connection.set_tunnel(place.host, place.port, headers, scheme=proxy.scheme)
+    return connection
+
+
+def _tls(bundles: tuple[str, ...], extra: str) -> ssl.SSLContext:
+    """`bundles` replace the usual authorities. `extra` adds to them, as it is meant for S3."""
+    with _tls_lock:  # Loading takes tens of milliseconds: once, not once a thread.
+        if (bundles, extra) not in _contexts:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            paths = [*bundles, extra]
+            if not bundles:
+                import certifi
+
+                context.load_default_certs()
+                paths.append(certifi.where())
+            for path in filter(None, dict.fromkeys(paths)):
+                _trust(context, path)
+            _contexts[bundles, extra] = context
+        return _contexts[bundles, extra]
+
+
+def _trust(context: ssl.SSLContext, path: str) -> None:
+    try:
+        if os.path.isdir(path):
+            context.load_verify_locations(capath=path)
+        else:
+            context.load_verify_locations(cafile=path)
+    except OSError as error:
+        raise UsageError(
+            f"{path} is missing, or holds no PEM certificate. Check SSL_CERT_FILE, SSL_CERT_DIR, "
+            "REQUESTS_CA_BUNDLE, CURL_CA_BUNDLE and AWS_CA_BUNDLE."
+        ) from error
+
+
+def _drop_all() -> None:
+    # Closing sends nothing, so in a forked child it leaves the parent's connections as they are.
+    global _lock, _idle, _tls_lock
+    dropped, _idle = _idle, {}
+    _lock, _tls_lock = threading.Lock(), threading.Lock()
+    for connections in list(dropped.values()):
+        for connection in connections:
+            connection.close()
+
+
+os.register_at_fork(after_in_child=_drop_all)
+atexit.register(_drop_all)

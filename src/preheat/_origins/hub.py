@@ -1,0 +1,222 @@
+"""The Hugging Face hub, and its mirrors."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+from urllib.parse import quote, urlsplit
+
+import msgspec
+
+from preheat._errors import (
+    AccessError,
+    Error,
+    NotFoundError,
+    OriginError,
+    TransientError,
+    UsageError,
+)
+from preheat._manifest import MAX_HEADER_SIZE, File, file_key
+from preheat._origins import hub_settings, ranges
+from preheat._origins.base import Reply
+from preheat._origins.client import Client, Response
+from preheat._origins.listing import check_count, collect
+from preheat._origins.source import COMMIT, Source
+
+_T = TypeVar("_T")
+_REFUSALS = (401, 403, 404)
+_SHA256 = re.compile(r"[0-9a-f]{64}")
+_NEXT = re.compile(r"<([^<>]*)>[^<>]*\brel=\"?next\b", re.IGNORECASE)
+
+
+class _Revision(msgspec.Struct):
+    sha: str
+
+
+class _Large(msgspec.Struct):
+    oid: str | None = None
+    size: int | None = None
+
+
+class _Row(msgspec.Struct):
+    type: str
+    path: str
+    size: int | None = None
+    oid: str | None = None
+    lfs: _Large | None = None
+
+
+class HubOrigin:
+    def __init__(self, source: Source, token: str | None) -> None:
+        self._source = source
+        self._repo = source.base.removeprefix("hf://")
+        self._endpoint = hub_settings.endpoint_root()
+        if not self._endpoint:
+            raise UsageError("HF_ENDPOINT is not a valid URL. Write it as https://host[:port].")
+        self.host = urlsplit(self._endpoint).netloc
+        self._api = f"{self._endpoint}/api/models/{self._repo}"
+        authorization = hub_settings.authorization(token)
+        self._has_token = bool(authorization)
+        self._client = Client(self._endpoint, {"Authorization": authorization})
+        # Where each file's address last led. Going straight there saves a round trip, and the
+        # hub limits how often it may be asked.
+        self._targets: dict[str, str] = {}
+
+    def commit(self, *, timeout: float) -> str:
+        if self._source.is_pinned:
+            return self._source.revision
+        revision = self._source.revision or "main"
+        url = f"{self._api}/revision/{quote(revision, safe='')}"
+        found, _ = self._get(url, _Revision, "the revision", revision, timeout)
+        if not COMMIT.fullmatch(found.sha):
+            raise OriginError(
+                f"{self.host} gives no commit for {self._repo}@{revision}. Check HF_ENDPOINT."
+            )
+        return found.sha
+
+    def list(self, revision: str, *, recursive: bool, timeout: float) -> Sequence[File]:
+        revision = revision or self.commit(timeout=timeout)
+        rows = self._rows(revision, recursive, timeout)
+        files = (self._file(row, revision) for row in rows if row.type == "file")
+        return collect(files, self._source.base)
+
+    def stat(self, path: str, *, required: bool, timeout: float) -> File | None:
+        files = self.list("", recursive="/" in path, timeout=timeout)
+        file = next((file for file in files if file.path == path), None)
+        if file is None and required:
+            raise self._no_file(path, self._source.revision or "main")
+        return file
+
+    def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
+        url = f"{self._endpoint}/{self._repo}/resolve/{quote(revision, safe='')}/{quote(file.path)}"
+        what = f"{file.path} of {self._repo}"
+
+        def send(headers: dict[str, str]) -> Response:
+            if target := self._targets.get(url):
+                response = self._client.request(
+                    "GET", target, what=what, headers=headers, timeout=timeout
+                )
+                if response.status not in (400, 410, *_REFUSALS):
+                    return response
+                response.discard()  # The signature has expired.
+                self._targets.pop(url, None)
+            response = self._client.request("GET", url, what=what, headers=headers, timeout=timeout)
+            if response.status in _REFUSALS:
+                raise self._refusal(response, revision, file.path, timeout)
+            if response.url != url:
+                self._targets[url] = response.url
+            return response
+
+        try:
+            return ranges.read_range(send, file, start, end, pin=False)
+        except Error:
+            self._targets.pop(url, None)  # The hub may know a better place by the next try.
+            raise
+
+    def _rows(self, revision: str, recursive: bool, timeout: float) -> Iterator[_Row]:
+        url = f"{self._api}/tree/{quote(revision, safe='')}?recursive={str(recursive).lower()}"
+        seen: set[str] = set()
+        while url not in seen:
+            seen.add(url)
+            check_count(len(seen), self._source.base)
+            rows, response = self._get(url, list[_Row], "the listing", revision, timeout)
+            yield from rows
+            if not (link := _NEXT.search(response.header("Link"))):
+                return
+            url = response.resolve(link[1])
+        raise OriginError(
+            f"The pages of {self._repo}'s listing at {self.host} run in a loop. Check HF_ENDPOINT."
+        )
+
+    def _file(self, row: _Row, revision: str) -> File:
+        # A gated repo masks its hashes with stars. A large file's `oid` is only its pointer's.
+        blob = row.oid if row.oid and COMMIT.fullmatch(row.oid) else ""
+        size = row.size
+        if row.lfs is None:
+            checksum = f"git-sha1:{blob}" if blob else ""
+        else:
+            digest = (row.lfs.oid or "").removeprefix("sha256:")
+            checksum = f"sha256:{digest}" if _SHA256.fullmatch(digest) else ""
+            size = size if row.lfs.size is None else row.lfs.size
+        if size is None:
+            raise OriginError(f"{self.host} lists {row.path!r} with no size. Check HF_ENDPOINT.")
+        identity = (checksum,) if checksum else (self._repo, revision, row.path, size)
+        return File(row.path, size, file_key("hub", *identity), checksum=checksum, blob=blob)
+
+    def _get(
+        self, url: str, kind: type[_T], what: str, revision: str, timeout: float
+    ) -> tuple[_T, Response]:
+        what = f"{what} of {self._repo}"
+        with self._client.request("GET", url, what=what, timeout=timeout) as response:
+            if response.status in _REFUSALS:
+                raise self._refusal(response, revision, "", timeout)
+            if response.status != 200:
+                raise response.failure()
+            body = response.read(MAX_HEADER_SIZE)
+        try:
+            return msgspec.json.decode(body, type=kind), response
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if body.lstrip().startswith(b"<"):
+                raise ranges.error_page(response) from None
+            raise TransientError(
+                f"{self.host} sent something else in place of {what}. Check HF_ENDPOINT."
+            ) from None
+
+    def _refusal(self, response: Response, revision: str, path: str, timeout: float) -> Error:
+        """Say which of the repo, the revision and the file is at fault."""
+        response.discard()
+        code, status = response.header("X-Error-Code"), response.status
+        message = response.header("X-Error-Message").lower()
+        if path and not code and not self._client.is_home(response.place):
+            return TransientError(
+                f"{response.host}, where {self.host} keeps {response.what}, replied {status}. "
+                "Try again later; if it lasts, a firewall may be blocking that host."
+            )
+        if self._has_token and status == 401 and code != "GatedRepo":
+            return AccessError(
+                f"{self.host} refused the token for {self._repo}: it is wrong or has expired, or "
+                "the repo is misspelt or private. Set HF_TOKEN, or run `hf auth login`."
+            )
+        if "disabled" in message:
+            return AccessError(f"{self._repo} has been disabled on {self.host}. Use another repo.")
+        if not code:
+            code = self._diagnose(status, path, timeout)
+        if code == "RevisionNotFound":
+            return NotFoundError(
+                f"{self._repo} has no revision {revision!r}. Check the branch, tag or commit; a "
+                "slash in a branch's name is written %2F."
+            )
+        if code == "EntryNotFound" and path:
+            return self._no_file(path, revision)
+        if self._has_token:
+            login = "use a token (HF_TOKEN) whose account may read it"
+        else:
+            login = "set HF_TOKEN or run `hf auth login`"
+        if code == "GatedRepo":
+            page = f"{self._endpoint}/{self._repo}"
+            return AccessError(f"{self._repo} is gated. Ask for access at {page}, and {login}.")
+        if code == "RepoNotFound" or status == 404:
+            return NotFoundError(
+                f"{self._repo} was not found on {self.host}: it is misspelt, or private. Check "
+                f"the name; for a private repo, {login}."
+            )
+        return AccessError(
+            f"{self.host} refused access to {self._repo} ({status}): it is misspelt, private or "
+            f"gated. Check the name; for a private or gated repo, {login}."
+        )
+
+    def _diagnose(self, status: int, path: str, timeout: float) -> str:
+        """The error code that a mirror left out, judged by whether the repo itself is visible."""
+        if path and status == 404:
+            return "EntryNotFound"
+        with self._client.request("GET", self._api, what=self._repo, timeout=timeout) as response:
+            if response.status in _REFUSALS:
+                return response.header("X-Error-Code")
+            if response.status != 200:
+                raise response.failure()
+            is_gated = re.search(rb'"gated": *(true|")', response.read(MAX_HEADER_SIZE))
+        return "GatedRepo" if status != 404 and (path or is_gated) else "RevisionNotFound"
+
+    def _no_file(self, path: str, revision: str) -> NotFoundError:
+        return NotFoundError(
+            f"{self._repo} has no file {path} at revision {revision}. Check the file's name."
+        )

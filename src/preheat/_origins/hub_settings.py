@@ -1,0 +1,70 @@
+"""The user's Hugging Face settings, login and cache."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from preheat._errors import UsageError
+from preheat._manifest import File
+from preheat._origins.settings import flag, path_setting, setting
+from preheat._origins.source import Source
+from preheat._origins.urls import basic_auth, place_of
+
+
+def _endpoint() -> str:
+    return setting("HF_ENDPOINT") or "https://huggingface.co"
+
+
+def endpoint_root() -> str:
+    """The hub's URL, with no credential and no trailing slash. Empty if it is not valid."""
+    place = place_of(_endpoint())
+    return place.root + urlsplit(_endpoint()).path.rstrip("/") if place else ""
+
+
+def authorization(token: str | None) -> str:
+    """The `Authorization` header for the hub, or nothing."""
+    if userinfo := urlsplit(_endpoint()).netloc.rpartition("@")[0]:
+        return basic_auth(userinfo)
+    if token is None and not flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        token = setting("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN") or _saved_token()
+    token = (token or "").strip()
+    if not re.fullmatch(r"[!-~]*", token):
+        raise UsageError(
+            "The Hugging Face token holds a space or another character that no token has. Check "
+            "HF_TOKEN, or log in again with `hf auth login`."
+        )
+    return f"Bearer {token}" if token else ""
+
+
+def _home() -> Path:
+    caches = path_setting("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(path_setting("HF_HOME") or os.path.join(caches, "huggingface"))
+
+
+def _saved_token() -> str:
+    try:
+        saved = Path(path_setting("HF_TOKEN_PATH") or _home() / "token").read_bytes()
+    except OSError:
+        return ""
+    is_wide = saved.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return saved.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+
+
+def hub_cache_file(source: Source, file: File) -> Path | None:
+    """The file's complete blob in the Hugging Face cache. Its bytes are still to be checked."""
+    digest = file.checksum.partition(":")[2]
+    if source.scheme != "hf" or not digest.isalnum():
+        return None
+    cache = Path(path_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or _home() / "hub")
+    repo = cache / "--".join(["models", *source.base.removeprefix("hf://").split("/")])
+    places = [repo / "blobs" / digest]
+    if source.is_pinned:  # Where links cannot be made, the blob is moved into the snapshot.
+        places.append(repo / "snapshots" / source.revision / file.path)
+    for path in places:
+        try:
+            if path.is_file() and path.stat().st_size == file.size and os.access(path, os.R_OK):
+                return path
+        except OSError:
+            continue
+    return None

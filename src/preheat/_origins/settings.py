@@ -1,0 +1,23 @@
+"""Environment variables, read as other tools read them: an empty one is not set."""
+
+import os
+
+
+def setting(*names: str) -> str:
+    """The value of the first of these that is set."""
+    return next((value for name in names if (value := os.environ.get(name, "").strip())), "")
+
+
+def flag(*names: str) -> bool:
+    return any(setting(name).lower() in ("1", "true", "yes", "on") for name in names)
+
+
+def path_setting(*names: str) -> str:
+    return os.path.expanduser(os.path.expandvars(setting(*names)))
+
+
+def ca_bundles() -> tuple[str, ...]:
+    """The files and folders of certificates that the user trusts in place of the system's."""
+    files = map(path_setting, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
+    folders = path_setting("SSL_CERT_DIR").split(os.pathsep)
+    return tuple(dict.fromkeys(path for path in (*files, *folders) if path))
