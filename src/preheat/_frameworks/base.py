@@ -78,6 +78,13 @@ class Framework(abc.ABC):
         `info.offset` and `info.size` are not read, so a slice need only replace the shape.
         """
         flat = array.reshape(-1)
+        if not info.raw and info.dtype in self.dtypes:
+            bits = 4 if info.dtype == "F4" else 8 * WIDTHS[info.dtype]
+            if math.prod(info.shape) * bits != 8 * len(flat):
+                raise FormatError(
+                    f"Tensor {shown(info.name)} is {info.dtype} with shape {list(info.shape)}, "
+                    f"which {len(flat):,} bytes do not make."
+                )
         if not flat.flags.writeable:
             flat = _aligned_copy(flat)
         alone = TensorInfo(info.name, info.dtype, info.shape, 0, len(flat), info.raw)
@@ -111,6 +118,11 @@ class Framework(abc.ABC):
     def _place(self, tensors: list[Any]) -> list[Any]:
         """The tensors, ready for use on the device."""
         return tensors
+
+
+def first_line(error: Exception) -> str:
+    """The first sentence of a framework's own message."""
+    return str(error).partition("\n")[0].partition(". ")[0].rstrip(".") + "."
 
 
 def _aligned_copy(data: "Bytes") -> "Bytes":

@@ -20,8 +20,9 @@ class Mlx(Framework):
 
     def __init__(self, device: object) -> None:
         # Memory is unified, so an array serves every device. One that is asked for must exist.
-        if isinstance(device, mx.Device | mx.DeviceType):
-            kind = "gpu" if mx.Device(getattr(device, "type", device)).type == mx.gpu else "cpu"
+        given = device.type if isinstance(device, mx.Device) else device
+        if isinstance(given, mx.DeviceType):
+            kind = "gpu" if given == mx.gpu else "cpu"
         else:
             kind = str(device).lower()
         if kind not in ("cpu", "gpu", "mps", "metal"):

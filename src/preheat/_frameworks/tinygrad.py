@@ -2,10 +2,12 @@
 
 from typing import Any, ClassVar
 
-import tinygrad
+from tinygrad.device import Device
+from tinygrad.dtype import dtypes as known
+from tinygrad.tensor import Tensor
 
 from preheat._errors import FrameworkError
-from preheat._frameworks.base import Framework
+from preheat._frameworks.base import Framework, first_line
 from preheat._frameworks.numpy import NATIVE
 from preheat._units import shown
 
@@ -21,25 +23,25 @@ _NAMES = NATIVE | {
 class Tinygrad(Framework):
     name = "tinygrad"
     dtypes: ClassVar = {
-        dtype: getattr(tinygrad.dtypes, name)
-        for dtype, name in _NAMES.items()
-        if hasattr(tinygrad.dtypes, name)
+        dtype: getattr(known, name) for dtype, name in _NAMES.items() if hasattr(known, name)
     }
-    alignment = 32  # Its CPU kernels are compiled on that promise, and crash where it is broken.
+    alignment = 32  # Its CPU kernels are compiled on that promise, and may crash without it.
 
     def __init__(self, device: object) -> None:
         name = "METAL" if device == "mps" else str(device)
         try:
-            self.device = tinygrad.Device.canonicalize(name)
-            tinygrad.Device[self.device]
+            self.device = Device.canonicalize(name)
+            Device[self.device]
+            Device["CPU"]  # Tensors pass through it on their way to any other.
         except Exception as error:  # Each backend has its own way to say that it is absent.
             raise FrameworkError(
-                f"The device {shown(device)} is not available to tinygrad. "
-                "Give 'cpu', or one that this machine has, such as 'CUDA', 'AMD' or 'METAL'."
+                f"The device {shown(device)} is not available to tinygrad: {first_line(error)} "
+                "Install clang, which tinygrad needs, and give 'cpu' or a device that this "
+                "machine has, such as 'CUDA', 'AMD' or 'METAL'."
             ) from error
 
     def _make(self, whole: Any, start: int, size: int, dtype: str, shape: tuple[int, ...]) -> Any:
-        tensor: Any = tinygrad.Tensor.from_blob(
+        tensor: Any = Tensor.from_blob(
             whole.ctypes.data + start, shape, dtype=self.dtypes[dtype], device="CPU"
         )
         # from_blob takes no ownership. The buffer, unlike the tensor, lives as long as any lazy
@@ -48,7 +50,7 @@ class Tinygrad(Framework):
         return tensor
 
     def _empty(self, dtype: str, shape: tuple[int, ...]) -> Any:
-        return tinygrad.Tensor.empty(*shape, dtype=self.dtypes[dtype], device="CPU")
+        return Tensor.empty(*shape, dtype=self.dtypes[dtype], device="CPU")
 
     def _place(self, tensors: list[Any]) -> list[Any]:
         if self.device == "CPU":

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from preheat._errors import FrameworkError
-from preheat._frameworks.base import WIDTHS, Framework
+from preheat._frameworks.base import WIDTHS, Framework, first_line
 from preheat._frameworks.numpy import NATIVE
 from preheat._manifest import TensorInfo
 from preheat._units import shown
@@ -67,7 +67,7 @@ class Torch(Framework):
             return [tensor.to(self.device) for tensor in tensors]
         except (RuntimeError, TypeError) as error:
             raise FrameworkError(
-                f"Cannot move the tensors to {self.device}: {_first_line(error)} "
+                f"Cannot move the tensors to {self.device}: {first_line(error)} "
                 "Select fewer layers, or load them on 'cpu'."
             ) from error
 
@@ -89,9 +89,5 @@ def _device(given: Any) -> torch.device:
     except Exception as error:  # Each backend has its own way to say that it is absent.
         raise FrameworkError(
             f"The device {str(device)!r} is not available to torch {torch.__version__}: "
-            f"{_first_line(error)} Check the driver and torch's build, or pass device='cpu'."
+            f"{first_line(error)} Check the driver and torch's build, or pass device='cpu'."
         ) from error
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0].partition(". ")[0].rstrip(".") + "."

@@ -142,8 +142,10 @@ class Architecture:
     def _choose(self, *, exact: bool) -> str | None:
         stacks = self._layout.stacks
         if self._numbered is not None:
-            main = next(iter(stacks), None) if self._has_numbered() else None
-            if main and self._wanted is not None and match_stack(self._wanted, stacks) != main:
+            if not any(name in self._numbered for name in self._names):
+                return None
+            main = next(iter(stacks))
+            if self._wanted is not None and match_stack(self._wanted, stacks) != main:
                 raise UsageError(
                     f"This source has a file for each layer of {shown(main)}, "
                     f"so its layers cannot be counted in {shown(self._wanted)}."
@@ -162,9 +164,6 @@ class Architecture:
             return max(rivals, key=lambda prefix: (len(rivals[prefix]), prefix))
         size = self._sizes().__getitem__
         return max(rivals, key=lambda key: (sum(map(size, rivals[key])), len(rivals[key]), key))
-
-    def _has_numbered(self) -> bool:
-        return any(map((self._numbered or {}).__contains__, self._names))
 
     def _counting_in(self, stack: str | None) -> "Architecture":
         if stack is None or stack == self._wanted:
