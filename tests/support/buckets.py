@@ -129,7 +129,7 @@ class Minio(Daemon):
 
 
 class Gcs(Daemon):
-    """gcp-storage-emulator. Of GCS's XML API it has only GET and PUT of an object."""
+    """gcp-storage-emulator. Of the XML API it has only GET and PUT: no HEAD, listing or ETag."""
 
     scheme = "gs"
 
@@ -153,8 +153,14 @@ class Gcs(Daemon):
         self._call("POST", "/storage/v1/b", json={"name": bucket})
 
     def upload(self, bucket, key, content):
-        headers = {"Content-Type": "application/octet-stream"}
-        self._call("PUT", f"/{bucket}/{quote(key)}", body=as_bytes(content), headers=headers)
+        if body := as_bytes(content):
+            headers = {"Content-Type": "application/octet-stream"}
+            self._call("PUT", f"/{bucket}/{quote(key)}", body=body, headers=headers)
+        else:  # the emulator takes an empty object only as a multipart upload
+            fields = {"metadata": json.dumps({"name": key}), "content": b""}
+            self._call(
+                "POST", f"/upload/storage/v1/b/{bucket}/o?uploadType=multipart", fields=fields
+            )
 
     def download(self, bucket, key):
         return self._call("GET", f"/download/storage/v1/b/{bucket}/o/{quote(key, '')}?alt=media")

@@ -28,6 +28,7 @@ http {{
     sendfile on;
     keepalive_requests 1000000;
     limit_rate {limit_rate};
+    sendfile_max_chunk {chunk};
     server {{
         listen 127.0.0.1:{port} backlog=1024 {tls};
         root www;
@@ -61,6 +62,9 @@ class Nginx(Daemon):
         self.env = {}
         self.ca = None
         self._settings = {"limit_rate": int(limit_rate), "workers": workers, "tls": ""}
+        # nginx pauses after a chunk, so a reply's last one is free. With its default of 2 MB, short
+        # ranges would get far more than the limit.
+        self._settings["chunk"] = max(int(limit_rate) // 200, 1) if limit_rate else "2m"
         self._locations = {}
         if tls:
             self._make_certificate()
