@@ -1,0 +1,76 @@
+"""Weights formats: bytes in, plain data out, and the reverse. Nothing here does I/O."""
+
+from collections.abc import Callable
+
+from preheat._errors import FormatError
+from preheat._formats import gguf, mlc, safetensors
+from preheat._formats.choice import Choice, choose
+from preheat._formats.dtypes import dtype_bits
+from preheat._formats.gguf import embed_hashes
+from preheat._formats.index import Index
+from preheat._formats.jsonfile import parse_json
+from preheat._formats.manifests import encode_manifest, parse_manifest
+from preheat._formats.names import (
+    COMPANION_NAMES,
+    INDEX_NAMES,
+    SINGLE_NAMES,
+    has_header,
+    is_index,
+    is_mlc_index,
+    is_weights,
+    split_parts,
+    suffix,
+)
+from preheat._formats.rules import check_file_size
+from preheat._formats.safetensors import encode_index, safetensors_header
+from preheat._manifest import Header
+
+__all__ = [
+    "COMPANION_NAMES",
+    "INDEX_NAMES",
+    "SINGLE_NAMES",
+    "Choice",
+    "Index",
+    "choose",
+    "dtype_bits",
+    "embed_hashes",
+    "encode_index",
+    "encode_manifest",
+    "has_header",
+    "is_index",
+    "is_weights",
+    "parse_header",
+    "parse_index",
+    "parse_json",
+    "parse_manifest",
+    "probe_size",
+    "safetensors_header",
+    "split_parts",
+]
+
+_PARSERS = {".safetensors": safetensors.parse_header, ".gguf": gguf.parse_header}
+
+
+def parse_header(path: str, size: int, need: Callable[[int], bytes]) -> Header:
+    """Parse and validate the header of a weights file of `size` bytes.
+
+    `need(n)` returns at least the file's first `n` bytes. It is never asked for more than `size`,
+    and what it raises passes through.
+    """
+    parser = _PARSERS.get(suffix(path))
+    if parser is None:
+        raise FormatError(f"{path} is not a .safetensors or .gguf file, so it has no header.")
+    check_file_size(path, size)
+    return parser(path, size, need)
+
+
+def probe_size(path: str, size: int) -> int:
+    """How much of a file to read first, so that one request usually brings the whole header."""
+    # A header takes about 130 bytes a tensor, and few models' tensors average under 500 kB.
+    return min(size, max(4 << 10, min(size // 4096, 256 << 10)))
+
+
+def parse_index(path: str, data: bytes) -> Index:
+    """Parse a safetensors index, or MLC's list of shards."""
+    parser = mlc.parse_index if is_mlc_index(path) else safetensors.parse_index
+    return parser(path, data)
