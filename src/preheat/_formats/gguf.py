@@ -234,7 +234,7 @@ def _parse(path: str, size: int, need: Callable[[int], bytes]) -> _Parsed:
 
 def _read_counts(reader: _Reader) -> tuple[int, int]:
     path, head = reader.path, reader.data
-    if head[:4] != b"GGUF":
+    if not head or not b"GGUF".startswith(head[:4]):
         raise not_weights(path, head, reader.size, "GGUF weights") or FormatError(
             f"{path} does not start as a GGUF file does. "
             "It is damaged, or in another format: download or convert it again."

@@ -112,6 +112,8 @@ def _damage(path: str, text: str, error: json.JSONDecodeError) -> FormatError:
         advice = "Download or copy it again."
     elif after.startswith(("//", "/*", "#")):
         cause = "a comment, which JSON does not allow"
+    elif after.startswith("```"):
+        cause = "a Markdown code fence"
     else:
         cause = f"not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno})"
     line = text.count("\n", 0, position) + 1
