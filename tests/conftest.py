@@ -22,7 +22,8 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("preheat")
 
 USER_ENV = dict(os.environ)
-NAMES = (f"test-{number}" for number in itertools.count())
+# No hyphen: obstore escapes it in a GCS bucket's name, which the emulator then does not know.
+NAMES = (f"test{number}" for number in itertools.count())
 
 # Prints the folder of a model's safetensors weights and small files, fetching them only once.
 DOWNLOAD = """

@@ -129,7 +129,7 @@ class Minio(Daemon):
 
 
 class Gcs(Daemon):
-    """gcp-storage-emulator. Of the XML API it has only GET and PUT: no HEAD, listing or ETag."""
+    """gcp-storage-emulator, with the additions in `gcs_xml`."""
 
     scheme = "gs"
 
@@ -141,8 +141,7 @@ class Gcs(Daemon):
     def start(self):
         module = "gcp_storage_emulator"
         require(importlib.util.find_spec(module), f"{module} is not installed: run scripts/test")
-        options = ["--host", "127.0.0.1", "--port", self.port, "--in-memory", "--quiet"]
-        self.launch([sys.executable, "-m", module, "start", *options])
+        self.launch([sys.executable, "-P", Path(__file__).with_name("gcs_xml.py"), self.port])
 
     def _call(self, method, path, **options):
         reply = request(method, self.url + path, **options)
@@ -153,14 +152,7 @@ class Gcs(Daemon):
         self._call("POST", "/storage/v1/b", json={"name": bucket})
 
     def upload(self, bucket, key, content):
-        if body := as_bytes(content):
-            headers = {"Content-Type": "application/octet-stream"}
-            self._call("PUT", f"/{bucket}/{quote(key)}", body=body, headers=headers)
-        else:  # the emulator takes an empty object only as a multipart upload
-            fields = {"metadata": json.dumps({"name": key}), "content": b""}
-            self._call(
-                "POST", f"/upload/storage/v1/b/{bucket}/o?uploadType=multipart", fields=fields
-            )
+        self._call("PUT", f"/{bucket}/{quote(key)}", body=as_bytes(content))
 
     def download(self, bucket, key):
         return self._call("GET", f"/download/storage/v1/b/{bucket}/o/{quote(key, '')}?alt=media")

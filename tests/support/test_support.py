@@ -171,6 +171,7 @@ def test_nginx_speaks_tls(tmp_path):
 
 @pytest.mark.parametrize("name", ["minio", "gcs", "azure"])
 def test_a_bucket_can_be_read_from_the_environment_alone(name, request):
+    from obstore.exceptions import PreconditionError
     from obstore.store import from_url
 
     bucket = request.getfixturevalue(name)
@@ -178,6 +179,15 @@ def test_a_bucket_can_be_read_from_the_environment_alone(name, request):
     assert (bucket.get("model/a b.bin"), bucket.get("model/empty")) == (DATA, b"")
     store = from_url(url, client_options={"allow_http": True})
     assert bytes(store.get_range("a b.bin", start=10, end=20)) == DATA[10:20]
+    store.put("sub/c.json", b"{}")
+    listed = store.list_with_delimiter()
+    assert [row["path"] for row in listed["objects"]] == ["a b.bin", "empty"]
+    assert listed["common_prefixes"] == ["sub"]
+    before = store.head("a b.bin")
+    assert before["size"] == len(DATA)
+    bucket.put({"a b.bin": DATA[::-1]}, "model")
+    with pytest.raises(PreconditionError):
+        store.get("a b.bin", options={"if_match": before["e_tag"]})
 
 
 def test_tests_are_isolated(tmp_path, nowhere):
