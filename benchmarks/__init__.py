@@ -1,0 +1,1 @@
+"""Preheat against its peers, on this machine: `python -m benchmarks [CASE...]`."""

@@ -1,0 +1,1 @@
+"""The cases. Every module here is imported, so a new suite is a new file that uses `@case`."""
