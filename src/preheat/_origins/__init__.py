@@ -10,10 +10,12 @@ from preheat._errors import UsageError
 from preheat._manifest import is_safe_path
 from preheat._origins.base import Origin, Reader, Reply
 from preheat._origins.bucket import BucketOrigin
+from preheat._origins.gcs_emulator import GcsEmulatorOrigin
 from preheat._origins.hub import HubOrigin
 from preheat._origins.hub_settings import hub_cache_file
 from preheat._origins.local import FileReader, LocalOrigin
 from preheat._origins.parsing import parse_destination, parse_source
+from preheat._origins.settings import setting
 from preheat._origins.source import Source
 from preheat._origins.web import WebOrigin
 
@@ -39,10 +41,8 @@ def open_origin(source: Source, *, hf_token: str | None = None) -> Origin:
             return HubOrigin(source, hf_token)
         case "http":
             return WebOrigin(source)
-        case "local":
-            return LocalOrigin(source)
         case _:
-            return BucketOrigin(source)
+            return _writable_origin(source)
 
 
 def upload(source: Source, path: str, chunks: Iterable[bytes | memoryview]) -> None:
@@ -54,5 +54,12 @@ def upload(source: Source, path: str, chunks: Iterable[bytes | memoryview]) -> N
         )
     if not is_safe_path(path):
         raise UsageError(f"Cannot write {path!r}: it does not lie inside {source.base}.")
-    origin = LocalOrigin(source) if source.scheme == "local" else BucketOrigin(source)
-    origin.upload(path, chunks)
+    _writable_origin(source).upload(path, chunks)
+
+
+def _writable_origin(source: Source) -> LocalOrigin | GcsEmulatorOrigin | BucketOrigin:
+    if source.scheme == "local":
+        return LocalOrigin(source)
+    if source.scheme == "gs" and setting("STORAGE_EMULATOR_HOST"):
+        return GcsEmulatorOrigin(source)
+    return BucketOrigin(source)

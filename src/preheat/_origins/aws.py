@@ -17,7 +17,7 @@ from preheat._origins.clouds import (
     has_metadata_service,
     no_credentials,
 )
-from preheat._origins.runtime import Access
+from preheat._origins.runtime import Access, Fixed
 from preheat._origins.settings import flag, path_setting, setting
 
 _HOW = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
@@ -33,22 +33,8 @@ _BOTOCORE_LEASE = timedelta(minutes=9)
 _regions: dict[tuple[str, str], str] = {}
 
 
-@dataclass(frozen=True, repr=False)
-class _Keys:
-    """Given as a provider, so that obstore mixes no stray variable in with them."""
-
-    key: str
-    secret: str
-    token: str = ""
-    expires: datetime | None = field(default=None, compare=False)
-
-    def __call__(self) -> dict[str, object]:
-        return {
-            "access_key_id": self.key,
-            "secret_access_key": self.secret,
-            "token": self.token or None,
-            "expires_at": self.expires,
-        }
+def _keys(key: str, secret: str, token: str = "") -> Fixed:
+    return Fixed.of(access_key_id=key, secret_access_key=secret, token=token or None)
 
 
 @dataclass(frozen=True)
@@ -71,7 +57,7 @@ class _Botocore:
             advice = f"botocore raised {type(error).__name__}. Check it, or run `aws sso login`."
         else:
             expires = datetime.now(UTC) + _BOTOCORE_LEASE
-            return _Keys(keys.access_key, keys.secret_key, keys.token, expires)()
+            return {**_keys(keys.access_key, keys.secret_key, keys.token)(), "expires_at": expires}
         raise AccessError(f"The AWS profile {self.profile!r} gave no credentials. {advice}")
 
 
@@ -115,7 +101,7 @@ def s3_access(bucket: str, *, metadata: bool) -> Access:
         if metadata and has_metadata_service(service):
             return access({**config, "metadata_endpoint": service}, _ADVICE, uses_metadata=True)
     config["skip_signature"] = "true"
-    return access(config, no_credentials(_HOW), _Keys("", ""), plain_query="")
+    return access(config, no_credentials(_HOW), _keys("", ""), plain_query="")
 
 
 def learn_region(access: Access, complaint: str, timeout: float) -> bool:
@@ -147,14 +133,14 @@ def _has_role_from_platform() -> bool:
 def _provider(profile: dict[str, str]) -> Callable[[], object] | None:
     key, secret = setting("AWS_ACCESS_KEY_ID"), setting("AWS_SECRET_ACCESS_KEY")
     if key and secret:
-        return _Keys(key, secret, setting("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"))
+        return _keys(key, secret, setting("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"))
     if key or secret:
         raise UsageError(
             "Only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY is set. Set both, or neither."
         )
     key, secret = profile.get("aws_access_key_id", ""), profile.get("aws_secret_access_key", "")
     if key and secret and "role_arn" not in profile:
-        return _Keys(key, secret, profile.get("aws_session_token", ""))
+        return _keys(key, secret, profile.get("aws_session_token", ""))
     programs = ("role_arn", "sso_session", "sso_start_url", "credential_process", "login_session")
     if not any(name in profile for name in programs):
         return None

@@ -6,6 +6,7 @@ is faster, and through obstore only where no URL will do.
 
 import itertools
 import math
+import os
 import posixpath
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -80,6 +81,9 @@ class BucketOrigin:
             return found
 
         found = self._call(rows, base, timeout)
+        # obstore reads a web page as an empty listing. What sends pages has a file of any name.
+        if not found and self.stat(os.urandom(16).hex(), required=False, timeout=timeout):
+            raise bucket_errors.error_page(base, self.host)
         folders = {path[:at] for path in found for at, char in enumerate(path) if char == "/"}
 
         def is_marker(path: str) -> bool:
@@ -227,6 +231,8 @@ class BucketOrigin:
         access, key = self._access(), self._key(path)
         if access.plain_query is not None:
             return f"{access.url}/{quote(key)}?{access.plain_query}".removesuffix("?")
+        if not access.can_sign:
+            raise _UrlRefusedError
         client = self._client(access, timeout)
         try:
             return str(runtime.obstore().sign(client, "GET", key, _URL_LIFE))

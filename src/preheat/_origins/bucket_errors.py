@@ -60,13 +60,18 @@ def explain(error: Exception, what: str, host: str, advice: str) -> Error:
             "outside the model's folder. Rename or remove it."
         )
     if re.search(r"InvalidListResponse|invalid list response", text):
-        return TransientError(
-            f"{host} sent an error page in place of the listing of {what}. Check the endpoint."
-        )
+        return error_page(what, host)
     why = "it timed out" if re.search(r"(?i)timed ?out", text) else "the request failed"
     if "ConnectionRefused" in text:
         why = "connection refused"
     return TransientError(f"Cannot get {what} from {host}: {why}. Check the endpoint and network.")
+
+
+def error_page(what: str, host: str) -> TransientError:
+    return TransientError(
+        f"{host} sent an error page in place of the listing of {what}. The endpoint may be wrong, "
+        "or a proxy or a login page may be in the way."
+    )
 
 
 def unusable_settings(what: str, advice: str) -> UsageError:

@@ -45,7 +45,7 @@ class Client:
         what: str,
         timeout: float,
         headers: Mapping[str, str] | None = None,
-        body: bytes | None = None,
+        body: bytes | memoryview | None = None,
     ) -> "Response":
         """The reply after any redirects, whatever its status. `what` names the thing in errors.
 

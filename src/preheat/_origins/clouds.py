@@ -6,10 +6,12 @@ where that is allowed and the service answers; otherwise requests go unsigned, f
 
 import functools
 import os
+import re
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from preheat._errors import UsageError
-from preheat._origins.runtime import Access
+from preheat._origins.runtime import Access, Fixed
 from preheat._origins.settings import flag, path_setting, setting
 from preheat._origins.urls import place_of
 
@@ -61,36 +63,42 @@ def gcs_endpoint() -> str:
 
 def gcs_access(bucket: str, *, metadata: bool) -> Access:
     endpoint = gcs_endpoint()
-    url, config = f"{endpoint}/{bucket}", {"base_url": endpoint}
+    # A key may name an endpoint of its own, so none is given unless the user set one.
+    config = {"base_url": endpoint} if setting("GOOGLE_BASE_URL") else {}
     how = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`"
     advice = f"Check that the account may read and list the bucket, or {how}."
-    if not setting("STORAGE_EMULATOR_HOST") and not flag("GOOGLE_SKIP_SIGNATURE"):
-        if setting(
-            *("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT"),
-            *("GOOGLE_SERVICE_ACCOUNT_KEY", "GOOGLE_BEARER_TOKEN"),
-        ):
-            return Access("GCSStore", bucket, url, config, advice)
-        folder = path_setting("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
-        named = path_setting("GOOGLE_APPLICATION_CREDENTIALS")
-        saved = named or os.path.join(folder, "application_default_credentials.json")
-        if os.path.isfile(saved):
-            config["application_credentials"] = saved
-            return Access("GCSStore", bucket, url, config, advice)
-        if named:
-            raise UsageError(
-                "GOOGLE_APPLICATION_CREDENTIALS names no file. Set it to the path of a key file."
-            )
+    access = functools.partial(Access, "GCSStore", bucket, f"{endpoint}/{bucket}")
+    if not flag("GOOGLE_SKIP_SIGNATURE"):
+        if token := setting("GOOGLE_BEARER_TOKEN"):
+            return access(config, advice, Fixed.of(token=token), can_sign=False)
+        files = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT")
+        if setting("GOOGLE_SERVICE_ACCOUNT_KEY", *files):
+            return access(config, advice)
+        if saved := _gcs_login():
+            # A service account's key signs on this machine. A person's login cannot sign at all.
+            can_sign = b'"private_key"' in saved.read_bytes()
+            config["application_credentials"] = str(saved)
+            return access(config, advice, can_sign=can_sign)
         host = setting("GCE_METADATA_HOST", "GCE_METADATA_IP")
         service = f"http://{host}" if host else METADATA_URL
         if metadata and not flag("NO_GCE_CHECK") and has_metadata_service(service):
-            return Access("GCSStore", bucket, url, config, advice, uses_metadata=True)
+            return access(config, advice, can_sign=False, uses_metadata=True)
     config["skip_signature"] = "true"
-    # obstore's GCS client asks for a token on some requests even so. It must not go looking.
-    return Access("GCSStore", bucket, url, config, no_credentials(how), _no_token, plain_query="")
+    return access(config, no_credentials(how), Fixed.of(token=""), plain_query="")
 
 
-def _no_token() -> dict[str, object]:
-    return {"token": "", "expires_at": None}
+def _gcs_login() -> Path | None:
+    folder = path_setting("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    named = path_setting("GOOGLE_APPLICATION_CREDENTIALS")
+    path = named or os.path.join(folder, "application_default_credentials.json")
+    if os.path.isfile(path) and os.access(path, os.R_OK):
+        return Path(path)
+    if named:
+        raise UsageError(
+            "GOOGLE_APPLICATION_CREDENTIALS names no file that can be read. Set it to the path of "
+            "a key file."
+        )
+    return None
 
 
 def _azure_account(bucket: str) -> tuple[str, str, dict[str, str]]:
@@ -146,14 +154,19 @@ def azure_access(bucket: str, *, metadata: bool) -> Access:
         if "emulator" in fields:
             return access({"account_name": account, "use_emulator": "true"}, advice)
         if key:
-            return access({**config, "account_key": key}, advice)
+            if len(key) % 4 or not re.fullmatch(r"[A-Za-z0-9+/]+={0,2}", key):
+                raise UsageError(f"The key for Azure's {account} is not base64. Copy it again.")
+            return access(config, advice, Fixed.of(access_key=key))
         if sas := sas.lstrip("?"):
-            return access({**config, "sas_key": sas}, advice, plain_query=sas)
+            return access(config, advice, Fixed.of(sas_token=sas), plain_query=sas)
+        if token := setting("AZURE_STORAGE_TOKEN"):
+            return access(config, advice, Fixed.of(token=token))
         has_app = setting("AZURE_CLIENT_ID") and setting("AZURE_TENANT_ID")
         has_app = has_app and setting("AZURE_CLIENT_SECRET", "AZURE_FEDERATED_TOKEN_FILE")
-        if has_app or setting("AZURE_STORAGE_TOKEN") or flag("AZURE_USE_AZURE_CLI"):
+        if has_app or flag("AZURE_USE_AZURE_CLI"):
             return access(config, advice)
         service = setting("IDENTITY_ENDPOINT", "AZURE_MSI_ENDPOINT") or METADATA_URL
         if metadata and has_metadata_service(service):
             return access(config, advice, uses_metadata=True)
-    return access({**config, "skip_signature": "true"}, no_credentials(how), plain_query="")
+    config["skip_signature"] = "true"
+    return access(config, no_credentials(how), Fixed.of(token=""), plain_query="")

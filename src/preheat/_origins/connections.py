@@ -13,7 +13,7 @@ import threading
 import time
 from http.client import HTTPConnection as BareConnection
 from http.client import HTTPException, HTTPResponse
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from urllib.parse import quote, urlsplit
 
 from urllib3.connection import HTTPConnection, HTTPSConnection, ProxyConfig
@@ -85,7 +85,12 @@ class Connection:
         return time.monotonic() - self._idle_since < _MAX_IDLE_TIME and self._http.is_connected
 
     def _ask(
-        self, method: str, target: str, headers: dict[str, str], body: bytes | None, timeout: float
+        self,
+        method: str,
+        target: str,
+        headers: dict[str, str],
+        body: bytes | memoryview | None,
+        timeout: float,
     ) -> HTTPResponse:
         route, http = self._route, self._http
         headers = {"Host": route.place.authority, **headers}
@@ -99,7 +104,8 @@ class Connection:
                 http.connect()
                 # TLS inside a proxy's TLS wraps the socket. `sock` is unset by a closing reply.
                 self._socket = getattr(http.sock, "socket", http.sock)
-            http.request(method, target, body=body, headers=headers)
+            # urllib3 sends any buffer as it is, though its annotation names only bytes.
+            http.request(method, target, body=cast(bytes | None, body), headers=headers)
             # The standard library's reply reads straight into the caller's buffer.
             return BareConnection.getresponse(http)
         except BaseException:
@@ -112,7 +118,7 @@ def exchange(
     url: str,
     place: Place,
     headers: dict[str, str],
-    body: bytes | None,
+    body: bytes | memoryview | None,
     *,
     what: str,
     timeout: float,

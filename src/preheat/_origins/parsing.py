@@ -43,7 +43,7 @@ _BUCKETS: dict[str, Scheme] = {
 }
 _HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co", "www.hf.co")
 _HUB_VIEWS = ("tree", "blob", "resolve", "raw", "commit")
-_REPO_PART = re.compile(r"\w[\w.-]{0,95}", re.ASCII)
+_REPO = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 # One slash is what `pathlib.Path` leaves of a URL's two.
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://?(.*)")
 _QUOTES = ("''", '""', "``", "<>", "\u201c\u201d", "\u2018\u2019")
@@ -135,9 +135,11 @@ def _file_url_path(rest: str) -> str:
 
 
 def _absolute(path: str) -> str:
+    path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
     # Links keep their names (a hub snapshot's files are links), but `..` must go through them.
-    above, dots, below = f"/{os.path.join(os.getcwd(), path).lstrip('/')}/".rpartition("/../")
-    return os.path.normpath(os.path.join(os.path.realpath(above + dots), below) if dots else below)
+    above, dots, below = f"/{path.lstrip('/')}/".rpartition("/../")
+    folder = os.path.realpath(above + dots) if dots else "/"
+    return os.path.normpath(os.path.join(folder, below.lstrip("/")))
 
 
 def _existing(text: str) -> Source | None:
@@ -167,7 +169,7 @@ def _remote_path(path: str) -> str:
 
 
 def _hub(text: str) -> Source:
-    text, variant = split_variant(text.partition("?")[0].lstrip("/"))
+    text, variant = split_variant(re.sub(r"\?\w+=.*", "", text).lstrip("/"))
     parts = text.split("/")
     _refuse_other_repos(parts)
     if parts[0] == "models" and len(parts) > 2 and "@" not in parts[1]:
@@ -192,9 +194,11 @@ def _hub_page(parts: list[str], variant: str) -> Source:
     count = 1 if _is_view(parts[1:]) and not _is_view(parts[2:]) else 2
     name, rest = "/".join(parts[:count]), parts[count:]
     if not _is_view(rest):
-        name, _, revision = name.partition("@")
+        if "@" in name:
+            source = _hub("/".join(parts))
+            return replace(source, variant=variant or source.variant)
         is_tab = bool(rest) and rest[0] in ("discussions", "commits", "settings", "tree")
-        return _hub_source(name, revision, "" if is_tab else "/".join(rest), variant)
+        return _hub_source(name, "", "" if is_tab else "/".join(rest), variant)
     end = 4 if REF.fullmatch("/".join(rest[1:4])) else 2
     return _hub_source(name, "/".join(rest[1:end]), "/".join(rest[end:]), variant)
 
@@ -209,7 +213,7 @@ def _refuse_other_repos(parts: list[str]) -> None:
 
 
 def _hub_source(name: str, revision: str, path: str, variant: str) -> Source:
-    if not all(_REPO_PART.fullmatch(part) and ".." not in part for part in name.split("/")):
+    if not _REPO.fullmatch(name) or ".." in name:
         shown = repr(name) if re.fullmatch(r"[^:@=%]{1,200}", name) else "The source"
         raise UsageError(f"{shown} is neither a local path nor a repo's name. {_FORMS}")
     if revision and (not is_safe_path(revision) or re.search(r"[\s:~^?*]|\.\.", revision)):
@@ -222,7 +226,7 @@ def _hub_source(name: str, revision: str, path: str, variant: str) -> Source:
 def _bucket(scheme: Scheme, text: str) -> Source:
     text, revision, variant = split_marks(text)
     bucket, _, key = text.partition("/")
-    if re.search(r":.*@|\?.*=", text) or ("@" in bucket and scheme != "az"):
+    if ":" in bucket or re.search(r"\?.*=", text) or ("@" in bucket and scheme != "az"):
         raise UsageError(
             f"Write {scheme}://bucket/prefix, with no credential or query. Credentials come from "
             "the cloud's own settings, such as AWS_ACCESS_KEY_ID."
@@ -251,7 +255,8 @@ def _web(scheme: str, text: str) -> Source:
         return _hub_page(page, variant)
     folder, typed = split_folder(typed.strip("/"), is_file=looks_like_file("http", typed))
     base = f"{place.root}/{quote(folder, safe=URL_SAFE, errors='surrogateescape')}".rstrip("/")
-    path = _remote_path(unquote(typed, errors="surrogateescape"))
+    # Some stores (Firebase) put a whole key in one part, where an encoded slash is no folder.
+    path = _remote_path(unquote(re.sub("%2[Ff]", "%252F", typed), errors="surrogateescape"))
     source = Source("http", base, path, revision, variant, typed_path=typed)
     return _with_query(replace(source, userinfo=url.netloc.rpartition("@")[0]), url.query)
 

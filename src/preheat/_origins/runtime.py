@@ -49,8 +49,24 @@ class Access:
     provider: Callable[[], Any] | None = field(default=None, repr=False)
     plain_query: str | None = field(default=None, repr=False)
     """Where a plain URL reads an object with no signing: its query, or an empty string."""
+    can_sign: bool = True
+    """False where trying would only ask some service, the metadata service even, in vain."""
     uses_metadata: bool = False
     """The credentials are the machine's own, from its cloud's metadata service."""
+
+
+@dataclass(frozen=True, repr=False)
+class Fixed:
+    """A provider of credentials that never change. With one, obstore looks for no others."""
+
+    fields: tuple[tuple[str, str | None], ...]
+
+    @classmethod
+    def of(cls, **fields: str | None) -> "Fixed":
+        return cls(tuple(fields.items()))
+
+    def __call__(self) -> dict[str, object]:
+        return {"expires_at": None, **dict(self.fields)}
 
 
 def obstore() -> Any:

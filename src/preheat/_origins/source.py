@@ -32,7 +32,7 @@ class Source:
     base: str
     """`hf://org/name`, or the URL or absolute path of a folder, with no trailing slash."""
     path: str = ""
-    """Inside `base`, never percent-encoded. Outside the hub it is a file, a template or empty."""
+    """Inside `base`, decoded but for `%2F`. Outside the hub: a file, a template or empty."""
     revision: str = ""
     variant: str = ""
     query_hash: str = ""
@@ -73,9 +73,8 @@ class Source:
     def join(self, path: str) -> str:
         """The URL or absolute path of `path`, with no credential."""
         if self.scheme == "http":
-            path = quote(path, safe="/+,=", errors="surrogateescape").replace(
-                quote(TEMPLATE), TEMPLATE
-            )
+            path = quote(path, safe="/+,=", errors="surrogateescape")
+            path = path.replace(quote(TEMPLATE), TEMPLATE).replace("%252F", "%2F")
         return f"{self.base.rstrip('/')}/{path}" if path else self.base
 
     def __str__(self) -> str:
@@ -84,17 +83,21 @@ class Source:
             pin = f"@{self.revision}" if self.revision else ""
             return self._location() + variant + self._query_mark() + pin
         text = self.base
-        # Without the `@`, the path of a repo that has no owner would read as the repo's name.
-        if self.revision or (self.path and "/" not in text.removeprefix("hf://")):
+        # Without an `@`, a path could read as a page's, or as the name of a repo with no owner.
+        is_page = self.path.startswith(("tree/", "blob/", "resolve/"))
+        if self.revision or is_page or (self.path and "/" not in text.removeprefix("hf://")):
             is_ref = REF.fullmatch(self.revision)
             text += "@" + (self.revision if is_ref else quote(self.revision, safe=""))
         if self.path:
-            text += f"/{self.path}/" if split_variant(self.path)[1] else f"/{self.path}"
+            misread = split_variant(self.path)[1] or self.path[-1].isspace()
+            text += f"/{self.path}/" if misread else f"/{self.path}"
         return text + variant
 
     def _location(self) -> str:
         """Base and path, with a trailing slash only where a folder would be misread without."""
         text = self.join(self.path)
+        if text[-1].isspace():
+            return text + "/"
         if self.scheme == "local":
             return text
         inside = text.partition("://")[2].partition("/")[2]

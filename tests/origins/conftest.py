@@ -1,0 +1,17 @@
+import pytest
+
+from tests.origins.helpers import Tiny
+
+
+@pytest.fixture
+def tiny():
+    """`tiny(answer)` starts a `Tiny` server."""
+    started = []
+
+    def start(answer):
+        started.append(Tiny(answer))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()

@@ -1,0 +1,141 @@
+import select
+import socket
+
+import pytest
+
+from preheat._errors import AccessError, OriginError, TransientError, UsageError
+from preheat._origins.urls import place_of
+from tests.origins.helpers import DATA, NAME, Opened, drain, everything_in, in_child, serve_data
+from tests.support.servers import Nginx
+
+BUNDLES = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"]
+
+
+@pytest.fixture(scope="module")
+def tls(tmp_path_factory):
+    with Nginx(tmp_path_factory.mktemp("tls"), tls=True) as server:
+        server.put({NAME: DATA})
+        yield server
+
+
+@pytest.fixture
+def web(hub):
+    hub.add("org/name", {NAME: DATA})
+    return Opened(hub.plain_url("org/name"))
+
+
+def test_connections_are_kept_for_every_origin_of_the_process(hub, web):
+    file = web.stat()
+    for opened in (web, Opened(hub.plain_url("org/name"))):
+        replies = [opened.ask(file, at, at + 10) for at in range(0, 700, 10)]
+        assert b"".join(map(drain, replies)) == DATA[:700]
+    assert hub.connections == 70
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_makes_its_own_connection(hub, web):
+    file = web.stat()
+    assert in_child(lambda: web.read(file) == DATA)
+    assert web.read(file) == DATA
+    assert hub.connections == 2
+
+
+def test_only_a_dead_idle_connection_is_retried(tiny):
+    server = tiny(lambda request: None if len(server.requests) == 2 else serve_data(request))
+    assert Opened(server.url).read() == DATA
+    assert len(server.requests) == 3
+    dead = tiny(lambda request: None)
+    with pytest.raises(TransientError, match=NAME):
+        Opened(dead.url).stat()
+    assert len(dead.requests) == 1
+
+
+def test_no_network_is_transient(nowhere, monkeypatch):
+    def no_such_host(*_):
+        raise socket.gaierror(socket.EAI_NONAME, "unknown")
+
+    with pytest.raises(TransientError, match="connection refused"):
+        Opened(f"{nowhere}/a/b/c/").stat()
+    monkeypatch.setattr(socket, "getaddrinfo", no_such_host)
+    with pytest.raises(TransientError, match="host name was not found"):
+        Opened("http://localhost:1").stat()
+
+
+@pytest.mark.parametrize("name", BUNDLES)
+def test_each_ca_bundle_is_honoured(tls, monkeypatch, name):
+    for other in [*BUNDLES, "SSL_CERT_DIR"]:
+        monkeypatch.delenv(other, raising=False)
+    with pytest.raises(OriginError, match=r"not trusted.*SSL_CERT_FILE") as caught:
+        Opened(tls.url).stat()
+    assert not isinstance(caught.value, TransientError)
+    monkeypatch.setenv(name, str(tls.ca))
+    assert Opened(tls.url).read() == DATA
+
+
+def test_a_missing_bundle_is_named(tls, monkeypatch, tmp_path):
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent.pem"))
+    with pytest.raises(UsageError, match=r"absent\.pem"):
+        Opened(tls.url).stat()
+
+
+@pytest.mark.parametrize("name", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
+def test_a_plain_proxy_with_a_password(tiny, nowhere, monkeypatch, name):
+    proxy = tiny(serve_data)
+    monkeypatch.setenv(name, proxy.url.replace("http://", "me:pw@"))
+    assert Opened(f"{nowhere}/a/b/c/").read() == DATA
+    assert {(path, sent["Proxy-Authorization"]) for _, path, sent in proxy.requests} == {
+        (f"{nowhere}/a/b/c/{NAME}", "Basic bWU6cHc=")
+    }
+
+
+def test_tls_through_a_proxy(tiny, tls, monkeypatch):
+    def tunnel(request):
+        if request.headers["Proxy-Authorization"] != "Basic bWU6cHc=":
+            return 407, {}, b""
+        request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        with socket.create_connection(("127.0.0.1", tls.port)) as far:
+            peers = {far: request.connection, request.connection: far}
+            while data := (ready := select.select(peers, [], [])[0][0]).recv(1 << 16):
+                peers[ready].sendall(data)
+
+    proxy = tiny(tunnel)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tls.ca))
+    monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("//", "//me:pw@"))
+    assert Opened(tls.url).read() == DATA
+    assert [request[:2] for request in proxy.requests] == [("CONNECT", f"127.0.0.1:{tls.port}")]
+    monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("//", "//me:SECRET@"))
+    with pytest.raises(AccessError, match="proxy replied 407") as caught:
+        Opened(tls.url).stat()
+    assert "SECRET" not in everything_in(caught.value)
+
+
+@pytest.mark.parametrize("entries", ["*", "a.test, 127.0.0.1", "127.0.0.0/8", "127.0.0.1:{port}"])
+def test_no_proxy(tiny, nowhere, monkeypatch, entries):
+    server = tiny(serve_data)
+    monkeypatch.setenv("HTTP_PROXY", nowhere)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1:1")
+    with pytest.raises(TransientError, match="through the proxy"):
+        Opened(server.url).stat()
+    monkeypatch.setenv("NO_PROXY", entries.format(port=server.server_port))
+    assert Opened(server.url).read() == DATA
+
+
+def test_a_socks_proxy_is_named(web, nowhere, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", nowhere.replace("http", "socks5"))
+    with pytest.raises(UsageError, match="SOCKS"):
+        web.stat()
+
+
+@pytest.mark.parametrize(
+    ("home", "other", "shared"),
+    [
+        ("https://hub", "https://HUB:443", True),
+        ("http://hub", "https://hub", True),
+        ("https://hub", "http://hub", False),
+        ("https://hub:8", "http://hub:8", False),
+        ("https://hub", "https://hub:8443", False),
+        ("https://hub", "https://cdn.hub", False),
+    ],
+)
+def test_where_credentials_may_go(home, other, shared):
+    assert place_of(home).shares_credentials_with(place_of(other)) == shared
