@@ -79,5 +79,17 @@ class TransientError(OriginError):
         self.retry_after = retry_after
 
 
+class NotCachedError(OriginError):
+    """Something is needed that the store lacks, and the origin may not be asked. Private."""
+
+
+class DiscardedError(IntegrityError):
+    """A file's generation was discarded, and all learnt from it is void. Private: calls restart."""
+
+    def __init__(self, message: str, *, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
 def warn(message: str) -> None:
     warnings.warn(message, PreheatWarning, stacklevel=2)

@@ -1,0 +1,174 @@
+"""What a store is: the public protocol, and the view of it that the engine uses."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol, runtime_checkable
+
+from blake3 import blake3
+
+from preheat._manifest import Block, Level
+from preheat._spans import Spans
+from preheat._store.ledger import Ledger, end_of, runs
+from preheat._system.machine import cores
+from preheat._system.threads import parallel
+
+
+@runtime_checkable
+class Store(Protocol):
+    """Bytes by key. Pass one to `Cache(store=...)`.
+
+    Keys are short ASCII paths. A value is a block of at most 4 MiB, or a small record. Methods are
+    called from many threads. A store may lose any value at any time, and what it returns is
+    checked against its digest.
+    """
+
+    def get(self, key: str) -> bytes | None:
+        """The value, or None if there is none."""
+
+    def put(self, key: str, data: bytes) -> None:
+        """Keep `data`, in place of any earlier value."""
+
+    def delete(self, key: str) -> None:
+        """Forget the key. One that is not there is no error."""
+
+    def list(self, prefix: str) -> Iterable[str]:
+        """The keys that start with `prefix`, in any order."""
+
+
+class Holding(ABC):
+    """What a store holds of one file."""
+
+    def __init__(self, key: str, size: int) -> None:
+        self.key = key
+        self.size = size
+        self.ledger = Ledger()
+        self.generation = b""
+        """Present bytes never change while this stays the same. Empty promises nothing."""
+        self.bad: list[Block] = []
+        """Blocks that were marked but failed their hash on opening. They are not present."""
+        self._lock = threading.Lock()
+
+    @property
+    def complete(self) -> bool:
+        return self.ledger.present.covers(0, self.size)
+
+    @abstractmethod
+    def read(self, start: int, end: int) -> bytes | None:
+        """Bytes that are marked present, or None if they turn out to be gone."""
+
+    @abstractmethod
+    def put(self, run: Sequence[Block], data: bytes | memoryview) -> None:
+        """Write a run of touching blocks, and mark them present."""
+
+    @abstractmethod
+    def vouch(self, spans: Spans, level: Level) -> None:
+        """Record that a published hash has confirmed these present bytes."""
+
+    @abstractmethod
+    def discard(self, *, condemn: bool = False) -> None:
+        """Take this generation out of the store. `condemn` tells its other users to stop too."""
+
+    @abstractmethod
+    def keep_only(self, blocks: Sequence[Block]) -> None:
+        """Drop every other block, without disturbing a reader. This handle is then spent."""
+
+    def is_current(self) -> bool:
+        """Whether this handle, kept from an earlier call, still describes the store."""
+        return False
+
+    def begin(self) -> bool:
+        """Get ready to write. False if that cannot be done."""
+        return True
+
+    def reserve(self, spans: Spans) -> None:  # noqa: B027
+        """Take the room for bytes that are about to be written."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Stop writing."""
+
+    def close(self) -> None:
+        self.finish()
+
+    def damaged(self, blocks: Iterable[Block]) -> list[Block]:
+        """Hash these blocks again, on every core, and return those that do not match."""
+        found = parallel(self._damaged_in, list(runs(blocks)), cores())
+        return [block for bad in found for block in bad]
+
+    def digest(self, block: Block) -> Block:
+        """The block as it reads now."""
+        data = self.read(block.offset, block.offset + block.size) or b""
+        return Block(block.offset, block.size, blake3(data).digest(), Level.FIRST_USE)
+
+    def _damaged_in(self, run: list[Block]) -> list[Block]:
+        data = self.read(run[0].offset, end_of(run))
+        if data is None and len(run) > 1:
+            return [bad for block in run for bad in self._damaged_in([block])]
+        return run if data is None else mismatches(run, data)
+
+
+class FileStore(Protocol):
+    """A store, seen a file at a time."""
+
+    @property
+    def records(self) -> Store:
+        """Names, pins and the like."""
+
+    @property
+    def writable(self) -> bool: ...
+
+    def hold(
+        self, key: str, size: int, *, create: bool = False, repair: bool = True
+    ) -> Holding | None:
+        """A checked handle of the file. None if it has no entry and none can or should be made.
+
+        With `repair`, an entry that is found damaged is first replaced by its sound blocks.
+        """
+
+    def sizes(self) -> dict[str, int]:
+        """The room that each file takes, by key."""
+
+    def usage(self) -> int:
+        """The room that everything takes."""
+
+    def remove(self, key: str) -> None: ...
+
+    def find(self, digests: set[bytes]) -> dict[str, tuple[int, list[Block]]]:
+        """Where blocks with these digests may be: each file's size and blocks, by key."""
+
+    def lease(self, keys: Iterable[str]) -> AbstractContextManager[None]:
+        """Ask eviction to pass over these files for now."""
+
+    def is_leased(self, key: str, *, own: int = 0) -> bool:
+        """Whether there are leases on the file beyond the caller's `own`."""
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Keep others from making room meanwhile, as far as locks allow."""
+
+
+def mismatches(run: Sequence[Block], data: bytes | memoryview) -> list[Block]:
+    """The blocks of a run whose digests `data` does not have."""
+    view, base = memoryview(data), run[0].offset
+    return [
+        block
+        for block in run
+        if blake3(view[block.offset - base :][: block.size]).digest() != block.digest
+    ]
+
+
+def copy_blocks(source: Holding, target: Holding, pairs: Sequence[tuple[int, Block]]) -> int:
+    """Copy each block from its offset in `source`, if its digest holds. Returns the bytes copied."""
+    copied = 0
+    offsets = {block.offset: offset for offset, block in pairs}
+    for whole in runs(block for _, block in pairs):
+        shifts = {offsets[block.offset] - block.offset for block in whole}
+        for run in [whole] if len(shifts) == 1 else [[block] for block in whole]:
+            start, length = offsets[run[0].offset], end_of(run) - run[0].offset
+            data = source.read(start, start + length)
+            if data is not None and not mismatches(run, data):
+                target.put(run, data)
+                copied += length
+            elif len(run) > 1:
+                copied += sum(copy_blocks(source, target, [(offsets[b.offset], b)]) for b in run)
+    return copied

@@ -1,0 +1,252 @@
+"""One generation of one file in the disk store: a sparse file and its ledger."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from preheat._errors import NoSpaceError
+from preheat._manifest import Block, Level
+from preheat._spans import Spans
+from preheat._store import journal
+from preheat._store.base import copy_blocks
+from preheat._store.journal import Frame, Kind
+from preheat._store.ledger import ROW, end_of, pack, runs
+from preheat._store.locks import Locks
+from preheat._store.mirror import Mirror
+from preheat._system import disk, machine
+
+_LEVELS = tuple(Level)
+_TAIL = 64 << 10  # a refresh rarely finds more
+
+
+def data_path(ledger_path: Path, generation: bytes) -> Path:
+    return ledger_path.with_suffix(f".{generation.hex()}.data")
+
+
+class DiskMirror(Mirror):
+    """Marks count once they have been read back from the ledger, whoever wrote them."""
+
+    def __init__(
+        self,
+        ledger_path: Path,
+        ledger_fd: int,
+        head: tuple[bytes, int],
+        *,
+        locks: Locks,
+        writable: bool,
+        successor: Callable[[], "DiskMirror | None"],
+    ) -> None:
+        """Owns `ledger_fd`. Call `open` next."""
+        super().__init__(ledger_path.stem, head[1], -1, ledger_path.parent.parent)
+        self.generation = head[0]
+        self.path = data_path(ledger_path, self.generation)
+        self.writable = writable
+        self._ledger_path, self._ledger_fd = ledger_path, ledger_fd
+        self._locks, self._successor = locks, successor
+        self._position = journal.HEAD.size
+        self._mtime = -1  # after the store's last write
+        self._last_mark = self._synced = self._checked = 0  # ledger positions
+        self._writing = False
+        self._pid = os.getpid()
+
+    def open(self) -> None:
+        # Read-only until there is something to write, or overlayfs would copy the file up.
+        self.fd = os.open(self.path, os.O_RDONLY)
+        frames = self._new_frames()
+        edited = not self._is_untouched()
+        if edited:
+            # A writer that has since finished recorded its mtime before it lowered its flag.
+            frames += self._new_frames()
+            edited = not self._is_untouched()
+        status = os.fstat(self.fd)
+        doubted = self._apply(frames, doubt_all=edited)
+        if status.st_size != self.size and not self.bad:
+            self.bad = [Block(status.st_size, 0, b"")]
+        if (edited or doubted) and not self.bad and self.writable:
+            with contextlib.suppress(OSError):
+                self._append([(Kind.CHECKED, 0, 0, self._position, b"")], status.st_mtime_ns)
+
+    def _is_untouched(self) -> bool:
+        status = os.fstat(self.fd)
+        return status.st_size == self.size and (
+            status.st_mtime_ns == self._mtime or self._locks.is_raised(self.generation)
+        )
+
+    def is_current(self) -> bool:
+        try:
+            self.refresh()
+            linked = os.fstat(self._ledger_fd).st_nlink > 0
+            sound = not (self.bad or self.ledger.condemned)
+            return self._pid == os.getpid() and linked and sound and self._is_untouched()
+        except OSError:
+            return False
+
+    def _new_frames(self) -> list[Frame]:
+        data = os.pread(self._ledger_fd, _TAIL, self._position)
+        if len(data) == _TAIL:
+            data = os.pread(self._ledger_fd, os.fstat(self._ledger_fd).st_size, self._position)
+        frames, self._position = journal.decode(self.generation, data, self._position)
+        for frame in frames:
+            if frame.kind == Kind.CHECKED:
+                self._mtime = frame.mtime
+                if frame.boot == machine.boot_id():
+                    self._checked = max(self._checked, frame.end)
+            elif frame.kind == Kind.SYNCED:
+                self._synced = max(self._synced, frame.end)
+            else:
+                self._mtime = max(self._mtime, frame.mtime)
+        return frames
+
+    def _apply(self, frames: list[Frame], *, doubt_all: bool = False) -> bool:
+        """Take frames into the ledger, hashing first those whose bytes may not be there."""
+        boot, trusted = machine.boot_id(), max(self._synced, self._checked)
+        doubted = [
+            Block(*row)
+            for frame in frames
+            if doubt_all or (frame.boot != boot and frame.position >= trusted)
+            for row in ROW.iter_unpack(frame.rows)
+        ]
+        bad = set(self.damaged(doubted)) if doubted else set()
+        self.bad += bad
+        ledger = self.ledger
+        for kind, level, start, end, _, _, rows, position in frames:
+            if kind == Kind.BLOCKS:
+                self._last_mark = position
+                if not bad:
+                    ledger.add(start, end, _LEVELS[level], rows)
+                    continue
+                for run in runs(
+                    b for row in ROW.iter_unpack(rows) if (b := Block(*row)) not in bad
+                ):
+                    ledger.add(run[0].offset, end_of(run), _LEVELS[level], pack(run))
+            elif kind == Kind.VOUCHED:
+                ledger.vouch(start, end, _LEVELS[level])
+            elif kind == Kind.RESERVED:
+                ledger.reserved.add(start, end)
+            elif kind == Kind.CONDEMNED:
+                ledger.condemned = True
+        return bool(doubted)
+
+    def refresh(self) -> None:
+        with self._lock:
+            try:
+                if frames := self._new_frames():
+                    self._apply(frames)
+            except OSError as error:
+                raise disk.explain(error, self.place) from error
+
+    def _append(self, frames: Sequence[tuple[Kind, int, int, int, bytes]], mtime: int) -> None:
+        boot = machine.boot_id()
+        data = b"".join(
+            journal.encode(self.generation, Frame(kind, level, start, end, boot, mtime, rows))
+            for kind, level, start, end, rows in frames
+        )
+        while data:  # a short write tears a frame, which readers skip; the next one says why
+            data = data[os.write(self._ledger_fd, data) :]
+
+    def _record(self, frames: Sequence[tuple[Kind, int, int, int, bytes]]) -> None:
+        """Append frames. Only a writer's carry the mtime: a reader's would hide an edit."""
+        try:
+            self._append(frames, os.fstat(self.fd).st_mtime_ns if self._writing else -1)
+        except OSError as error:
+            raise disk.explain(error, self.place) from error
+        self.refresh()
+
+    def begin(self) -> bool:
+        if self.writable and not self._writing:
+            try:
+                fd = os.open(self.path, os.O_RDWR)
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) or error.errno in disk.READ_ONLY:
+                    return False
+                raise disk.explain(error, self.place) from error
+            os.dup2(fd, self.fd, inheritable=False)
+            os.close(fd)
+            self._locks.raise_flag(self.generation)
+            self._writing, self._abandoned, self._seen = True, False, (-1, 0.0)
+        return self._writing
+
+    def finish(self) -> None:
+        if self._writing and self._pid == os.getpid():
+            self._writing = False
+            with contextlib.suppress(OSError):  # without it, the next load hashes the file again
+                if (mtime := os.fstat(self.fd).st_mtime_ns) != self._mtime:
+                    self._append([(Kind.RESERVED, 0, 0, 0, b"")], mtime)
+            self._locks.lower_flag(self.generation)
+
+    def reserve(self, spans: Spans) -> None:
+        spans -= self.ledger.reserved
+        if spans:
+            with disk.explained(self.place):
+                for start, end in spans:
+                    disk.reserve(self.fd, start, end)
+            self._record([(Kind.RESERVED, 0, start, end, b"") for start, end in spans])
+
+    def mark(self, blocks: Sequence[Block]) -> None:
+        self._record(
+            [
+                (Kind.BLOCKS, run[0].level, run[0].offset, end_of(run), pack(run))
+                for run in runs(blocks, self.size)
+            ]
+        )
+
+    def vouch(self, spans: Spans, level: Level) -> None:
+        super().vouch(spans, level)
+        if self.writable and spans:
+            with contextlib.suppress(NoSpaceError):
+                self._record([(Kind.VOUCHED, level, start, end, b"") for start, end in spans])
+
+    def claim(self, start: int, end: int) -> bool:
+        return self._locks.claim(self.generation, start, end)
+
+    def release(self, start: int, end: int) -> None:
+        self._locks.release(self.generation, start, end)
+
+    @property
+    def is_synced(self) -> bool:
+        return self._synced > self._last_mark or not self._last_mark
+
+    def sync(self) -> None:
+        """Make what is marked so far survive a power cut."""
+        self.refresh()
+        if self.writable and not self.is_synced and not self.bad:
+            position = self._position
+            try:
+                disk.sync(self.fd)
+            except OSError as error:
+                self.discard(
+                    condemn=True
+                )  # the kernel may have dropped the pages it failed to write
+                raise disk.explain(error, self.place) from error
+            self._record([(Kind.SYNCED, 0, 0, position, b"")])
+
+    def discard(self, *, condemn: bool = False) -> None:
+        super().discard(condemn=condemn)
+        if not self.writable:
+            return
+        if condemn:
+            with contextlib.suppress(OSError):
+                self._append([(Kind.CONDEMNED, 0, 0, 0, b"")], -1)
+        with disk.explained(self.place), contextlib.suppress(FileNotFoundError):
+            self.path.unlink(missing_ok=True)
+            if os.path.samestat(self._ledger_path.stat(), os.fstat(self._ledger_fd)):
+                self._ledger_path.unlink()
+
+    def keep_only(self, blocks: Sequence[Block]) -> None:
+        # Unlinked first, so that the files in the store never outgrow the budget.
+        self.discard()
+        with contextlib.suppress(NoSpaceError):
+            new = self._successor() if blocks and self.writable else None
+            if new is not None:
+                with contextlib.closing(new):
+                    if new.begin():
+                        copy_blocks(self, new, [(block.offset, block) for block in blocks])
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            fd, self._ledger_fd = self._ledger_fd, -1
+            if fd >= 0:
+                os.close(fd)

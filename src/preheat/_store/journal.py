@@ -1,0 +1,78 @@
+"""A ledger's bytes on disk: a head, then frames that writers append. docs/cache.md has the format."""
+
+import enum
+import struct
+import zlib
+from typing import NamedTuple
+
+from preheat._store.ledger import ROW
+
+_MAGIC = b"PREHEAT1"
+HEAD = struct.Struct("<8s8sQ")  # magic, generation, the file's size
+_FRAME = struct.Struct("<8sBBxxIQQ8sq")  # generation, kind, level, rows, start, end, boot, mtime
+_CRC = struct.Struct("<I")
+FRAME_SIZE = _FRAME.size + _CRC.size
+
+
+class Kind(enum.IntEnum):
+    BLOCKS = 1
+    """The rows, which cover `start:end`, are present at `level`."""
+    VOUCHED = 2
+    """What is present in `start:end` has reached `level`."""
+    RESERVED = 3
+    """`start:end` has room on the disk. With an empty range it only records the mtime."""
+    SYNCED = 4
+    """The blocks marked before ledger position `end` will survive a power cut."""
+    CHECKED = 5
+    """The blocks marked before ledger position `end` were hashed again, in this boot."""
+    CONDEMNED = 6
+    """Some block is wrong."""
+
+
+class Frame(NamedTuple):
+    kind: int
+    level: int
+    start: int
+    end: int
+    boot: bytes
+    mtime: int
+    rows: bytes = b""
+    position: int = 0
+
+
+def encode_head(generation: bytes, size: int) -> bytes:
+    return HEAD.pack(_MAGIC, generation, size)
+
+
+def decode_head(data: bytes) -> tuple[bytes, int] | None:
+    """The generation and the file's size, or None if this is no ledger."""
+    if len(data) < HEAD.size:
+        return None
+    magic, generation, size = HEAD.unpack_from(data)
+    return (generation, size) if magic == _MAGIC else None
+
+
+def encode(generation: bytes, frame: Frame) -> bytes:
+    kind, level, start, end, boot, mtime, rows, _ = frame
+    body = _FRAME.pack(generation, kind, level, len(rows) // ROW.size, start, end, boot, mtime)
+    return body + rows + _CRC.pack(zlib.crc32(rows, zlib.crc32(body)))
+
+
+def decode(generation: bytes, data: bytes, position: int) -> tuple[list[Frame], int]:
+    """The sound frames in `data`, which starts at `position`, and the position after the last.
+
+    A torn frame is skipped by looking for the generation id, which starts every frame. One at
+    the very end may still be being written, so the next read starts before it.
+    """
+    frames = []
+    at = used = 0
+    while (at := data.find(generation, at)) >= 0 and at + FRAME_SIZE <= len(data):
+        _, kind, level, count, start, end, boot, mtime = _FRAME.unpack_from(data, at)
+        stop = at + _FRAME.size + count * ROW.size
+        if data[stop : stop + _CRC.size] != _CRC.pack(zlib.crc32(data[at:stop])):
+            at += 1
+            continue
+        rows = data[at + _FRAME.size : stop]
+        frames.append(Frame(kind, level, start, end, boot, mtime, rows, position + at))
+        at = used = stop + _CRC.size
+    return frames, position + used

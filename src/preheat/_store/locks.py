@@ -1,0 +1,169 @@
+"""Advisory locks between threads and processes. They only save work: nothing relies on them.
+
+All are POSIX byte-range locks on one file. The kernel drops those when a process dies and does
+not pass them to a forked child, so a dead process blocks no one. It also drops them when the
+process closes any descriptor of that file, so each process opens it once and never closes it.
+Threads share a process's locks, and are told apart by the tables here.
+"""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from preheat._manifest import MAX_FILE_SIZE
+
+# Offsets: byte 0 is the exclusive lock, ranges lie below _FLAGS, and flags from there on.
+_FLAGS = 1 << 61
+# Making room takes seconds at worst; a holder that takes longer has been stopped.
+_EXCLUSIVE_WAIT = 20.0
+_POLL = 0.005
+
+_instances: dict[tuple[int, int], "Locks"] = {}
+_instances_lock = threading.Lock()
+
+
+class Locks:
+    def __init__(self, fd: int | None) -> None:
+        self._fd = fd
+        self._reset()
+
+    def _reset(self) -> None:
+        self._mutex = threading.Lock()
+        self._room = threading.Lock()
+        self._claims: set[tuple[int, int]] = set()
+        self._flags: Counter[int] = Counter()
+
+    @staticmethod
+    def at(path: Path) -> "Locks":
+        """This process's one handle of the lock file; without the file, locks are between threads."""
+        with _instances_lock:
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                if known := _instances.get((status.st_dev, status.st_ino)):
+                    return known
+            try:
+                fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+            except OSError:
+                return Locks(None)
+            _forget_deleted()
+            status = os.fstat(fd)
+            return _instances.setdefault((status.st_dev, status.st_ino), Locks(fd))
+
+    def _lock(self, kind: int, start: int, length: int) -> bool:
+        """False only if another process is known to hold the range."""
+        if self._fd is not None:
+            try:
+                command = kind if kind == fcntl.LOCK_UN else kind | fcntl.LOCK_NB
+                fcntl.lockf(self._fd, command, length, start)
+            except OSError as error:
+                return error.errno not in (errno.EAGAIN, errno.EACCES)
+        return True
+
+    def claim(self, name: bytes, start: int, end: int) -> bool:
+        low, high = _range(name, start, end)
+        with self._mutex:
+            if any(low < other_end and other < high for other, other_end in self._claims):
+                return False
+            self._claims.add((low, high))
+        if self._lock(fcntl.LOCK_EX, low, high - low):
+            return True
+        with self._mutex:
+            self._claims.discard((low, high))
+        return False
+
+    def release(self, name: bytes, start: int, end: int) -> None:
+        low, high = _range(name, start, end)
+        self._lock(fcntl.LOCK_UN, low, high - low)
+        with self._mutex:
+            self._claims.discard((low, high))
+
+    def raise_flag(self, name: bytes) -> None:
+        """Any number of threads and processes may have the same flag raised."""
+        offset = _flag(name)
+        with self._mutex:
+            self._flags[offset] += 1
+            if self._flags[offset] == 1:
+                self._lock(fcntl.LOCK_SH, offset, 1)
+
+    def lower_flag(self, name: bytes) -> None:
+        offset = _flag(name)
+        with self._mutex:
+            self._flags[offset] -= 1
+            if self._flags[offset] <= 0:
+                del self._flags[offset]
+                self._lock(fcntl.LOCK_UN, offset, 1)
+
+    @contextlib.contextmanager
+    def flags(self, names: list[bytes]) -> Iterator[None]:
+        for name in names:
+            self.raise_flag(name)
+        try:
+            yield
+        finally:
+            for name in names:
+                self.lower_flag(name)
+
+    def is_raised(self, name: bytes, *, own: int = 0) -> bool:
+        """Whether anyone has the flag raised, beyond the caller's `own` count."""
+        offset = _flag(name)
+        with self._mutex:
+            if self._flags[offset] > own:
+                return True
+            if not self._lock(fcntl.LOCK_EX, offset, 1):
+                return True
+            self._lock(fcntl.LOCK_SH if self._flags[offset] else fcntl.LOCK_UN, offset, 1)
+            return False
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        deadline = time.monotonic() + _EXCLUSIVE_WAIT
+        room = self._room
+        held = room.acquire(timeout=_EXCLUSIVE_WAIT)
+        try:
+            while not self._lock(fcntl.LOCK_EX, 0, 1) and time.monotonic() < deadline:
+                time.sleep(_POLL)
+            yield
+        finally:
+            if held:
+                self._lock(fcntl.LOCK_UN, 0, 1)
+                room.release()
+
+
+def _number(name: bytes) -> int:
+    return int.from_bytes(hashlib.blake2s(name, digest_size=8).digest())
+
+
+def _range(name: bytes, start: int, end: int) -> tuple[int, int]:
+    base = (1 + _number(name) % (_FLAGS // MAX_FILE_SIZE - 1)) * MAX_FILE_SIZE
+    return base + start, base + end
+
+
+def _flag(name: bytes) -> int:
+    return _FLAGS + _number(name) % _FLAGS
+
+
+def _forget_deleted() -> None:
+    """Close the lock files of caches that have been deleted."""
+    for identity, locks in list(_instances.items()):
+        with contextlib.suppress(OSError):
+            if locks._fd is not None and not os.fstat(locks._fd).st_nlink:
+                fd, locks._fd = locks._fd, None
+                del _instances[identity]
+                os.close(fd)
+
+
+def _after_fork() -> None:
+    global _instances_lock
+    _instances_lock = threading.Lock()
+    for locks in _instances.values():
+        locks._reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)

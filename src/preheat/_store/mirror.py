@@ -1,0 +1,180 @@
+"""Mirrors: files that hold an origin file's bytes at the same offsets, and can be mapped."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from preheat._errors import ChangedError, NoSpaceError, StoreError, warn
+from preheat._manifest import Block, File, Level
+from preheat._spans import Spans
+from preheat._store.base import Holding
+from preheat._store.ledger import end_of, pack, runs
+from preheat._system import disk
+from preheat._system.mapping import map_private
+
+# A smaller range is copied: that is faster, and a process has only 65,000 mappings.
+_SMALLEST_MAPPING = 128 << 10
+
+
+class Mirror(Holding):
+    """A mirror that only this handle knows. It owns `fd`."""
+
+    def __init__(self, key: str, size: int, fd: int, place: object) -> None:
+        super().__init__(key, size)
+        self.fd = fd
+        self.place = place
+        """Where it is, for messages."""
+        self._seen = (-1, 0.0)  # an mtime, and when it was first seen
+        self._abandoned = False
+
+    def refresh(self) -> None:
+        """Learn what other writers have marked."""
+
+    def claim(self, start: int, end: int) -> bool:
+        """Tell other writers that this one is fetching a range. False if one of them is."""
+        return True
+
+    def release(self, start: int, end: int) -> None:
+        """Give up a claim."""
+
+    def is_abandoned(self, seconds: float) -> bool:
+        """Whether no one has written for so long that claims are to be ignored."""
+        now = time.monotonic()
+        with disk.explained(self.place):
+            mtime = os.fstat(self.fd).st_mtime_ns
+        if mtime != self._seen[0] and not self._abandoned:
+            self._seen = (mtime, now)
+        self._abandoned = now - self._seen[1] > seconds
+        return self._abandoned
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        """Write bytes without marking them. Those that are present already stay as they are."""
+        self.refresh()
+        view = memoryview(data)
+        try:
+            for start, end in self.ledger.present.gaps(offset, offset + len(view)):
+                disk.write_at(self.fd, view[start - offset : end - offset], start)
+        except OSError as error:
+            raise disk.explain(error, self.place) from error
+
+    def mark(self, blocks: Sequence[Block]) -> None:
+        """Mark blocks present. Their bytes must have been written."""
+        with self._lock:
+            for run in runs(blocks):
+                self.ledger.add(run[0].offset, end_of(run), run[0].level, pack(run))
+
+    def put(self, run: Sequence[Block], data: bytes | memoryview) -> None:
+        self.write(run[0].offset, data)
+        self.mark(run)
+
+    def vouch(self, spans: Spans, level: Level) -> None:
+        with self._lock:
+            for start, end in spans:
+                self.ledger.vouch(start, end, level)
+
+    def discard(self, *, condemn: bool = False) -> None:
+        self.ledger.condemned |= condemn
+
+    def keep_only(self, blocks: Sequence[Block]) -> None:
+        self.discard()
+
+    def read(self, start: int, end: int) -> bytes | None:
+        parts = []
+        with disk.explained(self.place):
+            while start < end:
+                parts.append(os.pread(self.fd, end - start, start))
+                if not parts[-1]:
+                    return None
+                start += len(parts[-1])
+        return b"".join(parts)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        with disk.explained(self.place):
+            if not disk.read_into(self.fd, buffer, offset):
+                raise self._cut_short()
+
+    def view(self, start: int, end: int) -> tuple[memoryview, int]:
+        """A private view of `start:end`, and the file offset of its first byte.
+
+        Only bytes that are present now may be touched through it: a write freezes a page, so what
+        arrives later might never show. Hence each call maps afresh.
+        """
+        if end - start < _SMALLEST_MAPPING:
+            base = start - start % 16  # keeps aligned tensors aligned
+            buffer = memoryview(bytearray(max(end - base, 0)))
+            self.read_into(buffer, base)
+            return buffer, base
+        with disk.explained(self.place):
+            if os.fstat(self.fd).st_size < end:
+                raise self._cut_short()
+            return map_private(self.fd, start, end, self.ledger.present.within(start, end))
+
+    def _cut_short(self) -> StoreError:
+        return StoreError(f"A file in {self.place} was cut short while in use. Load it again.")
+
+    def close(self) -> None:
+        try:
+            self.finish()
+        finally:
+            fd, self.fd = self.fd, -1
+            if fd >= 0:
+                os.close(fd)
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.close()
+
+
+class LocalMirror(Mirror):
+    """A user's own file, mapped in place and never written."""
+
+    def __init__(self, file: File, path: Path) -> None:
+        with disk.explained(path):
+            super().__init__(file.key, file.size, os.open(path, os.O_RDONLY), path)
+            status = os.fstat(self.fd)
+        if status.st_size != file.size or abs(status.st_mtime - file.modified) > 1e-5:
+            self.close()
+            raise ChangedError(f"{path} was changed after it was opened. Open it again.")
+        self.generation = file.key.encode()
+        self.ledger.present.add(0, file.size)
+
+
+class PassingMirror(Mirror):
+    """A mirror in memory, for what the store has no room for or cannot map.
+
+    The blocks in `keep` also go to `behind`, which stays its opener's to close.
+    """
+
+    def __init__(self, key: str, size: int, behind: Holding | None) -> None:
+        with disk.explained("memory"):
+            super().__init__(key, size, disk.memory_file(), "memory")
+            os.ftruncate(self.fd, size)
+        self._behind = behind
+        self.keep = Spans()
+
+    def mark(self, blocks: Sequence[Block]) -> None:
+        kept = [b for b in blocks if self.keep.covers(b.offset, b.offset + b.size)]
+        for run in runs(kept):
+            data = self.read(run[0].offset, end_of(run))
+            if self._behind is not None and data is not None and self.keep:
+                try:
+                    self._behind.put(run, data)
+                except NoSpaceError:
+                    self.keep = Spans()
+                    warn("The store is full: the rest of this file goes through memory.")
+        super().mark(blocks)
+
+    def vouch(self, spans: Spans, level: Level) -> None:
+        super().vouch(spans, level)
+        if self._behind is not None:
+            # Only for the very bytes that were checked: another writer may have put others there.
+            checked = {(b.offset, b.digest) for b in self.ledger.blocks_in(spans)}
+            same = [b for b in self._behind.ledger.blocks() if (b.offset, b.digest) in checked]
+            self._behind.vouch(Spans((b.offset, b.offset + b.size) for b in same), level)
+
+    def discard(self, *, condemn: bool = False) -> None:
+        super().discard(condemn=condemn)
+        if self._behind is not None:
+            self._behind.discard(condemn=condemn)

@@ -1,0 +1,1 @@
+"""The operating system: disks, mappings and threads. Linux-only calls have fallbacks."""

@@ -1,0 +1,38 @@
+"""Facts about this machine."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+from preheat._system import libc
+
+
+@functools.cache
+def boot_id() -> bytes:
+    """Eight bytes that name this boot. Where none can be found, they name this process."""
+    name = b""
+    with contextlib.suppress(OSError):
+        name = Path("/proc/sys/kernel/random/boot_id").read_bytes()
+    if not name and libc.sysctlbyname is not None:
+        text, size = ctypes.create_string_buffer(64), ctypes.c_size_t(64)
+        libc.sysctlbyname(b"kern.bootsessionuuid", text, ctypes.byref(size), None, 0)
+        name = text.value
+    return hashlib.sha256(name).digest()[:8] if name else os.urandom(8)
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def memory() -> int:
+    """The bytes of RAM that this process may use: the machine's, or its container's."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path(limit).read_text()))
+    return total

@@ -1,0 +1,39 @@
+"""Copy-on-write mappings that keep no descriptor open."""
+
+import ctypes
+import mmap
+import sys
+import weakref
+from collections.abc import Iterable
+
+from preheat._spans import Span
+from preheat._system import libc
+
+HUGE_PAGE = 2 << 20
+_LINUX = sys.platform == "linux"
+# Without it, a private writable mapping larger than RAM is refused. Python 3.11 does not name it.
+_NORESERVE = 0x4000 if _LINUX else 0
+_MADV_HUGEPAGE = 14 if _LINUX else None
+_FAILED = ctypes.c_void_p(-1).value
+
+
+def map_private(fd: int, start: int, end: int, filled: Iterable[Span]) -> tuple[memoryview, int]:
+    """Map `start:end` of a file. Returns the view, and the file offset of its first byte.
+
+    Writes to the view reach nothing else, and it is unmapped when its last user lets go.
+    Huge pages are advised only inside `filled`: over a hole, tmpfs would allocate them.
+    """
+    base = start - start % mmap.PAGESIZE
+    length = end - base
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    address = libc.mmap(None, length, protection, mmap.MAP_PRIVATE | _NORESERVE, fd, base)
+    if address == _FAILED:
+        raise libc.last_error()
+    memory = (ctypes.c_ubyte * length).from_address(address)
+    weakref.finalize(memory, libc.munmap, address, length).atexit = False
+    if _MADV_HUGEPAGE is not None:
+        for low, high in filled:
+            low, high = low + -low % HUGE_PAGE, high - high % HUGE_PAGE
+            if low < high:
+                libc.madvise(address + low - base, high - low, _MADV_HUGEPAGE)
+    return memoryview(memory).cast("B"), base

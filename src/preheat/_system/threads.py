@@ -1,0 +1,59 @@
+"""Daemon threads. An executor's are joined at exit, so a silent socket would hold up Ctrl-C."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def spawn(target: Callable[[], object], name: str) -> threading.Thread:
+    thread = threading.Thread(target=target, name=f"preheat-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+def parallel(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """`function` of each item, in order. After an error no new item starts, and it is raised."""
+    if len(items) <= 1 or threads <= 1:
+        return [function(item) for item in items]
+    results: dict[int, R] = {}
+    errors: dict[int, BaseException] = {}
+    todo = iter(range(len(items)))
+
+    def work() -> None:
+        while not errors and (index := next(todo, None)) is not None:
+            try:
+                results[index] = function(items[index])
+            except BaseException as error:
+                errors[index] = error
+
+    try:
+        for thread in [spawn(work, "parallel") for _ in range(min(threads, len(items)))]:
+            thread.join()
+    except BaseException as interrupt:
+        errors[-1] = interrupt
+        raise
+    if errors:
+        raise errors[min(errors)]
+    return [results[index] for index in range(len(items))]
+
+
+def within(seconds: float, function: Callable[[], R]) -> R:
+    """`function()`, or `TimeoutError`. It bounds what has no time-out of its own, such as DNS."""
+    results: list[R] = []
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            results.append(function())
+        except BaseException as error:
+            errors.append(error)
+
+    spawn(work, "check").join(seconds)
+    if errors:
+        raise errors.pop()
+    if not results:
+        raise TimeoutError
+    return results[0]

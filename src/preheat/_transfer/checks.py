@@ -1,0 +1,66 @@
+"""Whole-file hashes, run right behind the download."""
+
+import hashlib
+
+from preheat._errors import DiscardedError, IntegrityError
+from preheat._manifest import Level
+from preheat._spans import Spans
+from preheat._store import LocalMirror
+from preheat._transfer.part import Part
+
+_NAMES = {"sha256": "SHA-256", "git-sha1": "git SHA-1", "md5": "MD5"}
+
+
+def new_hash(kind: str, size: int) -> "hashlib._Hash":
+    """A hasher for one of the kinds of `File.checksum`."""
+    if kind == "git-sha1":
+        return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+    return hashlib.new(kind, usedforsecurity=False)
+
+
+class Check:
+    """Hashes one file from its mirror, as far as its blocks are present. One thread at a time."""
+
+    def __init__(self, part: Part) -> None:
+        self.part = part
+        self.at = 0
+        self._hashes = [
+            (kind, expected, new_hash(kind, part.file.size))
+            for kind, _, expected in (text.partition(":") for text in part.layout.checksums)
+        ]
+
+    @property
+    def ready(self) -> int:
+        """How many bytes could be hashed now."""
+        return self.part.mirror.ledger.present.reach(self.at) - self.at
+
+    def step(self, buffer: memoryview) -> bool:
+        """Hash one buffer's worth. True once the file has passed; raises if it fails."""
+        mirror, size = self.part.mirror, self.part.file.size
+        if mirror.ledger.level(0, size) >= Level.FILE:  # by block hashes, or by another process
+            return True
+        chunk = buffer[: self.ready]
+        mirror.read_into(chunk, self.at)
+        for _, _, hasher in self._hashes:
+            hasher.update(chunk)
+        self.at += len(chunk)
+        if self.at < size:
+            return False
+        for kind, expected, hasher in self._hashes:
+            if hasher.hexdigest() != expected.lower():
+                raise self._failed(_NAMES[kind], hasher.hexdigest(), expected)
+        mirror.refresh()
+        self.part.raise_if_condemned()
+        mirror.vouch(Spans([(0, size)]), Level.FILE)
+        return True
+
+    def _failed(self, name: str, got: str, expected: str) -> IntegrityError:
+        file, mirror = self.part.file, self.part.mirror
+        message = f"{file.path} has the {name} hash {got}, but {expected} is published for it.\n"
+        if isinstance(mirror, LocalMirror):
+            return IntegrityError(message + "The file is damaged: copy it again.")
+        mirror.discard(condemn=True)
+        return DiscardedError(
+            message + "It is damaged at its origin or on the way. None of it was kept.",
+            key=file.key,
+        )

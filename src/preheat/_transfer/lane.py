@@ -1,0 +1,152 @@
+"""One queue and one set of connections for each host, shared by every transfer in the process."""
+
+import heapq
+import itertools
+import mmap
+import os
+import threading
+import time
+from typing import Protocol
+
+from preheat._manifest import BLOCK_SIZE
+from preheat._system.threads import spawn
+from preheat._transfer.governor import Governor
+
+CHUNK = 1 << 20
+"""Received, hashed and written in one go, while it is in the CPU's cache."""
+
+# A request lasts about this long: enough to hide its overhead, and short enough that the last
+# one, or one that something urgent waits behind, ends soon.
+_REQUEST_SECONDS = 0.05
+_LARGEST_REQUEST = 4 * BLOCK_SIZE
+_WORKER_IDLE = 0.5
+_FORGET_AFTER = 30.0  # idle seconds after which the link may be another one
+
+
+class Task(Protocol):
+    priority: int
+    position: int
+    """Tasks of one priority start in this order."""
+
+    def cut(self, size: int) -> "Task | None":
+        """Keep about `size` bytes, and return the rest. Called under the lane's lock."""
+
+    def run(self, lane: "Lane", buffer: memoryview) -> None:
+        """Never raises."""
+
+
+class Lane:
+    def __init__(self, host: str) -> None:
+        self.host = host
+        self.clock = 0
+        """The position last started. New transfers count from here, and so take turns with old."""
+        self._governor = Governor()
+        self._changed = threading.Condition(threading.Lock())
+        self._ready: list[tuple[int, int, int, Task]] = []
+        self._delayed: list[tuple[float, int, Task]] = []
+        self._running: set[Task] = set()
+        self._serial = itertools.count()
+        self._spare = 0  # workers that are waiting or starting
+        self._paused_until = self._used = 0.0
+        self._failures = 0
+
+    def submit(self, task: Task, delay: float = 0.0) -> None:
+        with self._changed:
+            now = time.monotonic()
+            if now - self._used > _FORGET_AFTER and not self._running:
+                self._governor = Governor()
+            self._used = now
+            if delay:
+                heapq.heappush(self._delayed, (now + delay, next(self._serial), task))
+            else:
+                self._push(task)
+            self._staff()
+
+    def _push(self, task: Task) -> None:
+        heapq.heappush(self._ready, (task.priority, task.position, next(self._serial), task))
+
+    def _staff(self) -> None:
+        """Get one more worker going if it would have something to do. It will call this in turn."""
+        if (self._ready or self._delayed) and len(self._running) < self._governor.limit:
+            if self._spare:
+                self._changed.notify()
+            else:
+                spawn(self._work, "transfer")
+                self._spare += 1
+
+    def _work(self) -> None:
+        buffer = memoryview(mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE))  # returned to the OS at the end
+        task = None
+        while task := self._next(task):
+            task.run(self, buffer)
+
+    def _next(self, finished: Task | None) -> Task | None:
+        with self._changed:
+            if finished is not None:
+                self._running.discard(finished)
+                self._spare += 1
+            idle_since = time.monotonic()
+            while True:
+                now = time.monotonic()
+                while self._delayed and self._delayed[0][0] <= now:
+                    self._push(heapq.heappop(self._delayed)[2])
+                free = len(self._running) < self._governor.limit
+                if free and self._ready and now >= self._paused_until:
+                    break
+                if free:
+                    self._governor.idle()
+                wake = now + _WORKER_IDLE
+                if free and (self._ready or self._delayed):
+                    wake = min(wake, self._paused_until if self._ready else self._delayed[0][0])
+                elif now - idle_since >= _WORKER_IDLE:
+                    self._spare -= 1
+                    return None
+                self._changed.wait(wake - now)
+            task = heapq.heappop(self._ready)[3]
+            size = int(self._governor.connection_rate * _REQUEST_SECONDS)
+            if rest := task.cut(min(max(size, BLOCK_SIZE), _LARGEST_REQUEST)):
+                self._push(rest)
+            self.clock, self._used = task.position, now
+            self._running.add(task)
+            self._spare -= 1
+            self._staff_if_possible()
+            return task
+
+    def _staff_if_possible(self) -> None:
+        try:
+            self._staff()
+        except RuntimeError:  # no more threads to be had: those that run will do
+            self._governor.failed()
+
+    def abandon(self, task: Task) -> None:
+        """Free the place of a task whose worker may sit in a connect for a while yet."""
+        with self._changed:
+            self._running.discard(task)
+            self._staff_if_possible()
+
+    def received(self, size: int, now: float) -> None:
+        with self._changed:
+            limit = self._governor.limit
+            self._governor.received(size, now)
+            self._failures = 0
+            if self._governor.limit > limit:
+                self._staff_if_possible()
+
+    def request_done(self, size: int, latency: float, seconds: float) -> None:
+        self._governor.request_done(size, latency, seconds)
+
+    def failed(self, delay: float, *, host_asked: bool) -> None:
+        """One failure is that request's affair. Several, or a `Retry-After`, pause the host."""
+        with self._changed:
+            self._failures += 1
+            if host_asked or self._failures > 1:
+                self._governor.failed()
+                self._paused_until = max(self._paused_until, time.monotonic() + delay)
+
+
+_lanes: dict[str, Lane] = {}
+os.register_at_fork(after_in_child=_lanes.clear)
+
+
+def lane_for(host: str) -> Lane:
+    return _lanes.get(host) or _lanes.setdefault(host, Lane(host))

@@ -1,0 +1,50 @@
+"""One file's share of a transfer."""
+
+import threading
+from collections import Counter
+
+from preheat._errors import DiscardedError
+from preheat._manifest import File
+from preheat._origins import Reader
+from preheat._spans import Spans
+from preheat._store import Mirror
+from preheat._transfer.hashes import Known
+from preheat._transfer.layout import Layout
+
+
+class Part:
+    def __init__(self, layout: Layout, mirror: Mirror, wanted: Spans, known: Known | None) -> None:
+        self.layout = layout
+        self.file: File = layout.file
+        self.mirror = mirror
+        self.wanted = wanted
+        """What is missing of it is whole blocks."""
+        self.known = known
+        self.readers: list[Reader] = []
+        """The first is the one in use."""
+        self.sequential = False
+        """The reader ignores `Range`, so one request at a time sweeps up all that is missing."""
+        self.sweeping = threading.Lock()
+        self.mode_changes = 0
+        self.mismatches: Counter[int] = Counter()
+
+    @property
+    def missing(self) -> Spans:
+        return self.wanted - self.mirror.ledger.present
+
+    @property
+    def needs_whole_file_check(self) -> bool:
+        """Whether the whole file will have been seen, with some of it not yet confirmed."""
+        ledger, size = self.mirror.ledger, self.file.size
+        if not self.layout.checksums or not (self.wanted | ledger.present).covers(0, size):
+            return False
+        return not self.mirror.complete or bool(ledger.unproven(ledger.present))
+
+    def raise_if_condemned(self) -> None:
+        if self.mirror.ledger.condemned:
+            self.mirror.discard(condemn=True)
+            raise DiscardedError(
+                f"Two downloads of {self.file.path} gave different bytes, or one failed its "
+                "hash, so the cached copy was discarded. Load it again.",
+                key=self.file.key,
+            )

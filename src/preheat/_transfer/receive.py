@@ -1,0 +1,136 @@
+"""From a reply's body to marked blocks: receive, hash, write, then mark."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from blake3 import blake3
+
+from preheat._errors import TransientError
+from preheat._manifest import Block, Level
+from preheat._origins import Reply
+from preheat._transfer.part import Part
+
+# A read should take about this long, so that rates are current and a drop loses little.
+_READ_SECONDS = 0.01
+_SMALLEST_READ = 32 << 10
+# On a slow link, write at least this often: other processes take the mtime as a sign of life.
+_FLUSH_SECONDS = 0.25
+
+
+class MismatchError(Exception):
+    """A block's bytes do not have the digest that is known for it."""
+
+    def __init__(self, got: Block) -> None:
+        self.got = got
+
+
+class Receiver:
+    """Reads one reply. Once `guard` raises, it touches the mirror no more."""
+
+    def __init__(
+        self,
+        part: Part,
+        reply: Reply,
+        buffer: memoryview,
+        *,
+        guard: AbstractContextManager[object],
+        on_read: Callable[[int, float], None],
+        on_mark: Callable[[], None],
+    ) -> None:
+        self._part, self._reply, self._buffer = part, reply, buffer
+        self._guard, self._on_read, self._on_mark = guard, on_read, on_mark
+        self._at = reply.start
+        self._read_size = 4 * _SMALLEST_READ
+        self._held: list[Block] = []
+        self.written = 0
+        """The offset up to which the last span is written and may be resumed from."""
+
+    def take(self, start: int, resume: int, end: int) -> None:
+        """Keep the blocks `start:end`, as far as the reply goes. `start:resume` is written."""
+        part, size = self._part, len(self._buffer)
+        self._index = part.layout.block_at(start)
+        self._hasher = blake3()
+        for offset in range(start, resume, size):
+            # From the file, not from memory: the digest has to describe what is there now.
+            chunk = self._buffer[: min(size, resume - offset)]
+            with self._guard:
+                part.mirror.read_into(chunk, offset)
+                self._hasher.update(chunk)
+        self._skip(resume)
+        end = min(end, self._reply.end)
+        while (offset := self._at) < end:
+            # Chunks end on multiples of their size, which lets the page cache use large pages.
+            chunk = self._buffer[: min(end - offset, size - offset % size)]
+            try:
+                self._fill(chunk)
+            finally:
+                if self._at > offset:
+                    self._keep(offset, chunk[: self._at - offset])
+
+    def finish(self) -> None:
+        if self._held:
+            self._skip(self._reply.end)
+            with self._guard:
+                self._mark(self._held)
+
+    def _skip(self, offset: int) -> None:
+        offset = min(offset, self._reply.end)
+        while self._at < offset:
+            self._fill(self._buffer[: offset - self._at])
+
+    def _fill(self, chunk: memoryview) -> None:
+        filled, began = 0, time.monotonic()
+        then = began
+        while filled < len(chunk) and then - began < _FLUSH_SECONDS:
+            piece = chunk[filled : filled + self._read_size]
+            count = self._reply.readinto(piece)
+            if not count:
+                raise TransientError(f"The reply for {self._part.file.path} ended early.")
+            now = time.monotonic()
+            if now - then > 2 * _READ_SECONDS:
+                self._read_size = max(self._read_size // 2, _SMALLEST_READ)
+            elif now - then < _READ_SECONDS / 2:
+                self._read_size = min(self._read_size * 8, len(self._buffer))
+            filled, then = filled + count, now
+            self._at += count
+            self._on_read(count, now)
+
+    def _keep(self, offset: int, chunk: memoryview) -> None:
+        with self._guard:
+            blocks, wrong = self._cut(offset, chunk)
+            if wrong is not None:
+                chunk = chunk[: max(wrong.offset - offset, 0)]
+            self._part.mirror.write(offset, chunk)
+            if self._reply.sized:
+                self.written = offset + len(chunk) if wrong is None else wrong.offset
+                self._mark(blocks)
+            else:
+                self._held += blocks
+        if wrong is not None:
+            raise MismatchError(wrong)
+
+    def _mark(self, blocks: list[Block]) -> None:
+        if blocks:
+            self._part.mirror.mark(blocks)
+            self._part.raise_if_condemned()
+            self._on_mark()
+
+    def _cut(self, offset: int, chunk: memoryview) -> tuple[list[Block], Block | None]:
+        """Hash a chunk. Returns the blocks that it completes, up to the first that is wrong."""
+        edges, known = self._part.layout.edges, self._part.known
+        blocks, at, end = list[Block](), offset, offset + len(chunk)
+        while at < end:
+            start, stop = edges[self._index], edges[self._index + 1]
+            self._hasher.update(chunk[at - offset : stop - offset])
+            if stop > end:
+                break
+            block = Block(start, stop - start, self._hasher.digest(), Level.FIRST_USE)
+            if known is not None and (expected := known.get(start, stop - start)):
+                if expected.digest != block.digest:
+                    return blocks, block
+                block = expected
+            blocks.append(block)
+            self._hasher.reset()
+            self._index, at = self._index + 1, stop
+        return blocks, None

@@ -1,0 +1,62 @@
+"""When to ask again, and when to give up."""
+
+import random
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from preheat._errors import OriginError, TransientError, warn
+from preheat._transfer.work import Work
+
+T = TypeVar("T")
+
+SILENCE = 15.0
+"""Seconds without a byte that make a stall. Hubs and buckets answer in well under that."""
+ATTEMPTS = 5
+"""Failures in a row that end a request to an origin that has not worked yet: about 2 s."""
+OUTAGE = 60.0
+"""How long to keep asking an origin that was working: a router's restart."""
+MISMATCHES = 3
+"""Times that the same bytes may fail their hash. Chance does not strike three times."""
+FIRST_DELAY, LONGEST_DELAY = 0.15, 4.0
+_LONGEST_RETRY_AFTER = 330.0  # the hub counts requests in windows of five minutes
+_WORTH_A_WARNING = 5.0
+
+
+class Backoff:
+    """The failures in a row of one request."""
+
+    __slots__ = ("failures", "since")
+
+    def __init__(self) -> None:
+        self.failures = 0
+        self.since = 0.0
+
+    def delay(self, error: TransientError, *, patient: bool = False) -> float:
+        """Seconds to wait before asking again. Raises once it is time to give up."""
+        now = time.monotonic()
+        if not self.failures:
+            self.since = now
+        self.failures += 1
+        if self.failures >= ATTEMPTS and not (patient and now - self.since < OUTAGE):
+            raise OriginError(
+                f"{error}\nGave up after {self.failures} attempts. What was fetched stays cached."
+            ) from None
+        asked = error.retry_after or 0.0
+        if asked > _LONGEST_RETRY_AFTER:
+            raise OriginError(f"{error}\nIt asks for a wait of {asked:.0f} s.") from None
+        if asked >= _WORTH_A_WARNING:
+            warn(f"{error} Waiting {asked:.0f} s, as it asks.")
+        delay = min(FIRST_DELAY * 2.0 ** min(self.failures - 1, 16), LONGEST_DELAY)
+        return max(asked, delay * random.uniform(0.7, 1.0))
+
+
+def retrying(request: Callable[[float], T], work: Work) -> T:
+    """Call `request(timeout)` until it stops raising `TransientError`."""
+    backoff = Backoff()
+    while True:
+        work.check()
+        try:
+            return request(SILENCE)
+        except TransientError as error:
+            work.sleep(backoff.delay(error))

@@ -1,0 +1,118 @@
+"""Everything that can give one snapshot's bytes, and the place where they are kept."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from preheat._errors import Error, NotCachedError, warn
+from preheat._manifest import File, Snapshot
+from preheat._origins import Reader
+from preheat._spans import Spans
+from preheat._store import DiskMirror, DiskStore, FileStore, Holding, LocalMirror
+from preheat._system import disk
+from preheat._transfer.hashes import Known
+
+
+class Room(Protocol):
+    """A budget."""
+
+    def make(self, need: int, keep: Mapping[str, Spans]) -> int:
+        """Evict until `need` more bytes fit, sparing `keep`. Returns how many fit.
+
+        The caller has the store's exclusive lock, and one lease on each file of `keep`.
+        """
+
+    def refuse(self, need: int) -> Error:
+        """The error for a call that has to keep `need` bytes and cannot."""
+
+
+def open_files() -> int:
+    """How many files one step may hold: each takes up to three descriptors."""
+    return max(4, min(disk.descriptor_limit() // 16, 512))
+
+
+@dataclass(eq=False)
+class Supply:
+    store: FileStore
+    snapshot: Snapshot
+    origin: Reader
+    shortcuts: Callable[[File], Sequence[Reader]] = lambda file: ()
+    """Readers to try before the origin. Any error moves on to the next."""
+    local: Callable[[File], Path] | None = None
+    """Set for a local source, whose files are mapped in place."""
+    room: Room | None = None
+    offline: bool = False
+    trust_unbound: bool = False
+
+    known: dict[str, Known | None] = field(default_factory=dict, init=False)
+    """Manifests that have been looked for, by file path."""
+    sequential: set[str] = field(default_factory=set, init=False)
+    """Keys of files for which `Range` was ignored."""
+    distrusted: set[str] = field(default_factory=set, init=False)
+    """Keys of files that failed a hash: only the origin is asked for them again."""
+    _idle: dict[str, Holding] = field(default_factory=dict, init=False)
+    _warned: set[str] = field(default_factory=set, init=False)
+
+    def __post_init__(self) -> None:
+        self.files = {file.path: file for file in self.snapshot.files}
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether bytes might have to go through memory."""
+        roomy = isinstance(self.store, DiskStore) and self.store.writable and self.room is None
+        return self.local is None and not roomy
+
+    def readers(self, file: File) -> list[Reader]:
+        """Who to ask for a file, in order. Raises if there is no one."""
+        readers = [] if file.key in self.distrusted else list(self.shortcuts(file))
+        if not self.offline:
+            readers.append(self.origin)
+        if not readers:
+            raise self.not_cached(file)
+        return readers
+
+    def not_cached(self, file: File) -> NotCachedError:
+        return NotCachedError(
+            f"What is needed of {file.path} ({self.snapshot.name}) is not in the cache, and "
+            "Preheat is offline.\nUnset PREHEAT_OFFLINE and HF_HUB_OFFLINE, or bring the files "
+            "with `preheat import`."
+        )
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warn(message)
+
+    def passed_over(self, reader: Reader, successor: Reader, error: Error) -> None:
+        reason = str(error).splitlines()[0]
+        self.warn_once(reader.host, f"Going on from {successor.host}, not {reader.host}: {reason}")
+
+    def take(self, file: File, *, create: bool = False) -> Holding | None:
+        """A handle that is the caller's alone until it gives it back."""
+        if self.local is not None:
+            return LocalMirror(file, self.local(file))
+        if (holding := self._idle.pop(file.key, None)) is not None:
+            if holding.is_current():
+                return holding
+            holding.close()
+        return self.store.hold(file.key, file.size, create=create)
+
+    def give(self, holding: Holding | None) -> None:
+        """Handles are kept for the next call, or a loop over tensors would read a ledger each."""
+        if holding is None:
+            return
+        if not (isinstance(holding, DiskMirror) and isinstance(self.store, DiskStore)):
+            holding.close()
+            return
+        holding.finish()
+        self.store.sync_later(holding)
+        if len(self._idle) >= open_files() or (
+            self._idle.setdefault(holding.key, holding) is not holding
+        ):
+            holding.close()
+
+    def close(self) -> None:
+        for key in list(self._idle):
+            if (holding := self._idle.pop(key, None)) is not None:
+                holding.close()
