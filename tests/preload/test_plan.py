@@ -1,0 +1,154 @@
+import json
+import re
+
+import pytest
+
+from preheat._errors import FormatError, NotFoundError, PreheatWarning
+from preheat._preload.plan import Plan, Wish
+from preheat._preload.planfile import MAX_PLAN_SIZE, read_plan
+from preheat._selection import Selection
+
+CLEAN = """\
+max_size: 80GB          # or 20%
+models:
+  - source: hf://org/chat
+    share: 0.6
+  - source: s3://ml-models/bigmodel/layers/{layer_id}.safetensors
+    share: 0.3
+    layers: 8:16
+  - source: hf://org/café
+    whole: true
+"""
+MEANING = Plan(
+    (
+        Wish("hf://org/chat", 0.6),
+        Wish(
+            "s3://ml-models/bigmodel/layers/{layer_id}.safetensors",
+            0.3,
+            Selection.of(layers=range(8, 16)),
+        ),
+        Wish("hf://org/café", whole=True),
+    ),
+    80 * 10**9,
+)
+SAVED = {
+    "clean": CLEAN.encode(),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "cp1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "a tab for two spaces": CLEAN.replace("  ", "\t"),
+    "a tab for four spaces": CLEAN.replace("    ", "\t"),
+    "a tab after colons": CLEAN.replace(": ", ":\t"),
+    "no-break spaces": CLEAN.replace(" ", "\u00a0"),
+    "letter case": re.sub(r"\w+: |models:\n|true", lambda m: m[0].upper(), CLEAN).replace(
+        "GB", "gb"
+    ),
+    "word breaks": CLEAN.replace("max_size", "Max Size"),
+    "decimal commas": CLEAN.replace("0.", "0,"),
+    "percentages": CLEAN.replace("0.6", "60%").replace("0.3", "30 %"),
+    "quotes": CLEAN.replace("8:16", "'8:16'").replace("0.6", '"0.6"').replace("true", "yes"),
+    "a list of layers": CLEAN.replace("8:16", "[8:16]"),
+    "yaml 1.1": "%YAML 1.1\n---\n" + CLEAN + "...\n",
+    "a merge key": CLEAN.replace("share: 0.6", "<<: {share: 0.6, source: other}"),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        path = tmp_path / "plan.yaml"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_plan(path)
+
+    return read
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_plan_means_the_same_however_it_was_saved(read, how):
+    assert read(SAVED[how]) == MEANING
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line", "cause"),
+    [
+        ("share: 0.6", "shares: 0.6", 4, "unknown key 'shares'. Did you mean `share`"),
+        ("max_size", "budget", 1, "unknown key 'budget'"),
+        ("0.6", "60", 4, "Write 60%"),
+        ("0.6", "-0.6", 4, "Cannot read share"),
+        ("0.6", "nan", 4, "Cannot read share"),
+        ("0.6", "[1, 2]", 4, "takes one value"),
+        ("80GB", "lots", 1, "Cannot read max_size"),
+        ("80GB", "120%", 1, "more than the whole"),
+        ("8:16", "16:8", 7, "range is empty"),
+        ("8:16", "8-15", 7, "write 8:16"),
+        ("8:16", "8:", 7, "needs quotes"),
+        ("layers: 8:16", "names: *.mlp.*", 7, "needs quotes"),
+        ("share: 0.3", "stage: 0/2", 7, "not both"),
+        ("share: 0.3", "whole: true", 7, "takes every file"),
+        ("true", "maybe", 9, "true or false"),
+        ("share: 0.6", "share:0.6", 4, "space after its colon"),
+        ("  - source: s3", "    source: s3", 5, "given twice"),
+        ("source: hf://org/chat", "layers: 1", 3, "no `source`"),
+        ("hf://org/chat", "'hf://org/chat", 3, "not valid YAML"),
+        ("models:", "=======\nmodels:", 2, "merge conflict"),
+        ("models:", "---\nmodels:", 3, "second document"),
+        ("models:", "models: \x07", 2, "control character"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(read, old, new, line, cause):
+    with pytest.raises(FormatError, match=rf"plan.yaml, line {line}: .*{re.escape(cause)}"):
+        read(CLEAN.replace(old, new))
+
+
+def test_short_forms(read):
+    plan = Plan.of(["hf://a/b", "s3://c/*"])
+    assert read("- hf://a/b\n- s3://c/*") == read("models: [hf://a/b, s3://c/*]") == plan
+    assert read(json.dumps({"models": ["hf://a/b", {"source": "s3://c/*"}]}, indent="\t")) == plan
+    assert read("- {source: a/b, stage: [1, 4]}").models[0].selection == Selection.of(stage="1/4")
+
+
+def test_a_budget_as_a_part_of_the_total(read):
+    assert read(CLEAN.replace("80GB", "12,5%")).budget(800) == 100
+
+
+def test_relative_paths_count_from_the_plan(read, tmp_path):
+    (tmp_path / "here").mkdir()
+    sources = [wish.source for wish in read("[here, ./m/*, org/name]").models]
+    assert sources == [f"{tmp_path}/here", f"{tmp_path}/./m/*", "org/name"]
+
+
+def test_shares_past_the_whole_warn(read):
+    with pytest.warns(PreheatWarning, match="add up to 120%"):
+        read(CLEAN.replace("0.3", "0.6"))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is empty"),
+        ("# later\n", "only comments"),
+        ("just words", "needs keys"),
+        ("<!DOCTYPE html><html>", "web page"),
+        (b"PK\x03\x04rest", "workbook or an archive"),
+        ("- " * 5000, "nests too deeply"),
+        ("- &a {<<: *a}", "needs keys"),
+        ("#" * (MAX_PLAN_SIZE + 1), "too large"),
+    ],
+    ids=range(8),
+)
+def test_what_is_no_plan(read, content, cause):
+    with pytest.raises(FormatError, match=cause):
+        read(content)
+
+
+def test_no_message_holds_a_signature(read):
+    with pytest.raises(FormatError) as caught:
+        read("models:\n  - https://host/m.safetensors?sig=SECRET: {share: 1}\n")
+    assert "SECRET" not in str(caught.value)
+
+
+def test_a_missing_plan(tmp_path):
+    with pytest.raises(NotFoundError, match=r"none\.yaml does not exist"):
+        read_plan(tmp_path / "none.yaml")
