@@ -27,6 +27,10 @@ class UsageError(Error, ValueError):
     """A source, selection, size or setting cannot be understood."""
 
 
+class SliceError(UsageError, IndexError):
+    """An index does not fit its tensor. Private: it lets Python's `for` end on a slice."""
+
+
 class NotFoundError(Error):
     """There is no such repo, revision, file, tensor or cached model."""
 

@@ -123,3 +123,11 @@ def _amount(text: str, what: str) -> tuple[Fraction | None, str]:
     if _PLAIN.fullmatch(digits):
         return Fraction(digits.replace("_", "").replace(",", ".")), unit
     return None, unit
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """`text` with its control characters spelt out, so that a name cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    kept = "\n" if lines else ""
+    return "".join(c if c.isprintable() or c in kept else ascii(c)[1:-1] for c in text)

@@ -3,13 +3,15 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from preheat._errors import FrameworkError, UsageError
 from preheat._frameworks.base import Framework
+from preheat._manifest import TensorInfo
 from preheat._units import shown
 
-__all__ = ["Framework", "check_installed", "get_framework"]
+__all__ = ["Framework", "Target", "check_installed", "get_framework"]
 
 
 class _Entry(NamedTuple):
@@ -48,6 +50,32 @@ def get_framework(name: str, device: object = "cpu") -> Framework:
         ) from error
     framework: Framework = getattr(module, adapter)("cpu" if device is None else device)
     return framework
+
+
+class Target:
+    """A framework and a device. The import takes seconds, so it waits until a download runs."""
+
+    def __init__(self, name: str, device: object = "cpu") -> None:
+        check_installed(name)
+        self._name, self._device = name, device
+        self._framework: Framework | None = None
+        self._unchecked: list[TensorInfo] = []
+        if _entry(name).package in sys.modules:
+            self.framework()
+
+    def check(self, infos: Iterable[TensorInfo]) -> None:
+        """Refuse tensors that cannot be made: now, or as soon as the framework is imported."""
+        if self._framework is None:
+            self._unchecked += infos
+        else:
+            self._framework.check(infos)
+
+    def framework(self) -> Framework:
+        if self._framework is None:
+            self._framework = get_framework(self._name, self._device)
+            unchecked, self._unchecked = self._unchecked, []
+            self._framework.check(unchecked)
+        return self._framework
 
 
 def _entry(name: object) -> _Entry:

@@ -80,7 +80,7 @@ class Architecture:
 
     def layers_for(self, selection: Selection) -> list[int]:
         """The layers that the selection's layers or stage covers; all if it has neither."""
-        if (other := self._counting_in(selection.stack)) is not self:
+        if (other := self.counting_in(selection.stack)) is not self:
             return other.layers_for(selection)
         layers, stage = self.layers, selection.stage
         if selection.layers is not None:
@@ -94,7 +94,7 @@ class Architecture:
 
     def select(self, selection: Selection) -> list[str]:
         """The tensors, in layer order: the input side, the layers, the output side."""
-        if (other := self._counting_in(selection.stack)) is not self:
+        if (other := self.counting_in(selection.stack)) is not self:
             return other.select(selection)
         if selection.layers is not None:
             main = self._main
@@ -165,7 +165,7 @@ class Architecture:
         size = self._sizes().__getitem__
         return max(rivals, key=lambda key: (sum(map(size, rivals[key])), len(rivals[key]), key))
 
-    def _counting_in(self, stack: str | None) -> "Architecture":
+    def counting_in(self, stack: str | None) -> "Architecture":
         if stack is None or stack == self._wanted:
             return self
         if stack not in self._others:

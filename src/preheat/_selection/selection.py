@@ -14,6 +14,10 @@ from preheat._units import shown
 # A layer has a tensor at least, so no model has more.
 MAX_LAYERS = MAX_TENSORS
 
+Layers = int | str | slice | Iterable[int | str] | None
+Stage = tuple[int, int] | range | str | None
+Names = str | Iterable[str] | None
+
 _FORMS = {
     "layers": "Give a layer (8), a range that leaves out its end (8:12, 8:, :4, range(8, 12)) "
     "or a list (1,3,8:12).",

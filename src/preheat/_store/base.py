@@ -126,6 +126,9 @@ class FileStore(Protocol):
         With `repair`, an entry that is found damaged is first replaced by its sound blocks.
         """
 
+    def peek(self, key: str, size: int) -> Holding | None:
+        """A handle that shows what is marked, with nothing checked and nothing repaired."""
+
     def sizes(self) -> dict[str, int]:
         """The room that each file takes, by key."""
 
@@ -158,7 +161,7 @@ def mismatches(run: Sequence[Block], data: bytes | memoryview) -> list[Block]:
 
 
 def copy_blocks(source: Holding, target: Holding, pairs: Sequence[tuple[int, Block]]) -> int:
-    """Copy each block from its offset in `source`, if its digest holds. Returns the bytes copied."""
+    """Copy each block whose digest holds from its offset in `source`. Returns the bytes copied."""
     copied = 0
     offsets = {block.offset: offset for offset, block in pairs}
     for whole in runs(block for _, block in pairs):

@@ -90,7 +90,11 @@ class DiskStore:
                     return mirror
         return None
 
-    def _open(self, key: str, size: int) -> DiskMirror | None:
+    def peek(self, key: str, size: int) -> DiskMirror | None:
+        with disk.explained(self.root):
+            return self._open(key, size, check=False)
+
+    def _open(self, key: str, size: int, *, check: bool = True) -> DiskMirror | None:
         path = self._ledger_path(key)
         try:
             try:
@@ -117,9 +121,10 @@ class DiskStore:
         try:
             if mirror.size == size:
                 with contextlib.suppress(FileNotFoundError):
-                    mirror.open()
+                    mirror.open(check=check)
                     return mirror
-            mirror.discard()  # a power cut or a user left half an entry
+            if check:
+                mirror.discard()  # a power cut or a user left half an entry
         except BaseException:
             mirror.close()
             raise
@@ -200,7 +205,7 @@ class DiskStore:
             path.unlink()
 
     def leftovers(self) -> list[Path]:
-        """Temporary files, and data that no ledger names. The newest may belong to a live writer."""
+        """Temporary files, and data that no ledger names. The newest may be a live writer's."""
         found = []
         for key, entry in self._entries():
             if entry.name.endswith(".data"):

@@ -50,10 +50,14 @@ class DiskMirror(Mirror):
         self._writing = False
         self._pid = os.getpid()
 
-    def open(self) -> None:
+    def open(self, *, check: bool) -> None:
         # Read-only until there is something to write, or overlayfs would copy the file up.
         self.fd = os.open(self.path, os.O_RDONLY)
         frames = self._new_frames()
+        if not check:
+            self._checked = self._position
+            self._apply(frames)
+            return
         edited = not self._is_untouched()
         if edited:
             # A writer that has since finished recorded its mtime before it lowered its flag.
@@ -215,9 +219,7 @@ class DiskMirror(Mirror):
             try:
                 disk.sync(self.fd)
             except OSError as error:
-                self.discard(
-                    condemn=True
-                )  # the kernel may have dropped the pages it failed to write
+                self.discard(condemn=True)  # the kernel may have dropped the unwritten pages
                 raise disk.explain(error, self.place) from error
             self._record([(Kind.SYNCED, 0, 0, position, b"")])
 

@@ -1,4 +1,4 @@
-"""A ledger's bytes on disk: a head, then frames that writers append. docs/cache.md has the format."""
+"""A ledger on disk: a head, then frames that writers append. docs/cache.md has the format."""
 
 import enum
 import struct

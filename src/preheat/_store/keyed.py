@@ -158,6 +158,9 @@ class KeyedStore:
             holding = KeyedHolding(self.records, key, size)
         return holding if create or holding.ledger.present or not size else None
 
+    def peek(self, key: str, size: int) -> Holding | None:
+        return self.hold(key, size, repair=False)
+
     def _blocks(self) -> Iterable[tuple[str, int, Block]]:
         return filter(None, map(_parse, self.records.list("blocks/")))
 

@@ -42,7 +42,7 @@ class Locks:
 
     @staticmethod
     def at(path: Path) -> "Locks":
-        """This process's one handle of the lock file; without the file, locks are between threads."""
+        """This process's one handle of the lock file. Without one, locks are between threads."""
         with _instances_lock:
             with contextlib.suppress(OSError):
                 status = path.stat()

@@ -1,4 +1,4 @@
-"""Before a call relies on what the store has of a file: does it agree with all else that is known?"""
+"""Before a call relies on what the store has of a file: does it agree with all else known?"""
 
 from preheat._errors import DiscardedError
 from preheat._manifest import Block, Level
@@ -47,7 +47,7 @@ def reopen(supply: Supply, entry: Entry, *, create: bool = False) -> None:
 
 
 def _same_head(layout: Layout, holding: Holding) -> None:
-    """A header parsed from one generation may be used with another only if its bytes are the same."""
+    """A header parsed from one generation serves another only if its bytes are the same."""
     if not layout.head or (holding.generation and holding.generation == layout.generation):
         return
     size = len(layout.head)

@@ -1,6 +1,7 @@
 """Whole-file hashes, run right behind the download."""
 
 import hashlib
+from typing import Protocol
 
 from preheat._errors import DiscardedError, IntegrityError
 from preheat._manifest import Level
@@ -11,10 +12,16 @@ from preheat._transfer.part import Part
 _NAMES = {"sha256": "SHA-256", "git-sha1": "git SHA-1", "md5": "MD5"}
 
 
-def new_hash(kind: str, size: int) -> "hashlib._Hash":
+class Hasher(Protocol):
+    def update(self, data: bytes | memoryview, /) -> object: ...
+
+    def hexdigest(self) -> str: ...
+
+
+def new_hash(kind: str, size: int) -> Hasher:
     """A hasher for one of the kinds of `File.checksum`."""
     if kind == "git-sha1":
-        return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+        return hashlib.new("sha1", b"blob %d\0" % size, usedforsecurity=False)
     return hashlib.new(kind, usedforsecurity=False)
 
 

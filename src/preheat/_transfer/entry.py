@@ -23,7 +23,7 @@ class Entry:
 
     @property
     def lacks(self) -> Spans:
-        """The blocks to fetch. If they leave only padding, that too: then the file can be hashed."""
+        """The blocks to fetch. If they leave only padding, that too, so the file can be hashed."""
         layout, present = self.layout, self.present
         lacks = self.spans - present
         if not lacks:

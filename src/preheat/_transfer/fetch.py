@@ -36,6 +36,7 @@ class Fetch:
     `order` lists spans that are wanted in that order. With `keep`, what does not fit in the store
     is refused, where otherwise it passes through memory. Eviction spares `spare` (by file key) as
     well as `wants`. Small side files are not `budgeted`: the budget is settled after the call.
+    With `passing`, the store is read but given nothing.
     """
 
     def __init__(
@@ -49,9 +50,11 @@ class Fetch:
         keep: bool = False,
         spare: Mapping[str, Spans] | None = None,
         budgeted: bool = True,
+        passing: bool = False,
     ) -> None:
         self._supply, self._work, self._order = supply, work, order
         self._verify, self._keep, self._budgeted = verify, keep, budgeted
+        self._passing = passing
         self._spare = {**{w.layout.file.key: w.spans for w in wants}, **(spare or {})}
         self._entries = [Entry(*want) for want in wants]
         self._parts: dict[Layout, Part] = {}
@@ -99,9 +102,10 @@ class Fetch:
                 for entry in lacking:
                     if not (entry.known and entry.known.bound) and entry.layout.file.size:
                         supply.readers(entry.layout.file)
-            if self._budgeted:
+            if not self._passing:
+                spare = self._spare if self._budgeted else None
                 self._stack.enter_context(supply.store.lease(self._spare))
-            admit(supply, entries, self._spare if self._budgeted else None, keep=self._keep)
+                admit(supply, entries, spare, keep=self._keep)
         for entry, size in zip(entries, cached, strict=True):
             self._parts[entry.layout] = part = self._part(entry)
             spans, present = entry.spans, part.mirror.ledger.present
@@ -129,7 +133,12 @@ class Fetch:
         if isinstance(holding, Mirror) and not entry.lacks - entry.admitted:
             return Part(layout, holding, entry.spans | entry.admitted, entry.known)
         store = self._supply.store
-        if isinstance(store, DiskStore) and not store.writable and entry.lacks:
+        if (
+            isinstance(store, DiskStore)
+            and not store.writable
+            and entry.lacks
+            and not self._passing
+        ):
             problem = f"The cache in {store.root} cannot be written ({store.why_read_only})"
             if self._keep:
                 raise StoreError(f"{problem}. Set PREHEAT_CACHE to a folder that can.")

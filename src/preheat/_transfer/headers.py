@@ -1,6 +1,7 @@
 """Reads a weights file's header: from the store, or else by as few small requests as it takes."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator
 
@@ -116,7 +117,7 @@ def _fetch_layout(
     work: Work,
     check: Callable[[Header], None],
 ) -> Layout:
-    for reader, successor in zip(readers, readers[1:], strict=False):
+    for reader, successor in itertools.pairwise(readers):
         try:
             return _HeadRead(supply, file, reader, known, work, last=False).layout(check)
         except (*READER_ERRORS, FormatError) as error:

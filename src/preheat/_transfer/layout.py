@@ -1,11 +1,10 @@
 """How a file is cut into blocks."""
 
-import functools
 from bisect import bisect_left, bisect_right
 
 from blake3 import blake3
 
-from preheat._manifest import BLOCK_SIZE, Block, File, Header, Level
+from preheat._manifest import BLOCK_SIZE, Block, File, Header, Level, TensorInfo
 from preheat._spans import Span, Spans
 
 # Padding up to this size is fetched with the tensor before it, so that requests are not split.
@@ -32,9 +31,19 @@ class Layout:
         """A generation that is known to hold `head`."""
         self.checksums = sorted({file.checksum, checksum} - {""})
         """Whole-file hashes: the origin's, and the format's own."""
+        self._found_cuts: tuple[list[int], set[int]] | None = None
 
-    @functools.cached_property
+    @property
+    def tensors(self) -> list[TensorInfo]:
+        return self.header.tensors if self.header else []
+
+    @property
     def _cuts(self) -> tuple[list[int], set[int]]:
+        if self._found_cuts is None:
+            self._found_cuts = self._cut()
+        return self._found_cuts
+
+    def _cut(self) -> tuple[list[int], set[int]]:
         at = len(self.head)
         edges, padding = list(range(0, at, BLOCK_SIZE)), set[int]()
 
@@ -43,7 +52,7 @@ class Layout:
             if self.header is not None:
                 padding.update(range(start, end, BLOCK_SIZE))
 
-        for tensor in self.header.tensors if self.header else ():
+        for tensor in self.tensors:
             if tensor.size:
                 if tensor.offset > at:
                     pad(at, tensor.offset)

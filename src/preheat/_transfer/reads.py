@@ -23,15 +23,17 @@ from preheat._units import format_size
 T = TypeVar("T")
 
 
-def restarting(supply: Supply, action: Callable[[], T], forget: Callable[[str], object]) -> T:
+def restarting(
+    supply: Supply, action: Callable[[], T], forget: Callable[[DiscardedError], object]
+) -> T:
     """Run `action`, and again when a file's generation is discarded under it."""
     discards: dict[str, int] = {}
     while True:
         try:
             return action()
         except DiscardedError as error:
-            forget(error.key)
             supply.distrusted.add(error.key)
+            forget(error)
             discards[error.key] = discards.get(error.key, 0) + 1
             if discards[error.key] >= retry.MISMATCHES or supply.offline:
                 raise
@@ -71,7 +73,7 @@ def read_file(supply: Supply, file: File, work: Work, parse: Callable[[str, byte
                     raise
         return read(True)
 
-    return restarting(supply, lambda: read(False), lambda key: None)
+    return restarting(supply, lambda: read(False), lambda error: None)
 
 
 def read_known(supply: Supply, file: File, work: Work) -> Known | None:

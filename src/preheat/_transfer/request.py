@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from preheat._transfer.transfer import Transfer
 
 _POLL = 0.015  # how often to look at a range that someone else is fetching
+_GIVE_WAY = 0.1  # how often a background request looks whether the foreground is done
 _MODE_CHANGES = 4  # an origin that keeps changing its mind about `Range` is read as it comes
 READER_ERRORS = (OriginError, AccessError, NotFoundError)
 
@@ -81,6 +82,8 @@ class Request:
         reader = self.part.readers[0]
         if reader.host != lane.host:
             return 0.0
+        if self.transfer.gives_way():
+            return _GIVE_WAY
         with self.transfer.guard:
             spans = self._claim()
         if not spans:

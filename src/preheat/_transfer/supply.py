@@ -1,12 +1,12 @@
 """Everything that can give one snapshot's bytes, and the place where they are kept."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from preheat._errors import Error, NotCachedError, warn
-from preheat._manifest import File, Snapshot
+from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot
 from preheat._origins import Reader
 from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore, FileStore, Holding, LocalMirror
@@ -22,6 +22,9 @@ class Room(Protocol):
 
         The caller has the store's exclusive lock, and one lease on each file of `keep`.
         """
+
+    def check(self, keep: Mapping[str, Spans]) -> None:
+        """Raise, before anything is evicted, if these bytes could never be kept together."""
 
     def refuse(self, need: int) -> Error:
         """The error for a call that has to keep `need` bytes and cannot."""
@@ -44,6 +47,8 @@ class Supply:
     room: Room | None = None
     offline: bool = False
     trust_unbound: bool = False
+    peek: bool = False
+    """Take the store's word unchecked. Only for counting: never hand out such bytes."""
 
     known: dict[str, Known | None] = field(default_factory=dict, init=False)
     """Manifests that have been looked for, by file path."""
@@ -62,6 +67,13 @@ class Supply:
         """Whether bytes might have to go through memory."""
         roomy = isinstance(self.store, DiskStore) and self.store.writable and self.room is None
         return self.local is None and not roomy
+
+    def may_have_hashes(self, files: Iterable[File]) -> bool:
+        """Whether looking for these files' digests may cost requests."""
+        return any(
+            file.path not in self.known and file.path + MANIFEST_SUFFIX in self.files
+            for file in files
+        )
 
     def readers(self, file: File) -> list[Reader]:
         """Who to ask for a file, in order. Raises if there is no one."""
@@ -96,13 +108,15 @@ class Supply:
             if holding.is_current():
                 return holding
             holding.close()
+        if self.peek:
+            return self.store.peek(file.key, file.size)
         return self.store.hold(file.key, file.size, create=create)
 
     def give(self, holding: Holding | None) -> None:
         """Handles are kept for the next call, or a loop over tensors would read a ledger each."""
         if holding is None:
             return
-        if not (isinstance(holding, DiskMirror) and isinstance(self.store, DiskStore)):
+        if self.peek or not (isinstance(holding, DiskMirror) and isinstance(self.store, DiskStore)):
             holding.close()
             return
         holding.finish()

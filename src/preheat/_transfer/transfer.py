@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 
 from preheat._errors import CancelledError, Error
@@ -16,10 +17,12 @@ from preheat._transfer.lane import CHUNK, lane_for
 from preheat._transfer.part import Part
 from preheat._transfer.request import Request
 from preheat._transfer.supply import Supply
-from preheat._transfer.work import Work
+from preheat._transfer.work import Priority, Work
 
 _TICK = 0.05
 _CHECK_TURN = 16 << 20  # bytes hashed of one file before looking at the others
+_FOREGROUND = "foreground"  # the lease that every foreground transfer holds while it fetches
+_TRICKLE = 5.0  # a background transfer still makes a request this often, so it cannot starve
 
 
 class Guard:
@@ -63,12 +66,16 @@ class Transfer:
         self._checks = [Check(part) for part in parts if part.needs_whole_file_check]
         self._unchecked = len(self._checks)
         self._pid = os.getpid()
+        self._urgent = contextlib.ExitStack()
+        self._gave_way_since = time.monotonic()
 
     def start(self, order: Sequence[tuple[Part, int, int]] = ()) -> None:
         """Fetch the spans of `order` in that order, and the rest from all files in turn, each in
         file order so that its hash can follow."""
         _live.add(self)
         self.work.attach(self.stop)
+        if self.work.priority == Priority.FOREGROUND:
+            self._urgent.enter_context(self._supply.store.lease([_FOREGROUND]))
         left = {part: part.missing for part in self._parts}
         queued = {part: Spans() for part in self._parts}
         requests: list[Request] = []
@@ -134,6 +141,7 @@ class Transfer:
     def _wake(self) -> None:
         self._ended.set()
         with self._changed:
+            self._urgent.close()
             self._changed.notify_all()
 
     # What follows is for the workers.
@@ -145,6 +153,15 @@ class Transfer:
     def raise_if_stopped(self) -> None:
         if self.stopped and self._error is None:
             raise CancelledError("The transfer was stopped.")
+
+    def gives_way(self) -> bool:
+        if self.work.priority != Priority.BACKGROUND:
+            return False
+        now = time.monotonic()
+        if now - self._gave_way_since < _TRICKLE and self._supply.store.is_leased(_FOREGROUND):
+            return True
+        self._gave_way_since = now
+        return False
 
     def submit(self, request: Request, delay: float = 0.0) -> None:
         if not self.stopped:
@@ -169,6 +186,8 @@ class Transfer:
         with self._changed:
             while self._unfilled and not self._unfilled[-1].missing:
                 self._unfilled.pop()
+            if not self._unfilled:
+                self._urgent.close()
             if not self._unfilled and not self._unchecked:
                 self._ended.set()
             self._changed.notify_all()

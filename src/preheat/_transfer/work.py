@@ -18,7 +18,10 @@ _RATE_WINDOW = 5.0  # seconds; shorter makes the time left jump about
 class Priority(enum.IntEnum):
     FOREGROUND = 0
     """Someone is waiting."""
-    BACKGROUND = 1
+    READ_AHEAD = 1
+    """Someone will be waiting soon."""
+    BACKGROUND = 2
+    """It also gives way to other processes' foreground transfers into the same store."""
 
 
 class Progress(msgspec.Struct, frozen=True):

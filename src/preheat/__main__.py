@@ -1,0 +1,3 @@
+from preheat._cli import main
+
+main()

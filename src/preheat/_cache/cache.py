@@ -1,0 +1,198 @@
+"""The front door."""
+
+import builtins
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from preheat._cache import filling, inventory, upkeep
+from preheat._cache.home import Home
+from preheat._cache.inventory import CachedModel
+from preheat._cache.opened import Opened
+from preheat._cache.settings import Settings
+from preheat._cache.verify import Verification, verify
+from preheat._frameworks import Target
+from preheat._model import Model
+from preheat._origins import parse_source
+from preheat._selection import Layers, Names, Selection, Stage
+from preheat._store import Store
+from preheat._transfer import Job, Priority, ProgressOption, Work, new_work, watched
+
+Location = str | os.PathLike[str]
+
+
+class Cache:
+    """A store with its settings. Each argument that is left out is read from the environment.
+
+    Any number of threads and processes may use one folder at once.
+    """
+
+    def __init__(
+        self,
+        path: Location | None = None,
+        *,
+        max_size: int | str | None = None,
+        policy: str | None = None,
+        servers: str | Iterable[str] | None = None,
+        store: Store | None = None,
+        offline: bool | None = None,
+        hf_token: str | None = None,
+    ) -> None:
+        self._home = Home(Settings.read(path, max_size, policy, servers, offline, hf_token), store)
+
+    def __repr__(self) -> str:
+        return f"<preheat.Cache {self.path}>"
+
+    @property
+    def path(self) -> Path:
+        """The disk store's folder."""
+        return self._home.settings.path
+
+    def load(
+        self,
+        source: Location,
+        *,
+        layers: Layers = None,
+        stage: Stage = None,
+        names: Names = None,
+        stack: str | None = None,
+        framework: str = "torch",
+        device: object = "cpu",
+        verify: bool = False,
+        progress: ProgressOption = None,
+    ) -> dict[str, Any]:
+        """The selected tensors, by name, fetching only those that are not cached.
+
+        `layers` gives those layers alone; `stage` gives all that one stage of a pipeline needs;
+        `names` takes globs. `verify` hashes cached bytes again. Writing to a tensor changes
+        nothing but that tensor.
+        """
+        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        parsed, target = parse_source(source), Target(framework, device)
+        with watched(progress, str(parsed)) as work:
+            return self._home.run(
+                parsed, work, lambda it: it.model(target, work)._load(selection, verify, work)
+            )
+
+    def stream(
+        self,
+        source: Location,
+        *,
+        layers: Layers = None,
+        stage: Stage = None,
+        names: Names = None,
+        stack: str | None = None,
+        framework: str = "torch",
+        device: object = "cpu",
+        verify: bool = False,
+        progress: ProgressOption = None,
+    ) -> Iterator[tuple[str, Any]]:
+        """Like `load`, but yields `(name, tensor)` in layer order while the rest arrives.
+
+        What it yields is provisional until it ends: it raises then if a file fails its hash.
+        """
+        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        parsed, target = parse_source(source), Target(framework, device)
+
+        def begin(opened: Opened, work: Work) -> tuple[Opened, Iterator[tuple[str, Any]]]:
+            return opened, opened.model(target, work)._stream(selection, verify, work)
+
+        def items() -> Iterator[tuple[str, Any]]:
+            with watched(progress, str(parsed)) as work:
+                opened, rest = self._home.run(parsed, work, lambda opened: begin(opened, work))
+                with opened:
+                    yield from rest
+
+        return items()
+
+    def pull(
+        self, source: Location, *, verify: bool = False, progress: ProgressOption = None
+    ) -> Path:
+        """Fetch the whole model. Returns a folder of its files, which any program can open."""
+        parsed = parse_source(source)
+        with watched(progress, str(parsed)) as work:
+            return self._home.run(parsed, work, lambda it: filling.pull(it, work, verify=verify))
+
+    def preload(
+        self,
+        source: Location,
+        *,
+        layers: Layers = None,
+        stage: Stage = None,
+        names: Names = None,
+        stack: str | None = None,
+        progress: ProgressOption = False,
+    ) -> Job:
+        """Start fetching a selection into the cache, and return at once. It gives way to loads."""
+        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        parsed = parse_source(source)
+        work = new_work(progress, str(parsed), Priority.BACKGROUND)
+        return Job(
+            work,
+            lambda: self._home.run(parsed, work, lambda it: filling.preload(it, selection, work)),
+        )
+
+    def open(
+        self,
+        source: Location,
+        framework: str = "torch",
+        device: object = "cpu",
+    ) -> Model:
+        """The model, from its headers alone. It takes the arguments of safetensors' `safe_open`."""
+        parsed, target = parse_source(source), Target(framework, device)
+
+        def read(opened: Opened) -> Model:
+            if not opened.choice.layer_ids:  # a layer a file: only those that are needed
+                opened.checkpoint(work).homes(work)
+            opened.settle({})
+            return opened.model(target, work)
+
+        with watched(False, "") as work:
+            return self._home.run(parsed, work, read)
+
+    def list(self) -> builtins.list[CachedModel]:
+        """What is cached, a revision of a model each."""
+        return inventory.describe(self._home, inventory.held_models(self._home))
+
+    def remove(self, source: Location) -> int:
+        """Remove a model: every revision, unless one is named. Returns the bytes freed.
+
+        Tensors that are in use stay valid, and so do files that another model has too.
+        """
+        return upkeep.remove(self._home, parse_source(source)).freed
+
+    def verify(
+        self, source: Location | None = None, *, repair: bool = False
+    ) -> builtins.list[Verification]:
+        """Hash one cached model again, or all. `repair` fetches the blocks that are wrong."""
+        models = inventory.held_models(self._home)
+        if source is not None:
+            models = inventory.matching(self._home, parse_source(source), models)
+        with watched(False, "") as work:
+            return verify(self._home, models, work, repair=repair)
+
+    def export(
+        self,
+        source: Location,
+        dest: Location,
+        *,
+        layers: Layers = None,
+        stage: Stage = None,
+        names: Names = None,
+        stack: str | None = None,
+        link: bool = False,
+        progress: ProgressOption = None,
+    ) -> Path:
+        """Write the model's own files to the folder `dest`, or a selection as safetensors.
+
+        With `link`, the files are read-only hard links into the cache, and take no more space.
+        """
+        from preheat._cache.export import export
+
+        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        parsed = parse_source(source)
+        with watched(progress, str(parsed)) as work:
+            return self._home.run(
+                parsed, work, lambda opened: export(opened, dest, selection, work, link=link)
+            )

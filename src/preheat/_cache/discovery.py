@@ -1,0 +1,122 @@
+"""Finds a source's files at an origin that has no commits: by a listing, or else name by name."""
+
+import contextlib
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+from preheat import _formats
+from preheat._errors import AccessError, NotFoundError
+from preheat._formats.names import CONFIG_NAMES, folder_of, join
+from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, fingerprint
+from preheat._origins import LocalOrigin, Origin, Source, open_origin
+from preheat._origins.source import TEMPLATE
+from preheat._store import FileStore
+from preheat._system.threads import parallel
+from preheat._transfer import Supply, Work, read_file
+
+T = TypeVar("T")
+
+_THREADS = 16  # these requests are all round trip
+
+
+class Ask(Protocol):
+    def __call__(self, request: Callable[[float], T], /) -> T:
+        """Make a request, which takes a time-out, as often and as patiently as the call allows."""
+
+
+def snapshot_of(source: Source, files: Iterable[File]) -> Snapshot:
+    ordered = tuple(sorted({file.path: file for file in files}.values(), key=lambda f: f.path))
+    return Snapshot(source.name, fingerprint(ordered), ordered)
+
+
+class Discovery:
+    def __init__(
+        self, source: Source, origin: Origin, store: FileStore, ask: Ask, work: Work
+    ) -> None:
+        self._source, self._origin, self._store = source, origin, store
+        self._ask, self._work = ask, work
+
+    def snapshot(self) -> Snapshot:
+        path = self._source.path
+        if path and TEMPLATE not in path and not _formats.is_index(path):
+            return snapshot_of(self._source, self._single(path))
+        try:
+            files = self._list()
+        except AccessError:  # reading objects is often allowed where listing them is not
+            files = self._by_name()
+            if not files:
+                raise
+        if files is None:
+            files = self._by_name()
+        if not files:
+            raise NotFoundError(self._nothing())
+        return snapshot_of(self._source, files)
+
+    def _nothing(self) -> str:
+        if self._source.scheme != "http":
+            return f"{self._source.name} holds no files. Check the path."
+        names = _formats.INDEX_NAMES[:1] + (() if self._source.path else _formats.SINGLE_NAMES[:1])
+        return (
+            f"Found no {' or '.join(names)} for {self._source.name}, and a web server's folder "
+            "cannot be listed. Give the URL of the weights file, or of its index."
+        )
+
+    def _list(self) -> Sequence[File] | None:
+        return self._ask(lambda timeout: self._origin.list("", recursive=True, timeout=timeout))
+
+    def _stat(self, required: Sequence[str], optional: Iterable[str] = ()) -> list[File]:
+        needed = set(required)
+
+        def stat(path: str) -> File | None:
+            return self._ask(lambda t: self._origin.stat(path, required=path in needed, timeout=t))
+
+        threads = 1 if self._source.scheme == "local" else _THREADS
+        found = parallel(stat, list(dict.fromkeys([*required, *optional])), threads)
+        return [file for file in found if file is not None]
+
+    def _single(self, path: str) -> list[File]:
+        parts = _formats.split_parts(path)
+        beside = [part + MANIFEST_SUFFIX for part in parts]
+        if _formats.names.suffix(path) == ".safetensors":
+            beside.append(CONFIG_NAMES[0])  # it says whether the head is tied
+        # A query belongs to the one file: a server may answer any name with that file.
+        return self._stat(parts, () if self._source.query_hash else beside)
+
+    def _by_name(self) -> list[File]:
+        path = self._source.path
+        if _formats.is_index(path):
+            found = self._stat([path], _formats.COMPANION_NAMES)
+        else:
+            singles = () if path else _formats.SINGLE_NAMES
+            found = self._stat([], (*_formats.INDEX_NAMES, *singles, *_formats.COMPANION_NAMES))
+        index = next((file for file in found if _formats.is_index(file.path)), None)
+        if index is not None:
+            shards = self._shards(self._source, self._origin, index)
+        else:
+            shards = self._shards_from_above() if path else []
+        weights = [file.path for file in found if _formats.is_weights(file.path)]
+        if not shards and not weights and index is None:
+            return []
+        return found + self._stat(shards, [name + MANIFEST_SUFFIX for name in shards or weights])
+
+    def _shards(self, source: Source, origin: Origin, index: File) -> list[str]:
+        local = origin.path if isinstance(origin, LocalOrigin) else None
+        supply = Supply(self._store, snapshot_of(source, [index]), origin, local=local)
+        with contextlib.closing(supply):
+            parsed = read_file(supply, index, self._work, _formats.parse_index)
+        shards = dict.fromkeys([*parsed.weight_map.values(), *parsed.sizes])
+        return [join(folder_of(index.path), shard) for shard in shards]
+
+    def _shards_from_above(self) -> list[str]:
+        """A template's files, as the index in the folder above names them."""
+        above, folder = posixpath.split(self._source.base)
+        if re.fullmatch(r"\w+:/*", above):
+            return []
+        source = replace(self._source, base=above, path=_formats.INDEX_NAMES[0], typed_path="")
+        origin = open_origin(source)
+        index = self._ask(lambda t: origin.stat(source.path, required=False, timeout=t))
+        shards = self._shards(source, origin, index) if index else []
+        return [shard[len(folder) + 1 :] for shard in shards if shard.startswith(f"{folder}/")]

@@ -1,0 +1,124 @@
+"""What a `Cache` is made of, and the way from a source to an opened model."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from preheat._cache.budget import Budget
+from preheat._cache.catalog import Catalog
+from preheat._cache.history import History, Request
+from preheat._cache.opened import Opened
+from preheat._cache.resolve import Resolution, Resolver
+from preheat._cache.settings import Settings
+from preheat._errors import ChangedError, NotCachedError, NotFoundError, UsageError, warn
+from preheat._manifest import File, Snapshot
+from preheat._origins import (
+    FileReader,
+    LocalOrigin,
+    Origin,
+    Reader,
+    Source,
+    hub_cache_file,
+    open_origin,
+)
+from preheat._store import DiskStore, FileStore, KeyedStore, Store
+from preheat._transfer import Supply, Work
+
+T = TypeVar("T")
+
+_VERSIONS = 3  # an object that is replaced this often in one call is still being written
+
+
+class Home:
+    def __init__(self, settings: Settings, store: Store | None) -> None:
+        if store is not None and (isinstance(store, type) or not isinstance(store, Store)):
+            raise UsageError(
+                "A store is an object with the methods get, put, delete and list, such as "
+                "preheat.MemoryStore()."
+            )
+        self.settings = settings
+        self.store: FileStore = DiskStore(settings.path) if store is None else KeyedStore(store)
+        self.catalog = Catalog(self.store)
+        self.history = History(self.store, settings.max_size)
+        self.budget = None if settings.max_size is None else Budget(self, settings.max_size)
+
+    def is_offline(self, source: Source) -> bool:
+        hub_offline = self.settings.hub_offline and source.scheme == "hf"
+        return source.scheme != "local" and (self.settings.offline or hub_offline)
+
+    def origin(self, source: Source) -> Origin:
+        return open_origin(source, hf_token=self.settings.hf_token)
+
+    def resolve(
+        self, source: Source, origin: Origin, work: Work, *, insist: bool = False
+    ) -> Resolution:
+        resolver = Resolver(source, origin, self.store, self.catalog, work)
+        resolution = resolver.resolve(offline=self.is_offline(source), insist=insist)
+        if source.scheme != "local" and resolution.older is None and not source.is_pinned:
+            self.catalog.remember(source, resolution.snapshot)
+        return resolution
+
+    def supply(
+        self, source: Source, snapshot: Snapshot, origin: Origin, *, offline: bool = False
+    ) -> Supply:
+        """Where a snapshot's bytes come from, and where they go."""
+        pinned = source.at(snapshot.revision)
+
+        def shortcuts(file: File) -> Sequence[Reader]:
+            copy = hub_cache_file(pinned, file)
+            return [FileReader(copy)] if copy else []
+
+        return Supply(
+            self.store,
+            snapshot,
+            origin,
+            shortcuts,
+            local=origin.path if isinstance(origin, LocalOrigin) else None,
+            room=None if source.scheme == "local" else self.budget,
+            offline=offline or snapshot.imported or self.is_offline(source),
+            trust_unbound=self.settings.trust_hashes,
+        )
+
+    def run(self, source: Source, work: Work, action: Callable[[Opened], T]) -> T:
+        """`action` on the source's model, and again on the new version if it is replaced meanwhile.
+
+        What `action` is given is closed when it returns, but opens again by being used.
+        """
+        origin, versions = self.origin(source), 1
+        while True:
+            resolution = self.resolve(source, origin, work, insist=versions > 1)
+            try:
+                return self._run_on(source, origin, resolution, action)
+            except ChangedError:
+                if source.is_pinned or versions == _VERSIONS:
+                    raise
+                versions += 1
+
+    def _run_on(
+        self, source: Source, origin: Origin, resolution: Resolution, action: Callable[[Opened], T]
+    ) -> T:
+        def attempt(snapshot: Snapshot, *, offline: bool) -> T:
+            supply = self.supply(source, snapshot, origin, offline=offline)
+            with Opened(self, source, supply) as opened:
+                result = action(opened)
+                supply.offline = snapshot.imported or self.is_offline(source)
+                return result
+
+        newest = resolution.snapshot
+        # An update that was cut short must not keep the version before it from loading.
+        if older := list(resolution.older or ()):
+            for snapshot in (newest, *older):
+                try:
+                    result = attempt(snapshot, offline=True)
+                except (NotCachedError, NotFoundError):
+                    continue
+                if snapshot is not newest:
+                    warn(
+                        f"Using the older {source.at(snapshot.revision)}: the cache lacks what is "
+                        f"needed of {newest.revision}."
+                    )
+                return result
+        return attempt(newest, offline=False)
+
+    def note(self, request: Request) -> None:
+        """Feed demand."""
+        self.history.add(request)

@@ -1,0 +1,200 @@
+"""What the store holds, by model and by layer. It trusts the ledgers, and fetches nothing."""
+
+import contextlib
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from preheat import _formats
+from preheat._cache import folders
+from preheat._cache.catalog import ModelRecord
+from preheat._cache.opened import Opened, choose, model_id
+from preheat._errors import Error, NotFoundError
+from preheat._manifest import File, Level, Snapshot
+from preheat._model import OUTSIDE
+from preheat._origins import FileReader, Source, parse_source
+from preheat._spans import Span, Spans
+from preheat._transfer import Supply, Work
+
+if TYPE_CHECKING:
+    from preheat._cache.home import Home
+
+
+class CachedModel(msgspec.Struct, frozen=True):
+    """One revision of one model in a cache."""
+
+    source: str
+    revision: str
+    size: int
+    """The bytes that its files take, those shared with other models included."""
+    layers: list[int]
+    """The layers that are here whole."""
+    complete: bool
+    """Whether all its weights are here."""
+    last_used: float
+    """Seconds since the epoch."""
+    pinned: bool
+    path: str | None
+    """Its folder, if it was pulled."""
+
+
+class Contents:
+    """A model's bytes by layer, as far as its headers are here."""
+
+    def __init__(self) -> None:
+        self.layers: dict[int, dict[str, Spans]] = {}
+        """Each layer's spans by file key. `OUTSIDE` also has the files that hold no tensors."""
+        self.heads: dict[str, Spans] = {}
+        """What every load reads: headers, the index, the config and manifests."""
+        self.unknown: set[int] = set()
+        """Layers with a tensor whose header is not here."""
+        self.weights: dict[str, Spans] = {}
+
+
+class Held:
+    """A cached model."""
+
+    def __init__(self, home: "Home", record: ModelRecord, snapshot: Snapshot, pinned: bool) -> None:
+        self.home, self.record, self.snapshot, self.pinned = home, record, snapshot, pinned
+        self.folder: Path | None = folders.pulled_folder(home.store, record)
+        paths = set(record.paths)
+        self.files = [file for file in snapshot.files if file.path in paths]
+        self.keys = {file.key for file in self.files}
+        self._contents: Contents | None = None
+
+    @property
+    def source(self) -> Source:
+        """Pinned."""
+        return parse_source(self.record.source).at(self.record.revision)
+
+    def present(self, file: File) -> tuple[Spans, Level]:
+        """What is here of a file, and its weakest level."""
+        holding = self.home.store.peek(file.key, file.size)
+        if holding is None:
+            return Spans(), Level.PUBLISHED
+        with contextlib.closing(holding):
+            ledger = holding.ledger
+            levels = (ledger.level(*span) for span in ledger.present)
+            return Spans() if ledger.condemned else ledger.present, min(levels, default=max(Level))
+
+    def peek(self) -> Opened:
+        source = self.source
+        supply = Supply(self.home.store, self.snapshot, FileReader(""), offline=True, peek=True)
+        return Opened(self.home, source, supply)
+
+    @property
+    def contents(self) -> Contents:
+        if self._contents is None:
+            self._contents = self._read_contents()
+        return self._contents
+
+    def _read_contents(self) -> Contents:
+        contents = Contents()
+        spans: dict[int, dict[str, list[Span]]] = {}
+        with contextlib.suppress(Error), self.peek() as opened:
+            for checkpoint in opened.checkpoints(Work()):
+                homes, shards = checkpoint.known_homes(), checkpoint.shards
+                is_main = checkpoint.choice is opened.choice  # a pipeline's parts have no layers
+                layer_of = checkpoint.known_architecture(homes if is_main else {}).layer_of
+                layouts = shards.cached(shards.paths)
+                for layout in layouts.values():
+                    key, infos = layout.file.key, checkpoint.tensors_of(layout)
+                    contents.heads[key] = Spans([(0, len(layout.head))])
+                    contents.weights[key] = Spans((i.offset, i.offset + i.size) for i in infos)
+                    for info in infos:
+                        layer = OUTSIDE if (number := layer_of(info.name)) is None else number
+                        span = info.offset, info.offset + info.size
+                        spans.setdefault(layer, {}).setdefault(key, []).append(span)
+                for name, path in homes.items() if len(layouts) < len(shards.paths) else ():
+                    if path not in layouts and (number := layer_of(name)) is not None:
+                        contents.unknown.add(number)
+            contents.heads |= {file.key: Spans([(0, file.size)]) for file in opened.small_files}
+        for file in self.files:
+            if file.key not in contents.heads:
+                spans.setdefault(OUTSIDE, {})[file.key] = [(0, file.size)]
+                if _formats.is_weights(file.path):
+                    contents.weights[file.key] = Spans([(0, file.size)])
+        for layer, by_key in spans.items():
+            contents.layers[layer] = {key: Spans(found) for key, found in by_key.items()}
+        return contents
+
+    def describe(self, sizes: dict[str, int], last_used: float) -> CachedModel:
+        contents = self.contents
+        here = {file.key: self.present(file)[0] for file in self.files if file.key in sizes}
+
+        def has(wanted: dict[str, Spans]) -> bool:
+            return not any(spans - here.get(key, Spans()) for key, spans in wanted.items())
+
+        layers = contents.layers.keys() - contents.unknown - {OUTSIDE}
+        return CachedModel(
+            self.record.source,
+            self.record.revision,
+            sum(sizes.get(key, 0) for key in self.keys),
+            sorted(layer for layer in layers if has(contents.layers[layer])),
+            has(contents.weights),
+            last_used,
+            self.pinned,
+            self.path,
+        )
+
+    @property
+    def path(self) -> str | None:
+        """The folder that `pull` gave out."""
+        if self.folder is None:
+            return None
+        with contextlib.suppress(Error):
+            return str(self.folder / choose(self.source, self.snapshot).folder)
+        return str(self.folder)
+
+
+def held_models(home: "Home") -> list[Held]:
+    pins, snapshot = home.catalog.pins(), functools.cache(home.catalog.snapshot)
+    return [
+        Held(home, record, found, record.id in pins)
+        for record in sorted(home.catalog.models(), key=lambda r: (r.source, -r.created))
+        if (found := snapshot(record.name, record.revision)) is not None
+    ]
+
+
+def last_uses(home: "Home", models: Iterable[Held]) -> dict[str, float]:
+    """By model id."""
+    times = {model.record.id: model.record.created for model in models}
+    for request in home.history.read():
+        if request.model in times:
+            times[request.model] = max(times[request.model], request.time)
+    return times
+
+
+def describe(home: "Home", models: list[Held]) -> list[CachedModel]:
+    sizes, times = home.store.sizes(), last_uses(home, models)
+    return [model.describe(sizes, times[model.record.id]) for model in models]
+
+
+def matching(home: "Home", source: Source, models: list[Held]) -> list[Held]:
+    """The models that a source names. With no revision, that is all of theirs."""
+    revisions = home.catalog.revisions(source) if source.revision else ()
+
+    def matches(model: Held) -> bool:
+        record = model.record
+        is_inside = not source.path and model.source.base == source.base
+        if record.name != source.name and not is_inside:
+            return False
+        if source.revision and not (
+            record.revision in revisions
+            or (len(source.revision) >= 7 and record.revision.startswith(source.revision.lower()))
+        ):
+            return False
+        if not source.variant and (source.scheme != "hf" or not source.path):
+            return True
+        if not source.variant and f"{record.path}/".startswith(f"{source.path}/"):
+            return True
+        with contextlib.suppress(Error):
+            return model_id(model.snapshot, choose(source, model.snapshot)) == record.id
+        return False
+
+    if found := list(filter(matches, models)):
+        return found
+    raise NotFoundError(f"{source} is not in the cache. `preheat ls` shows what is.")

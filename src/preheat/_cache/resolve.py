@@ -1,0 +1,122 @@
+"""From a source to its snapshot: from the origin where it answers, and else from the catalog."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from preheat._cache.catalog import Catalog
+from preheat._cache.discovery import Ask, Discovery
+from preheat._errors import (
+    AccessError,
+    ChangedError,
+    Error,
+    NotCachedError,
+    NotFoundError,
+    OriginError,
+    TransientError,
+    warn,
+)
+from preheat._manifest import Snapshot
+from preheat._origins import Origin, Source
+from preheat._store import FileStore
+from preheat._system.threads import within
+from preheat._transfer import Work, retrying
+
+T = TypeVar("T")
+
+# What a cached model waits for an origin that may be gone. A working one answers in far less.
+_CHECK_SECONDS = 3.0
+_CHECK_SECONDS_A_FILE = 0.002  # a long listing takes many pages
+_SECOND_TRY_AFTER = 0.1
+
+
+class Resolution(NamedTuple):
+    snapshot: Snapshot
+    older: Iterator[Snapshot] | None = None
+    """Where the origin could not be asked: the source's earlier snapshots, newest first."""
+
+
+class Resolver:
+    def __init__(
+        self, source: Source, origin: Origin, store: FileStore, catalog: Catalog, work: Work
+    ) -> None:
+        self._source, self._origin, self._work = source, origin, work
+        self._store, self._catalog = store, catalog
+
+    def resolve(self, *, offline: bool, insist: bool = False) -> Resolution:
+        """With `insist`, what is cached is known to be out of date."""
+        source = self._source
+        if source.scheme == "local":
+            return Resolution(self._fresh(self._patiently))
+        cached = self._catalog.snapshots(source)
+        newest = None if insist else next(cached, None)
+        if newest is None:
+            if offline:
+                raise NotCachedError(
+                    f"{source} is not in the cache, and Preheat is offline.\nUnset PREHEAT_OFFLINE "
+                    "and HF_HUB_OFFLINE, or bring the files with `preheat import`."
+                )
+            return Resolution(self._fresh(self._patiently))
+        if source.is_pinned and not newest.imported:
+            return Resolution(newest)
+        if not offline:
+            try:
+                return Resolution(self._checked(newest))
+            except (OriginError, AccessError, NotFoundError) as error:
+                # The hub says "not found" of a private repo too, to a machine that has no token.
+                may_hide = source.scheme == "hf" or newest.imported
+                if isinstance(error, NotFoundError) and not may_hide:
+                    raise
+                warn(f"Using the cached {source.at(newest.revision)}. {_first_line(error)}")
+        return Resolution(newest, cached)
+
+    def _checked(self, cached: Snapshot) -> Snapshot:
+        """The snapshot now, if the origin says so quickly."""
+        origin, seconds = self._origin, _CHECK_SECONDS
+        try:
+            if self._source.scheme != "hf":
+                seconds += _CHECK_SECONDS_A_FILE * len(cached.files)
+                return within(seconds, lambda: self._fresh(self._briefly))
+            if self._source.is_pinned:
+                return within(seconds, lambda: self._fresh(self._briefly))
+            commit = within(seconds, lambda: self._briefly(lambda t: origin.commit(timeout=t)))
+        except TimeoutError:
+            raise OriginError(f"{origin.host} did not answer in {seconds:.0f} s.") from None
+        if commit == cached.revision and not cached.imported:
+            return cached
+        return self._fresh(self._patiently, commit)
+
+    def _fresh(self, ask: Ask, commit: str | None = None) -> Snapshot:
+        source = self._source
+        if source.scheme == "hf":
+            commit = commit or ask(lambda timeout: self._origin.commit(timeout=timeout))
+            return self._at_commit(commit or "", ask)
+        snapshot = Discovery(source, self._origin, self._store, ask, self._work).snapshot()
+        if source.is_pinned and snapshot.revision != source.revision:
+            raise ChangedError(
+                f"{source.name} has changed since it was pinned as {source.revision}, and that "
+                "version is not in the cache. Leave out the @ part to load it as it is now."
+            )
+        return snapshot
+
+    def _at_commit(self, commit: str, ask: Ask) -> Snapshot:
+        snapshot = self._catalog.snapshot(self._source.name, commit)
+        if snapshot is None or snapshot.imported:
+            files = ask(lambda timeout: self._origin.list(commit, recursive=True, timeout=timeout))
+            snapshot = Snapshot(self._source.name, commit, tuple(files or ()))
+        return snapshot
+
+    def _patiently(self, request: Callable[[float], T]) -> T:
+        return retrying(request, self._work)
+
+    def _briefly(self, request: Callable[[float], T]) -> T:
+        try:
+            return request(_CHECK_SECONDS)
+        except TransientError as error:
+            if error.retry_after:
+                raise
+        self._work.sleep(_SECOND_TRY_AFTER)
+        return request(_CHECK_SECONDS)
+
+
+def _first_line(error: Error) -> str:
+    return str(error).partition("\n")[0]

@@ -1,0 +1,79 @@
+"""A cache's settings: from its arguments, or else from the environment."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from preheat._demand import DEFAULT_POLICY, policy_named
+from preheat._errors import UsageError
+from preheat._origins.settings import flag, path_setting, setting
+from preheat._units import parse_size, shown
+
+
+@dataclass(frozen=True)
+class Settings:
+    path: Path
+    max_size: int | None
+    policy: str
+    servers: tuple[str, ...]
+    offline: bool
+    hub_offline: bool
+    """`HF_HUB_OFFLINE`, which concerns the hub's sources alone."""
+    trust_hashes: bool
+    """Whether digests that are not bound to their file may stand in for fetching."""
+    hf_token: str | None = field(repr=False)
+
+    @classmethod
+    def read(
+        cls,
+        path: str | os.PathLike[str] | None,
+        max_size: int | str | None,
+        policy: str | None,
+        servers: str | Iterable[str] | None,
+        offline: bool | None,
+        hf_token: str | None,
+    ) -> Self:
+        if max_size is not None:
+            max_size = parse_size(max_size, what="max_size")
+        elif text := setting("PREHEAT_MAX_SIZE"):
+            max_size = parse_size(text, what="PREHEAT_MAX_SIZE")
+        policy = policy or setting("PREHEAT_POLICY") or DEFAULT_POLICY
+        policy_named(policy)
+        return cls(
+            path=_folder(path),
+            max_size=max_size,
+            policy=policy,
+            servers=_servers(setting("PREHEAT_SERVERS") if servers is None else servers),
+            offline=_switch("PREHEAT_OFFLINE") if offline is None else bool(offline),
+            hub_offline=offline is None and flag("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"),
+            trust_hashes=_switch("PREHEAT_TRUST_HASHES"),
+            hf_token=hf_token,
+        )
+
+
+def _folder(path: str | os.PathLike[str] | None) -> Path:
+    if path is not None and not isinstance(path, str | os.PathLike):
+        raise UsageError(f"A cache's path is a string or a path, not {shown(path)}.")
+    text = os.path.expanduser(path or "") or path_setting("PREHEAT_CACHE")
+    if not text:
+        import platformdirs
+
+        text = platformdirs.user_cache_dir("preheat")
+    if "://" in text or "\0" in text:
+        raise UsageError("The cache has to be a folder on this machine, such as ~/.cache/preheat.")
+    return Path(os.path.abspath(text))
+
+
+def _switch(name: str) -> bool:
+    if not flag(name) and setting(name).lower() not in ("", "0", "false", "no", "off"):
+        raise UsageError(f"Cannot read {name}={shown(setting(name))}. Set it to 1 or 0.")
+    return flag(name)
+
+
+def _servers(given: str | Iterable[str]) -> tuple[str, ...]:
+    items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(item, str) for item in items):
+        raise UsageError("Give servers as a list of URLs, such as ['http://cache:7070'].")
+    return tuple(dict.fromkeys(url for item in items for url in item.replace(",", " ").split()))

@@ -1,0 +1,182 @@
+"""Removing models by name, age or size, and pinning them."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from preheat._cache import folders
+from preheat._cache.budget import Budget
+from preheat._cache.eviction import Eviction
+from preheat._cache.home import Home
+from preheat._cache.inventory import CachedModel, Held, describe, held_models, last_uses, matching
+from preheat._errors import StoreError, UsageError
+from preheat._origins import Source
+from preheat._store import DiskStore
+
+_ABANDONED = 600.0  # seconds after which a temporary file is no live writer's
+
+
+class Removal(NamedTuple):
+    """What was removed, or would be."""
+
+    models: list[CachedModel]
+    shrunk: list[CachedModel]
+    """Those that lose some layers, as they were before."""
+    freed: int
+
+
+def _require_writable(home: Home) -> None:
+    if isinstance(home.store, DiskStore) and not home.store.writable:
+        store = home.store
+        raise StoreError(f"The cache in {store.root} cannot be written ({store.why_read_only}).")
+
+
+def pin(home: Home, source: Source, pinned: bool) -> list[Held]:
+    """Pinning takes the newest cached revision, unless one is named; unpinning takes them all."""
+    models = matching(home, source, held_models(home))
+    if pinned:
+        known = {model.record.revision: model.record.created for model in models}
+        newest = [revision for revision in home.catalog.revisions(source) if revision in known]
+        revision = newest[0] if newest else max(known, key=known.__getitem__)
+        models = [model for model in models if model.record.revision == revision]
+    _require_writable(home)
+    with home.store.exclusive():
+        for model in models:
+            home.catalog.pin(model.record, pinned)
+            model.pinned = pinned
+    return models
+
+
+def remove(home: Home, source: Source, *, dry_run: bool = False) -> Removal:
+    def pick(models: list[Held]) -> list[Held]:
+        doomed = matching(home, source, models)
+        if pinned := [model for model in doomed if model.pinned]:
+            name = pinned[0].source
+            raise UsageError(f"{name} is pinned. To remove it, first run: preheat unpin {name}")
+        return doomed
+
+    doomed = pick(models := held_models(home))
+    if dry_run:
+        return _remove(home, doomed, models, dry_run=True)
+    _require_writable(home)
+    with home.store.exclusive():
+        return _remove(home, pick(models := held_models(home)), models, dry_run=False)
+
+
+def _remove(home: Home, doomed: list[Held], models: list[Held], *, dry_run: bool) -> Removal:
+    """A file that another model has too stays."""
+    needed = {key for model in models if model not in doomed for key in model.keys}
+    keys = {key for model in doomed for key in model.keys} - needed
+    sizes = home.store.sizes()
+    removal = Removal(describe(home, doomed), [], sum(sizes.get(key, 0) for key in keys))
+    if not dry_run:
+        for model in doomed:
+            if model.folder is not None:
+                folders.withdraw(model.folder)
+        for key in keys:
+            home.store.remove(key)
+        for model in doomed:
+            home.catalog.drop(model.record)
+        home.catalog.sweep({model.record.name for model in doomed})
+    return removal
+
+
+def prune(
+    home: Home,
+    *,
+    max_size: int | None = None,
+    older_than: float | None = None,
+    dry_run: bool = False,
+) -> Removal:
+    """Leftovers and old revisions always go. Pinned models, and those being fetched, never do."""
+    if not dry_run:
+        _require_writable(home)
+    store = home.store
+    with contextlib.nullcontext() if dry_run else store.exclusive():
+        usage, models = store.usage(), held_models(home)
+        doomed = _old_revisions(home, models)
+        if older_than is not None:
+            times = last_uses(home, models)
+            doomed |= {m for m in models if times[m.record.id] < time.time() - older_than}
+        idle = [m for m in models if not m.pinned and not any(map(store.is_leased, m.keys))]
+        freed = _sweep(home, models, dry_run=dry_run)
+        removal = _remove(home, [m for m in idle if m in doomed], models, dry_run=dry_run)
+        freed += removal.freed
+        if max_size is None or usage - freed <= max_size:
+            return removal._replace(freed=freed)
+        rest = [model for model in models if model not in doomed or model not in idle]
+        step = Eviction(home, {}, rest).plan(usage - freed - max_size)
+        whole = {unit.model.record.id for unit in step.units if unit.is_whole}
+        touched = [m for m in rest if m.record.id in whole or not m.keys.isdisjoint(step.kept)]
+        before = dict(zip(touched, describe(home, touched), strict=True))
+        if dry_run:
+            freed += sum(step.freed.values())
+        else:
+            freed = max(usage - Budget(home, max_size).shrink(max_size, {}), 0)
+            whole = {m.record.id for m in touched if home.catalog.model(m.record.id) is None}
+        return Removal(
+            removal.models + [before[model] for model in touched if model.record.id in whole],
+            [before[model] for model in touched if model.record.id not in whole],
+            freed,
+        )
+
+
+def _old_revisions(home: Home, models: list[Held]) -> set[Held]:
+    """Those that a branch has moved on from. A source's only complete revision is not one."""
+    newest = home.catalog.newest()
+    complete = dict(zip(models, (found.complete for found in describe(home, models)), strict=True))
+    current = [model for model in models if (model.record.name, model.record.revision) in newest]
+    return {
+        old
+        for old in set(models).difference(current)
+        for new in current
+        if new.record.source == old.record.source and complete[new] >= complete[old]
+    }
+
+
+def _sweep(home: Home, models: list[Held], *, dry_run: bool) -> int:
+    """Remove what belongs to no model: what killed processes and lost records left behind."""
+    store = home.store
+    owned = {key for model in models for key in model.keys}
+    orphans = {k: n for k, n in store.sizes().items() if k not in owned and not store.is_leased(k)}
+    strays = _strays(store, models) if isinstance(store, DiskStore) else []
+    freed = sum(orphans.values()) + sum(map(_room, strays))
+    if not dry_run:
+        for key in orphans:
+            store.remove(key)
+        for path in strays:
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
+        known = {model.record.id for model in models}
+        for record in home.catalog.models():
+            if record.id not in known and record.created < time.time() - _ABANDONED:
+                home.catalog.drop(record)
+        home.catalog.sweep()
+    return freed
+
+
+def _strays(store: DiskStore, models: Iterable[Held]) -> list[Path]:
+    given_out = {model.folder for model in models}
+    unowned = set(store.root.glob(f"pulled/*-{'[0-9a-f]' * folders.ID_LENGTH}")) - given_out
+    strays = []
+    for path in (*store.leftovers(), *unowned):
+        with contextlib.suppress(OSError):
+            if path.lstat().st_mtime < time.time() - _ABANDONED:
+                strays.append(path)
+    return strays
+
+
+def _room(path: Path) -> int:
+    """The bytes that removing a file or a folder frees."""
+    room = 0
+    for each in path.rglob("*") if path.is_dir() else [path]:
+        with contextlib.suppress(OSError):
+            status = os.lstat(each)
+            room += status.st_blocks * 512 * (status.st_nlink == 1)
+    return room

@@ -1,0 +1,101 @@
+"""The `preheat` command. Only the module of the command that was asked for is imported."""
+
+import importlib
+import importlib.util
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import preheat
+from preheat._cli.output import tell
+from preheat._errors import Error, PreheatWarning, UsageError
+
+# Each command's module, and the function or group of commands in it.
+COMMANDS = {
+    "pull": "pull:pull",
+    "inspect": "inspect:inspect",
+    "ls": "manage:ls",
+    "rm": "manage:rm",
+    "prune": "manage:prune",
+    "pin": "manage:pin",
+    "unpin": "manage:unpin",
+    "verify": "manage:verify",
+    "export": "files:export",
+    "import": "files:import_",
+    "hash": "files:hash_",
+    "split": "files:split",
+    "serve": "serve:serve",
+    "llama": "llama:app",
+    "preload": "preload:preload",
+    "profile": "profile:profile",
+    "simulate": "simulate:simulate",
+}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"preheat {preheat.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Load just the model weights a node needs: in parallel, verified and cached."""
+
+
+def build(names: list[str]) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in names:
+        module, _, attribute = COMMANDS[name].partition(":")
+        if importlib.util.find_spec(f"{__name__}.{module}") is None:  # SCAFFOLD
+            continue
+        command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    tell(f"warning: {message}")
+
+
+def main() -> None:
+    """Exits 0, 1 for a failure, 2 for usage, or 130 for Ctrl-C."""
+    warnings.showwarning = _show_warning
+    warnings.simplefilter("default", PreheatWarning)
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure") and stream.errors == "strict":
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        asked = [name for name in sys.argv[1:2] if name in COMMANDS]
+        try:
+            build(asked or list(COMMANDS))(prog_name="preheat")
+        finally:
+            sys.stdout.flush()
+    except Error as error:
+        tell(f"error: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as in `preheat ls | head -1`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        tell(f"error: {where}{error.strerror or error}.")
+        sys.exit(1)

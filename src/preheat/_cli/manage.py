@@ -1,0 +1,154 @@
+"""The commands that manage the cache: ls, rm, prune, pin, unpin and verify."""
+
+import sys
+import time
+from typing import Annotated
+
+import msgspec
+import typer
+
+from preheat._cache import Cache, CachedModel, Verification, inventory, upkeep
+from preheat._cli import options
+from preheat._cli.output import counted, say, say_json, say_table, tell
+from preheat._errors import UsageError
+from preheat._origins import parse_source
+from preheat._units import format_age, format_ranges, format_size, parse_age, parse_size
+
+OptionalSource = Annotated[
+    str | None, typer.Argument(metavar="[SOURCE]", help="One model. By default, all.")
+]
+_REVISION = 12  # hex digits shown
+
+
+def _label(model: CachedModel | Verification) -> str:
+    return f"{model.source} ({model.revision[:_REVISION]})"
+
+
+def ls(source: OptionalSource = None, json: options.Json = False) -> None:
+    """List the cached models."""
+    home = Cache()._home
+    held = inventory.held_models(home)
+    if source is not None:
+        held = inventory.matching(home, parse_source(source), held)
+    models = inventory.describe(home, held)
+    if json:
+        return say_json(models)
+    rows = [
+        (
+            model.source,
+            model.revision[:_REVISION],
+            format_size(model.size),
+            "all" if model.complete else format_ranges(model.layers) or "none",
+            f"{format_age(time.time() - model.last_used)} ago",
+            " ".join(["pulled"] * bool(model.path) + ["pinned"] * model.pinned),
+        )
+        for model in models
+    ]
+    if rows:
+        say_table(("MODEL", "REVISION", "SIZE", "LAYERS", "LAST USE", ""), rows, right="SIZE")
+    budget = "" if home.budget is None else f" of {format_size(home.budget.max_size)}"
+    usage = format_size(home.store.usage())
+    tell(f"{counted(len(models), 'model')}; {usage}{budget} in {home.settings.path}")
+
+
+def _say_removal(removal: upkeep.Removal, *, dry_run: bool, json: bool) -> None:
+    if json:
+        return say_json(
+            {"removed": removal.models, "shrunk": removal.shrunk, "freed": removal.freed}
+        )
+    for model in removal.models:
+        say(
+            f"{'Would remove' if dry_run else 'Removed'} {_label(model)}, {format_size(model.size)}"
+        )
+    for model in removal.shrunk:
+        say(f"{'Would drop' if dry_run else 'Dropped'} the coldest layers of {_label(model)}")
+    say(f"{'Would free' if dry_run else 'Freed'} {format_size(removal.freed)}")
+
+
+def rm(
+    source: options.Source,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Remove a model from the cache: every revision, unless one is named."""
+    home, parsed = Cache()._home, parse_source(source)
+    if not yes:
+        removal = upkeep.remove(home, parsed, dry_run=True)
+        for model in removal.models:
+            tell(f"{_label(model)}, {format_size(model.size)}")
+        print(f"Remove, and free {format_size(removal.freed)}? [y/N] ", end="", file=sys.stderr)
+        sys.stderr.flush()
+        answer = sys.stdin.readline() if sys.stdin else ""
+        if not answer:
+            tell("")
+            raise UsageError("Nothing was removed, as there was no answer. Pass --yes.")
+        if answer.strip().lower() not in ("y", "yes"):
+            tell("Nothing was removed.")
+            raise typer.Exit(1)
+    _say_removal(upkeep.remove(home, parsed), dry_run=False, json=json)
+
+
+def prune(
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Evict down to this (default: PREHEAT_MAX_SIZE)."),
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Remove models unused for this long: 30d.")
+    ] = None,
+    dry_run: options.DryRun = False,
+    json: options.Json = False,
+) -> None:
+    """Remove leftovers and old revisions and, if asked, models by age or down to a size.
+
+    A revision is old once its branch has moved on to one that is as complete. Pinned models stay.
+    """
+    home = Cache()._home
+    size = home.settings.max_size if max_size is None else parse_size(max_size, what="--max-size")
+    age = None if older_than is None else parse_age(older_than)
+    removal = upkeep.prune(home, max_size=size, older_than=age, dry_run=dry_run)
+    _say_removal(removal, dry_run=dry_run, json=json)
+    if size is not None and not dry_run and home.store.sizes() and home.store.usage() > size:
+        tell(f"warning: {format_size(home.store.usage())} is left, which is pinned or in use.")
+
+
+def _set_pin(source: str, pinned: bool, json: bool) -> None:
+    home = Cache()._home
+    models = inventory.describe(home, upkeep.pin(home, parse_source(source), pinned))
+    if json:
+        return say_json(models)
+    for model in models:
+        say(f"{'Pinned' if pinned else 'Unpinned'} {_label(model)}")
+
+
+def pin(source: options.Source, json: options.Json = False) -> None:
+    """Keep a cached model from being evicted, pruned or removed."""
+    _set_pin(source, True, json)
+
+
+def unpin(source: options.Source, json: options.Json = False) -> None:
+    """Let a pinned model go again."""
+    _set_pin(source, False, json)
+
+
+def verify(
+    source: OptionalSource = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Fetch the damaged blocks.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Hash what is cached again. Exits 1 if any of it is damaged."""
+    results = Cache().verify(source, repair=repair)
+    if json:
+        say_json([msgspec.to_builtins(result) | {"ok": result.ok} for result in results])
+    for result in () if json else results:
+        state = "repaired" if result.repaired else "ok" if result.ok else "DAMAGED"
+        say(f"{_label(result)}: {state}, {format_size(result.checked)}, verified: {result.level}")
+        for path, spans in result.damaged.items():
+            size = format_size(sum(end - start for start, end in spans))
+            say(f"  {path}: {size} in {counted(len(spans), 'place')}, from byte {spans[0][0]}")
+    if not results:
+        tell("The cache is empty.")
+    if failed := [result for result in results if not result.ok]:
+        reason = next((result.error for result in failed if result.error), "")
+        tell(f"error: {reason or 'The cache is damaged. Run `preheat verify --repair`.'}")
+        raise typer.Exit(1)

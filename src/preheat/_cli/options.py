@@ -1,0 +1,42 @@
+"""The arguments and options that several commands take."""
+
+from typing import Annotated
+
+import typer
+
+from preheat._selection import Selection
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        metavar="SOURCE",
+        help="hf://org/name[@revision][/path], s3://, gs://, az://, https:// or a local path.",
+    ),
+]
+Layers = Annotated[
+    str | None,
+    typer.Option(metavar="A:B", help="Only these layers: 8, 8:12 (12 is left out) or 1,3,8:12."),
+]
+Stage = Annotated[
+    str | None,
+    typer.Option(
+        metavar="R/N", help="All that one stage of a pipeline needs: 0/4 (from zero), or 0:10."
+    ),
+]
+Names = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Only tensors whose names match. May be repeated."),
+]
+Stack = Annotated[
+    str | None,
+    typer.Option(metavar="PREFIX", help="Count layers in this stack, not in the largest."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
+
+
+def selection(
+    layers: str | None, stage: str | None, names: list[str] | None, stack: str | None
+) -> Selection:
+    return Selection.of(layers=layers, stage=stage, names=names or None, stack=stack)

@@ -1,0 +1,52 @@
+"""`preheat pull`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from preheat._cache import Cache, Opened, filling
+from preheat._cli import options
+from preheat._cli.output import counted, say, say_json
+from preheat._model import OUTSIDE
+from preheat._origins import parse_source
+from preheat._transfer import watched
+from preheat._units import format_ranges, format_size
+
+
+def pull(
+    source: options.Source,
+    layers: options.Layers = None,
+    stage: options.Stage = None,
+    names: options.Names = None,
+    stack: options.Stack = None,
+    verify: Annotated[bool, typer.Option("--verify", help="Hash cached bytes again.")] = False,
+    quiet: options.Quiet = False,
+    json: options.Json = False,
+) -> None:
+    """Fetch a model and print its folder, or fetch just a selection."""
+    selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
+
+    def fetch(opened: Opened) -> dict[str, Any]:
+        if selection.is_all:
+            return {"source": str(opened.source), "path": filling.pull(opened, work, verify=verify)}
+        picked = filling.fill_selection(opened, selection, work, verify=verify, ahead=False)
+        return {
+            "source": str(opened.source),
+            "path": None,
+            "tensors": len(picked.names or ()),
+            "layers": [layer for layer in picked.layers or () if layer != OUTSIDE],
+        }
+
+    with watched(not quiet, str(parsed)) as work:
+        result = Cache()._home.run(parsed, work, fetch)
+    progress = work.progress
+    if json:
+        say_json(result | {"size": progress.total, "fetched": progress.fetched})
+    elif selection.is_all:
+        say(result["path"])
+    else:
+        within = f", layers {format_ranges(result['layers'])}" if result["layers"] else ""
+        say(
+            f"{result['source']}: {counted(result['tensors'], 'tensor')}{within}, "
+            f"{format_size(progress.total)} ({format_size(progress.fetched)} fetched)"
+        )

@@ -1,0 +1,246 @@
+"""A model's tensors across its files, and which of them a selection picks."""
+
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from preheat._errors import DiscardedError, FormatError, IntegrityError, NotFoundError, warn
+from preheat._formats import Choice
+from preheat._formats.names import name_of
+from preheat._manifest import TensorInfo
+from preheat._model.shards import Shards
+from preheat._model.use import OUTSIDE
+from preheat._selection import Architecture, Selection
+from preheat._transfer import Layout, Supply, Work, restarting
+from preheat._units import shown
+
+T = TypeVar("T")
+
+# Which end of the model a template's file belongs to, by its id.
+_INPUT = re.compile(r"input|embed|first|pre", re.IGNORECASE)
+_OUTPUT = re.compile(r"output|head|final|last|post", re.IGNORECASE)
+
+
+class Picked(NamedTuple):
+    """A selection's tensors."""
+
+    files: dict[Layout, list[TensorInfo]]
+    """Files in order of first use, and each one's tensors in order of use."""
+    names: Sequence[str] | None
+    """The order of use over all files, or None where it is simply file after file."""
+    layers: tuple[int, ...] | None
+    """The layers that they lie in, `OUTSIDE` included, or None for the whole model."""
+
+    @property
+    def size(self) -> int:
+        return sum(info.size for infos in self.files.values() for info in infos)
+
+
+class Checkpoint:
+    """Reads only the headers that a question needs. Any thread may ask."""
+
+    def __init__(self, supply: Supply, choice: Choice, work: Work) -> None:
+        if choice.why_not:
+            raise FormatError(choice.why_not)
+        self.supply, self.choice = supply, choice
+        self.shards = Shards(supply, choice, work)
+        self.given: set[str] = set()
+        """Keys of the files from which tensors have been handed out."""
+        self._local = threading.local()  # the call's work, for the architecture's questions
+        self._forget_derived()
+
+    def _forget_derived(self) -> None:
+        self._homes: dict[str, str] | None = None
+        self._infos: dict[Layout, dict[str, TensorInfo]] = {}
+        self._architectures: dict[bool | None, Architecture] = {}
+
+    def restarting(self, action: Callable[[], T], work: Work) -> T:
+        """Run `action`, and again if a file fails its hash under it."""
+
+        def forget(error: DiscardedError) -> None:
+            self.forget(error)
+            if work.progress.cached:
+                warn(f"{error}\nFetching it again. Tensors loaded from it earlier may be wrong.")
+
+        return restarting(self.supply, action, forget)
+
+    def forget(self, error: DiscardedError) -> None:
+        """Raises if tensors that were handed out may be wrong."""
+        self.shards.forget(error.key)
+        self._forget_derived()
+        if error.key in self.given:
+            self.given.discard(error.key)
+            raise IntegrityError(
+                f"{error}\nThe tensors already taken from it may be wrong: load them again."
+            ) from None
+
+    def homes(self, work: Work) -> Mapping[str, str]:
+        """The file that holds each tensor."""
+        if self._homes is None:
+            if self.shards.listed is not None:
+                listed = self.shards.listed
+                self._homes = {name: path for path in self.shards.paths for name in listed[path]}
+            else:
+                self._homes = _homes(self.shards.layouts(self.shards.paths, work))
+        return self._homes
+
+    def find(self, name: str, work: Work) -> tuple[Layout, TensorInfo]:
+        homes = self.homes(work)
+        if not isinstance(name, str) or name not in homes:
+            raise NotFoundError(
+                f"{self.supply.snapshot.name} has no tensor {shown(name)}. `keys()` lists them."
+            )
+        [layout] = self.shards.layouts([homes[name]], work).values()
+        return layout, self._by_name(layout)[name]
+
+    def _by_name(self, layout: Layout) -> dict[str, TensorInfo]:
+        if layout not in self._infos:
+            self._infos[layout] = {info.name: info for info in layout.tensors}
+        return self._infos[layout]
+
+    def tensors_of(self, layout: Layout) -> list[TensorInfo]:
+        """A file's share of the model. Where there is an index, it decides."""
+        listed = self.shards.listed
+        if listed is None or len(listed[layout.file.path]) == len(layout.tensors):
+            return layout.tensors
+        names = set(listed[layout.file.path])
+        return [info for info in layout.tensors if info.name in names]
+
+    def pick(self, selection: Selection, work: Work, *, ordered: bool = False) -> Picked:
+        """The whole model is put in layer order only if it has to be `ordered`."""
+        if selection.is_all and not ordered:
+            layouts = self.shards.layouts(self.shards.paths, work)
+            if self.shards.listed is None and len(layouts) > 1:
+                self.homes(work)  # no name may be in two files
+            return Picked({it: self.tensors_of(it) for it in layouts.values()}, None, None)
+        homes = self._homes_for(selection, work)
+        tied = self._tied(work) if selection.stage is not None else None
+        architecture = self._architecture(homes, tied, work)
+        names = architecture.select(selection)
+        layouts = self.shards.layouts(list(dict.fromkeys(homes[name] for name in names)), work)
+        files: dict[Layout, list[TensorInfo]] = {layout: [] for layout in layouts.values()}
+        tables = {path: (files[it], self._by_name(it)) for path, it in layouts.items()}
+        for name in names:
+            infos, by_name = tables[homes[name]]
+            infos.append(by_name[name])
+        return Picked(files, names, None if selection.is_all else self._layers(homes, names))
+
+    def _layers(self, homes: Mapping[str, str], names: Iterable[str]) -> tuple[int, ...]:
+        layer_of = self.known_architecture(homes).layer_of
+        return tuple(sorted({OUTSIDE if (n := layer_of(name)) is None else n for name in names}))
+
+    def architecture(self, work: Work) -> Architecture:
+        return self._architecture(self.homes(work), self._tied(work), work)
+
+    def layers(self, work: Work) -> list[int]:
+        if self.choice.layer_ids:
+            return sorted(self.choice.layer_ids.values())
+        return self._architecture(self.homes(work), None, work).layers
+
+    def _tied(self, work: Work) -> bool | None:
+        config = self.shards.config(work)
+        for part in (config, config.get("text_config")):
+            if isinstance(part, dict) and isinstance(tied := part.get("tie_word_embeddings"), bool):
+                return tied
+        return None
+
+    def _architecture(
+        self, homes: Mapping[str, str], tied: bool | None, work: Work
+    ) -> Architecture:
+        self._local.work = work
+        if homes is not self._homes:
+            return self._new_architecture(homes, tied, self._sizes)
+        if tied not in self._architectures:
+            self._architectures[tied] = self._new_architecture(homes, tied, self._sizes)
+        return self._architectures[tied]
+
+    def known_architecture(self, homes: Mapping[str, str]) -> Architecture:
+        """One that fetches nothing: it counts the bytes of those headers that are here."""
+        for architecture in self._architectures.values() if homes is self._homes else ():
+            if len(architecture.stacks) < 2:
+                return architecture
+
+        def sizes() -> dict[str, int]:
+            known = dict.fromkeys(homes, 0)
+            for layout in self.shards.cached(dict.fromkeys(homes.values())).values():
+                known.update((info.name, info.size) for info in layout.tensors)
+            return known
+
+        return self._new_architecture(homes, None, sizes)
+
+    def _new_architecture(
+        self, homes: Mapping[str, str], tied: bool | None, sizes: Callable[[], dict[str, int]]
+    ) -> Architecture:
+        ids = self.choice.layer_ids
+        if not ids:
+            return Architecture(list(homes), sizes=sizes, bounds=self._bounds(homes), tied=tied)
+        return Architecture(
+            list(homes),
+            sizes=sizes,
+            tied=tied,
+            numbered={name: ids[path] for name, path in homes.items() if path in ids},
+            layer_sizes=self._layer_sizes(),
+        )
+
+    def _sizes(self) -> dict[str, int]:
+        layouts = self.shards.layouts(self.shards.paths, self._local.work)
+        return {i.name: i.size for layout in layouts.values() for i in self.tensors_of(layout)}
+
+    def _bounds(self, homes: Mapping[str, str]) -> Callable[[Sequence[str]], tuple[int, int]]:
+        def bounds(names: Sequence[str]) -> tuple[int, int]:
+            """They take at least the files that they fill, and at most those that they touch."""
+            counts: dict[str, int] = {}
+            for name in names:
+                counts[homes[name]] = counts.get(homes[name], 0) + 1
+            listed, files = self.shards.listed or {}, self.supply.files
+            filled = [path for path, count in counts.items() if count == len(listed.get(path, ()))]
+            # A header takes far under 1 kB a tensor.
+            least = sum(max(files[path].size - 1000 * counts[path], 0) for path in filled)
+            return least, sum(files[path].size for path in counts)
+
+        return bounds
+
+    def _layer_sizes(self) -> dict[int, int]:
+        """A template's bytes by layer, from the listing, with the other files at their ends."""
+        ids, files = self.choice.layer_ids, self.supply.files
+        sizes = {layer: files[path].size for path, layer in ids.items()}
+        for path in self.choice.weights:
+            if path not in ids:
+                is_input, is_output = (bool(end.search(name_of(path))) for end in (_INPUT, _OUTPUT))
+                if is_input or not is_output:
+                    sizes[min(sizes)] += files[path].size
+                if is_output or not is_input:
+                    sizes[max(sizes)] += files[path].size
+        return sizes
+
+    def _homes_for(self, selection: Selection, work: Work) -> Mapping[str, str]:
+        """With a layer a file and no index, only the files that the selection needs are opened."""
+        ids = self.choice.layer_ids
+        by_layer = selection.layers is not None or selection.stage is not None
+        if not (ids and by_layer) or self.shards.listed is not None or selection.stack is not None:
+            return self.homes(work)
+        layers = set(self._new_architecture({}, None, dict).layers_for(selection))
+        if selection.stage is not None:
+            # What every stage needs lies in the first layer, or outside the stack.
+            layers |= {min(ids.values()), OUTSIDE}
+        paths = [path for path in self.shards.paths if ids.get(path, OUTSIDE) in layers]
+        return _homes(self.shards.layouts(paths, work))
+
+    def known_homes(self) -> Mapping[str, str]:
+        """`homes`, as far as it can be told without fetching."""
+        if self.shards.listed is not None:
+            return self.homes(Work())
+        return _homes(self.shards.cached(self.shards.paths))
+
+
+def _homes(layouts: Mapping[str, Layout]) -> dict[str, str]:
+    homes: dict[str, str] = {}
+    for path, layout in layouts.items():
+        for info in layout.tensors:
+            if homes.setdefault(info.name, path) != path:
+                raise FormatError(
+                    f"Both {homes[info.name]} and {path} hold the tensor {shown(info.name)}. "
+                    "One is probably left from an earlier upload: remove it, or add an index."
+                )
+    return homes

@@ -1,0 +1,213 @@
+"""The public face of an opened snapshot."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+from preheat._errors import UsageError
+from preheat._frameworks import Target
+from preheat._manifest import TensorInfo
+from preheat._model import reading
+from preheat._model.checkpoint import Checkpoint, Picked
+from preheat._model.slices import handed_shape, load_slices
+from preheat._model.use import Observer, Use
+from preheat._selection import Layers, Names, Selection, Stage
+from preheat._spans import Spans
+from preheat._transfer import ProgressOption, Work, watched
+
+
+class Model:
+    """A model's tensors, fetched as they are asked for. `preheat.open` gives one.
+
+    It stays on the version that it was opened at. Any thread may use it.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, source: str, target: Target, observer: Observer
+    ) -> None:
+        self._checkpoint, self._source = checkpoint, source
+        self._target, self._observer = target, observer
+        self._counted = False
+        self._everything: dict[str, Spans] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<preheat.Model {self._source}>"
+
+    def close(self) -> None:
+        """Let go of open files. Tensors that were handed out stay valid."""
+        self._checkpoint.supply.close()
+
+    @property
+    def source(self) -> str:
+        """The source, pinned to this version. Give it to every stage of one job."""
+        return self._source
+
+    @property
+    def layers(self) -> list[int]:
+        """The numbers of the main stack's layers."""
+        return self._checkpoint.layers(Work())
+
+    def keys(self) -> list[str]:
+        """Every tensor's name, sorted."""
+        return sorted(self._checkpoint.homes(Work()))
+
+    def offset_keys(self) -> list[str]:
+        """Every tensor's name, in the order of the files."""
+        files = self._checkpoint.pick(Selection(), Work()).files
+        return [info.name for infos in files.values() for info in infos]
+
+    def metadata(self) -> dict[str, Any] | None:
+        """The first weights file's metadata."""
+        shards = self._checkpoint.shards
+        for layout in shards.layouts(shards.paths[:1], Work()).values():
+            if layout.header is not None and layout.header.metadata is not None:
+                return dict(layout.header.metadata)
+        return None
+
+    def info(self, name: str) -> TensorInfo:
+        """A tensor's dtype, shape and size, from its header alone."""
+        return self._checkpoint.find(name, Work())[1]
+
+    def get_tensor(self, name: str) -> Any:
+        checkpoint = self._checkpoint
+
+        def get() -> Any:
+            layout, info = checkpoint.find(name, work)
+            pieces = [reading.Piece.of(layout, [info])]
+            return reading.load(checkpoint, pieces, self._target, work, spare=self._spare())[name]
+
+        with self._small_call() as work:
+            return checkpoint.restarting(get, work)
+
+    def get_slice(self, name: str) -> "TensorSlice":
+        """Index the result to fetch a part of the tensor."""
+        return TensorSlice(self, self.info(name))
+
+    def load_slices(
+        self, indexes: Mapping[str, Any], *, progress: ProgressOption = None
+    ) -> dict[str, Any]:
+        """`get_slice(name)[index]` for each name and index, as one parallel fetch."""
+        if not isinstance(indexes, Mapping):
+            raise UsageError("Give a dict of indexes by tensor name: {'w': slice(0, 128)}.")
+        checkpoint, target = self._checkpoint, self._target
+        with self._small_call(progress) as work:
+            return checkpoint.restarting(
+                lambda: load_slices(checkpoint, indexes, target, work, self._spare()), work
+            )
+
+    def load(
+        self,
+        *,
+        layers: Layers = None,
+        stage: Stage = None,
+        names: Names = None,
+        stack: str | None = None,
+        verify: bool = False,
+        progress: ProgressOption = None,
+    ) -> dict[str, Any]:
+        """The selected tensors, by name. See `preheat.load`."""
+        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        with watched(progress, self._source) as work:
+            return self._load(selection, verify, work)
+
+    def stream(
+        self,
+        *,
+        layers: Layers = None,
+        stage: Stage = None,
+        names: Names = None,
+        stack: str | None = None,
+        verify: bool = False,
+        progress: ProgressOption = None,
+    ) -> Iterator[tuple[str, Any]]:
+        """`(name, tensor)` in layer order, while the rest arrives. See `preheat.stream`."""
+        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+
+        def items() -> Iterator[tuple[str, Any]]:
+            with watched(progress, self._source) as work:
+                yield from self._stream(selection, verify, work)
+
+        return items()
+
+    def _load(self, selection: Selection, verify: bool, work: Work) -> dict[str, Any]:
+        checkpoint, spare = self._checkpoint, dict[str, Spans]()
+
+        def load() -> dict[str, Any]:
+            picked = checkpoint.pick(selection, work)
+            pieces = reading.pieces_of(picked)
+            spare.update(reading.spans_by_key(pieces))
+            tensors = reading.load(
+                checkpoint, pieces, self._target, work, verify=verify, spare=spare
+            )
+            self._observer.used(Use(picked.layers, work.progress))
+            return tensors if picked.names is None else {n: tensors[n] for n in picked.names}
+
+        try:
+            return checkpoint.restarting(load, work)
+        finally:
+            self._observer.settle(spare)
+
+    def _stream(self, selection: Selection, verify: bool, work: Work) -> Iterator[tuple[str, Any]]:
+        """Returns once the first tensor is there: until then, it can start again unseen."""
+        checkpoint = self._checkpoint
+
+        def items(picked: Picked) -> Iterator[tuple[str, Any]]:
+            began = False
+            try:
+                for item in reading.stream(checkpoint, picked, self._target, work, verify=verify):
+                    began = True
+                    yield item
+            finally:
+                if began:
+                    self._observer.used(Use(picked.layers, work.progress))
+                self._observer.settle(reading.spans_by_key(reading.pieces_of(picked)))
+
+        def begin() -> Iterator[tuple[str, Any]]:
+            rest = items(checkpoint.pick(selection, work, ordered=True))
+            return reading.rest_of_stream(checkpoint, list(itertools.islice(rest, 1)), rest)
+
+        return checkpoint.restarting(begin, work)
+
+    def _spare(self) -> dict[str, Spans]:
+        """A loop over tensors must not evict its own earlier ones, or no pass would ever hit."""
+        if self._everything is None:
+            supply, paths = self._checkpoint.supply, self._checkpoint.shards.paths
+            files = [supply.files[path] for path in paths] if supply.room else []
+            self._everything = {file.key: Spans([(0, file.size)]) for file in files}
+        return self._everything
+
+    @contextlib.contextmanager
+    def _small_call(self, progress: ProgressOption = None) -> Iterator[Work]:
+        """All of one model's small calls count as one request."""
+        with watched(progress, self._source) as work:
+            try:
+                yield work
+                if not self._counted:
+                    self._counted = True
+                    self._observer.used(Use(None, work.progress))
+            finally:
+                if self._checkpoint.supply.room is not None and work.progress.fetched:
+                    self._observer.settle(self._spare())
+
+
+class TensorSlice:
+    """One tensor, not yet fetched. Indexing it fetches the blocks that hold that part."""
+
+    def __init__(self, model: Model, info: TensorInfo) -> None:
+        self._model, self._info = model, info
+
+    def get_shape(self) -> list[int]:
+        return list(handed_shape(self._info))
+
+    def get_dtype(self) -> str:
+        return self._info.dtype
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._model.load_slices({self._info.name: index})[self._info.name]

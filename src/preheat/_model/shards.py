@@ -1,0 +1,147 @@
+"""A model's weights files: which there are, and their headers."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+
+from preheat import _formats
+from preheat._errors import FormatError, NotCachedError, NotFoundError, warn
+from preheat._formats import Choice, Index
+from preheat._formats.names import folder_of, join
+from preheat._manifest import MAX_TENSORS, File, Header
+from preheat._system.threads import parallel
+from preheat._transfer import (
+    Layout,
+    Supply,
+    Work,
+    cached_layout,
+    is_cached,
+    read_file,
+    read_layout,
+)
+from preheat._units import shown
+
+# Headers are small, so round trips are all they cost. Hubs and buckets take this many calmly.
+HEADER_THREADS = 16
+
+
+class Shards:
+    """Reads the index when it is made, and each header when it is first asked for."""
+
+    def __init__(self, supply: Supply, choice: Choice, work: Work) -> None:
+        self.supply, self.choice = supply, choice
+        self._layouts: dict[str, Layout] = {}
+        self._index: Index | None = None
+        self.listed: dict[str, list[str]] | None = None
+        """The tensors that the index gives each file."""
+        self.paths: Sequence[str] = choice.weights
+        if choice.index is not None:
+            self._read_index(supply.files[choice.index], work)
+
+    def _read_index(self, file: File, work: Work) -> None:
+        try:
+            if not is_cached(self.supply, file):
+                parallel(lambda small: self._prefetch(small, work), [file, *self._config()], 2)
+            index = read_file(self.supply, file, work, _formats.parse_index)
+        except (FormatError, NotCachedError):
+            if not self.choice.weights:
+                raise
+            return  # a template's files do without it
+        by_shard: dict[str, list[str]] = {shard: [] for shard in index.sizes}
+        for name, shard in index.weight_map.items():
+            by_shard.setdefault(shard, []).append(name)
+        folder = folder_of(file.path)
+        listed = {join(folder, shard): names for shard, names in by_shard.items()}
+        if self.choice.weights and listed.keys() != set(self.choice.weights):
+            return  # it describes another copy of the weights than the template does
+        if absent := [path for path in listed if path not in self.supply.files]:
+            more = f" (and {len(absent) - 1} more)" if len(absent) > 1 else ""
+            raise NotFoundError(
+                f"{absent[0]}{more} is missing from {self.supply.snapshot.name}, though "
+                f"{file.path} names it. Upload or copy it beside the others."
+            )
+        self._index, self.listed = index, listed
+        self.paths = self.choice.weights or sorted(listed, key=lambda path: (len(path), path))
+
+    def _config(self) -> list[File]:
+        """The config, if it should be fetched along with something else that is."""
+        if self.choice.config is None or self.supply.offline:
+            return []
+        file = self.supply.files[self.choice.config]
+        return [] if is_cached(self.supply, file) else [file]
+
+    def _prefetch(self, file: File, work: Work) -> None:
+        with contextlib.suppress(FormatError):  # whoever parses it will say
+            read_file(self.supply, file, work, lambda path, data: None)
+
+    def config(self, work: Work) -> dict[str, object]:
+        if self.choice.config is None:
+            return {}
+        try:
+            file = self.supply.files[self.choice.config]
+            config = read_file(self.supply, file, work, _formats.parse_json)
+        except FormatError as error:
+            warn(f"{error}\nGoing on without it.")
+            return {}
+        return config if isinstance(config, dict) else {}
+
+    def cached(self, paths: Iterable[str]) -> dict[str, Layout]:
+        """The layouts of those files whose headers need no fetching."""
+        found = {}
+        for path in paths:
+            layout = self._layouts.get(path) or self._headless(path)
+            if layout is None and (layout := cached_layout(self.supply, self.supply.files[path])):
+                self._check(path, layout.header)
+            if layout is not None:
+                found[path] = self._layouts.setdefault(path, layout)
+        return found
+
+    def layouts(self, paths: Sequence[str], work: Work) -> dict[str, Layout]:
+        """The layouts of these files, in this order. Missing headers are fetched together."""
+        found = self.cached(paths)
+        if missing := [self.supply.files[path] for path in paths if path not in found]:
+            beside = self._config() if self.choice.index is None else []
+
+            def read(file: File) -> None:
+                if file in beside:
+                    return self._prefetch(file, work)
+                layout = read_layout(self.supply, file, work, lambda h: self._check(file.path, h))
+                found[file.path] = self._layouts.setdefault(file.path, layout)
+
+            parallel(read, [*missing, *beside], HEADER_THREADS)
+        count = sum(len(layout.tensors) for layout in found.values())
+        if count > MAX_TENSORS:
+            raise FormatError(
+                f"{self.supply.snapshot.name} has {count:,} tensors. The limit is {MAX_TENSORS:,}."
+            )
+        return {path: found[path] for path in paths}
+
+    def _headless(self, path: str) -> Layout | None:
+        """The layout of a shard that only its index describes."""
+        if self._index is None or not self._index.headers:
+            return None
+        file, index_path = self.supply.files[path], self.choice.index or ""
+        shard = path.removeprefix(join(folder_of(index_path), ""))
+        if file.size != self._index.sizes[shard]:
+            raise FormatError(
+                f"{path} has {file.size:,} bytes, but {index_path} says it should have "
+                f"{self._index.sizes[shard]:,}. It is cut short, a Git LFS pointer, or from "
+                "another version: copy it again."
+            )
+        checksum = self._index.checksums.get(shard, "")
+        return Layout(file, self._index.headers[shard], checksum=checksum)
+
+    def _check(self, path: str, header: Header | None) -> None:
+        if self.listed is not None and header is not None:
+            held = {tensor.name for tensor in header.tensors}
+            if not held.issuperset(self.listed[path]):
+                name = next(name for name in self.listed[path] if name not in held)
+                raise FormatError(
+                    f"{self.choice.index} says that {path} holds {shown(name)}, but it does not. "
+                    "The index and the shards are from different versions: upload them again."
+                )
+
+    def forget(self, key: str) -> None:
+        """Drop what was learnt from a discarded file."""
+        for path, layout in list(self._layouts.items()):
+            if layout.file.key == key:
+                self._layouts.pop(path, None)

@@ -1,0 +1,26 @@
+"""What a model tells the cache that opened it."""
+
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol
+
+from preheat._spans import Spans
+from preheat._transfer import Progress
+
+OUTSIDE = -1
+"""Stands, among layer numbers, for the tensors that are in no layer."""
+
+
+class Use(NamedTuple):
+    """One request for a model's weights."""
+
+    layers: tuple[int, ...] | None
+    """None for the whole model."""
+    progress: Progress
+
+
+class Observer(Protocol):
+    def used(self, use: Use) -> None:
+        """A request was served."""
+
+    def settle(self, spare: Mapping[str, Spans]) -> None:
+        """A call has ended, well or not, and may have left the store over its budget."""
