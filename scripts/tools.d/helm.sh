@@ -1,0 +1,3 @@
+installed() { have helm; }
+
+install_tool() { conda_install kubernetes-helm helm; }
