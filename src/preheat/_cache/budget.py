@@ -59,8 +59,12 @@ class Budget:
 
     def check(self, keep: Mapping[str, Spans]) -> None:
         need = sum(spans.size for spans in keep.values())
-        if need + self._pinned(keep) + self._margin > self.max_size:
+        if need > self.available(keep):
             raise self.refuse(need, keep)
+
+    def available(self, keep: Mapping[str, Spans]) -> int:
+        """The most that can be kept of these files, were all else evicted that can be."""
+        return self.max_size - self._margin - self._pinned(keep)
 
     def _pinned(self, keep: Mapping[str, Spans]) -> int:
         if not self._home.catalog.pins():

@@ -70,12 +70,21 @@ def start(supply: Supply, batch: Sequence[Piece], work: Work, **options: Any) ->
     return Fetch(supply, parallel(want, batch, threads), work, **options)
 
 
-def fill(supply: Supply, pieces: Sequence[Piece], work: Work, *, verify: bool = False) -> None:
-    """Have the store keep these pieces, through a power cut too."""
+def fill(
+    supply: Supply,
+    pieces: Sequence[Piece],
+    work: Work,
+    *,
+    verify: bool = False,
+    sparing: Mapping[str, Spans] | None = None,
+) -> None:
+    """Have the store keep these pieces, through a power cut too. It evicts none of `sparing`."""
     spare = spans_by_key(pieces)
     work.expect(sum(piece.spans.size for piece in pieces))
     if supply.room is not None:
         supply.room.check(spare)
+    for key, spans in (sparing or {}).items():
+        spare[key] = spare[key] | spans if key in spare else spans
     for batch in batches(pieces):
         with start(supply, batch, work, verify=verify, keep=True, spare=spare) as fetch:
             fetch.wait()
