@@ -1,0 +1,192 @@
+"""The commands that manage a llama.cpp worker's cache: ls, rm, prune and verify."""
+
+import contextlib
+import os
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import typer
+
+from preheat._cache import Cache
+from preheat._cli import options
+from preheat._cli.output import counted, say, say_json, say_table, tell
+from preheat._errors import Error
+from preheat._llama import placement, seed, upkeep
+from preheat._llama.folder import Claim, Folder, default_path, unclaimed
+from preheat._llama.weights import Weights
+from preheat._origins import parse_source
+from preheat._transfer import Work, watched
+from preheat._units import format_age, format_ranges, format_size, parse_age, parse_size
+
+OptionalSource = Annotated[
+    str | None,
+    typer.Argument(metavar="[SOURCE]", help="One model, whose entries are claimed first."),
+]
+_ANY_LAYER = 1 << 30
+
+
+def _folder() -> Folder:
+    return Folder(default_path(os.environ))
+
+
+def _claims(folder: Folder, source: str | None) -> list[Claim]:
+    """Every model, or those that a source names. The source is opened only if that may add any."""
+    entries = folder.entries()
+    claims = folder.claims(entries)
+    if source is None:
+        return claims
+    parsed = parse_source(source)
+    keys = {claim.record.key for claim in upkeep.named(claims, parsed)}
+    if entries and (not keys or unclaimed(entries, claims)):
+        try:
+            with contextlib.closing(Weights.open(Cache()._home, parsed, Work())) as weights:
+                upkeep.adopt(folder, weights)
+                keys.add(weights.key)
+        except Error:
+            if not keys:
+                raise
+    if found := [claim for claim in folder.claims(entries) if claim.record.key in keys]:
+        return found
+    raise upkeep.absent(folder, parsed)
+
+
+def _described(claim: Claim) -> dict[str, Any]:
+    held = (name for name, it in claim.record.tensors.items() if it.fnv1a64 in claim.entries)
+    layers = {placement.layer_of(name, _ANY_LAYER) for name in held}
+    return {
+        "source": claim.record.source,
+        "layers": sorted(layer for layer in layers if layer is not None and layer < _ANY_LAYER),
+        "entries": len(claim.entries),
+        "size": claim.size,
+        "last_used": claim.used,
+    }
+
+
+def ls(source: OptionalSource = None, json: options.Json = False) -> None:
+    """On a worker: list the models in llama.cpp's cache."""
+    folder = _folder()
+    models = [_described(claim) for claim in reversed(_claims(folder, source))]
+    entries = folder.entries()
+    rest = [entries[name].size for name in unclaimed(entries, folder.claims(entries))]
+    total = sum(stored.size for stored in entries.values())
+    if json:
+        others = {"entries": len(rest), "size": sum(rest)}
+        return say_json({"path": folder.path, "size": total, "models": models, "unclaimed": others})
+    rows = [
+        (
+            model["source"],
+            format_ranges(model["layers"]) or "none",
+            model["entries"],
+            format_size(model["size"]),
+            f"{format_age(time.time() - model['last_used'])} ago",
+        )
+        for model in models
+    ]
+    if rest:
+        rows.append(("(unclaimed)", "", len(rest), format_size(sum(rest)), ""))
+    if rows:
+        say_table(("MODEL", "LAYERS", "ENTRIES", "SIZE", "LAST USE"), rows, right="ENTRIES SIZE")
+    tell(f"{counted(len(models), 'model')}; {format_size(total)} in {folder.path}")
+
+
+def _remove(folder: Folder, removal: upkeep.Removal, *, dry_run: bool, json: bool) -> None:
+    if not dry_run:
+        folder.remove(removal.claims, removal.names)
+    if json:
+        return say_json({"removed": [*map(_described, removal.claims)], "freed": removal.freed})
+    for claim in removal.claims:
+        say(f"{'Would remove' if dry_run else 'Removed'} {claim.record.source}")
+    say(f"{'Would free' if dry_run else 'Freed'} {format_size(removal.freed)}")
+
+
+def rm(source: options.Source, dry_run: options.DryRun = False, json: options.Json = False) -> None:
+    """On a worker: remove a model's entries, but for those that another model has too."""
+    folder = _folder()
+    _remove(folder, upkeep.plan(folder, _claims(folder, source)), dry_run=dry_run, json=json)
+
+
+def prune(
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Remove the least recently used models, down to this."),
+    ] = None,
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Remove models unused for this long: 30d.")
+    ] = None,
+    with_unclaimed: Annotated[
+        bool, typer.Option("--unclaimed", help="Remove the entries that no model claims.")
+    ] = False,
+    dry_run: options.DryRun = False,
+    json: options.Json = False,
+) -> None:
+    """On a worker: remove leftovers and, if asked, models by age or down to a size."""
+    folder = _folder()
+    size = None if max_size is None else parse_size(max_size, what="--max-size")
+    age = None if older_than is None else parse_age(older_than)
+    removal = upkeep.plan(folder, max_size=size, older_than=age, with_unclaimed=with_unclaimed)
+    if not dry_run:
+        folder.sweep()
+    _remove(folder, removal, dry_run=dry_run, json=json)
+    if size is not None and removal.left > size:
+        tell(
+            f"warning: {format_size(removal.left)} is left, which is being seeded or is unclaimed. "
+            "--unclaimed removes the latter."
+        )
+
+
+def verify(
+    source: OptionalSource = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Fetch damaged entries again.")] = False,
+    with_unclaimed: Annotated[
+        bool, typer.Option("--unclaimed", help="Check those too. --repair removes damaged ones.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """On a worker: hash the entries again. Exits 1 if any is damaged."""
+    folder, results, reason = _folder(), [], ""
+    for claim in _claims(folder, source):
+        damaged, repaired = upkeep.faults(folder, claim), False
+        if damaged and repair:
+            try:
+                _repair(folder, claim, damaged)
+                repaired = True
+            except Error as error:
+                reason = f"{error}\nThe damaged entries were removed, so no run will load them."
+        results.append(_result(claim.record.source, claim.size, damaged, repaired))
+    if with_unclaimed:
+        entries = folder.entries()
+        names = sorted(unclaimed(entries, folder.claims(entries)))
+        damaged = upkeep.unclaimed_faults(folder, names)
+        folder.remove((), damaged if repair else ())
+        size = sum(entries[name].size for name in names)
+        results.append(_result(None, size, damaged, repair and bool(damaged)))
+    if json:
+        say_json(results)
+    for result in () if json else results:
+        state = "repaired" if result["repaired"] else "ok" if result["ok"] else "DAMAGED"
+        say(f"{result['source'] or '(unclaimed)'}: {state}, {format_size(result['checked'])}")
+        for name in result["damaged"]:
+            say(f"  {name}")
+    if not results:
+        tell(f"No model claims anything in {folder.path}. --unclaimed checks what is there.")
+    if not all(result["ok"] for result in results):
+        tell(f"error: {reason or 'Entries are damaged or gone. Run this again with --repair.'}")
+        raise typer.Exit(1)
+
+
+def _result(source: str | None, size: int, damaged: list[str], repaired: bool) -> dict[str, Any]:
+    ok = repaired or not damaged
+    return {"source": source, "checked": size, "damaged": damaged, "repaired": repaired, "ok": ok}
+
+
+def _repair(folder: Folder, claim: Claim, names: Sequence[str]) -> None:
+    record = claim.record
+    folder.remove((), [record.tensors[name].fnv1a64 for name in names])
+    with (
+        watched(True, record.source) as work,
+        contextlib.closing(Weights.open(Cache()._home, parse_source(record.source), work)) as it,
+    ):
+        if it.key != record.key:
+            raise Error(f"{record.source} has changed since it was seeded. Seed it again.")
+        seed.seed(folder, it, [it.tensors[name] for name in names if name in it.tensors])

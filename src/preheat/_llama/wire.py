@@ -1,0 +1,115 @@
+"""One end of an RPC connection: a socket with a buffer of what has arrived."""
+
+import contextlib
+import functools
+import mmap
+import select
+import socket
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+from preheat._llama import protocol
+from preheat._llama.protocol import Bytes, ProtocolError
+
+T = TypeVar("T")
+
+_HEAD_READ = 32 << 10  # holds a token's activations, and copies little of a stub's zeros
+_BULK_READ = 1 << 20  # stays in the CPU's cache between the read and the write
+# Linux can discard TCP data without copying it. Elsewhere the flag means something else.
+_DISCARD = socket.MSG_TRUNC if sys.platform == "linux" else 0
+
+
+class Closed(Exception):
+    """The peer of `wire` is gone, or silent past the socket's time-out."""
+
+    def __init__(self, wire: "Wire", cause: OSError | None = None) -> None:
+        self.wire = wire
+        self.timed_out = isinstance(cause, TimeoutError)
+
+
+class Wire:
+    def __init__(self, sock: socket.socket) -> None:
+        self.sock = sock
+        self.sent = 0
+        self.held = b""
+        """What has arrived and has not been taken."""
+        with contextlib.suppress(OSError):  # the peer may be gone already
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @functools.cached_property
+    def _bulk(self) -> memoryview:
+        return memoryview(mmap.mmap(-1, _BULK_READ))
+
+    def send(self, data: Bytes) -> None:
+        try:
+            self.sock.sendall(data)
+        except OSError as error:
+            raise Closed(self, error) from None
+        self.sent += len(data)
+
+    def _receive(self, into: memoryview, flags: int = 0) -> int:
+        try:
+            count = self.sock.recv_into(into, 0, flags)
+        except OSError as error:
+            raise Closed(self, error) from None
+        if not count:
+            raise Closed(self)
+        return count
+
+    def peek(self, parse: Callable[[bytes], T | None]) -> T:
+        """Read until `parse` makes something of what is held. Nothing is taken."""
+        while (parsed := parse(self.held)) is None:
+            self.held += self._bulk[: self._receive(self._bulk[:_HEAD_READ])]
+        return parsed
+
+    def _take_held(self, most: int) -> bytes:
+        data, self.held = self.held[:most], self.held[most:]
+        return data
+
+    def take(self, count: int) -> bytearray:
+        data = bytearray(count)
+        held = self._take_held(count)
+        data[: len(held)] = held
+        rest = memoryview(data)[len(held) :]
+        while rest:
+            rest = rest[self._receive(rest) :]
+        return data
+
+    def skip(self, count: int) -> None:
+        count -= len(self._take_held(count))
+        while count:
+            count -= self._receive(self._bulk[: min(count, _BULK_READ)], _DISCARD)
+
+    def forward(self, count: int, to: "Wire") -> None:
+        if held := self._take_held(count):
+            to.send(held)
+        count -= len(held)
+        while count:
+            received = self._receive(self._bulk[: min(count, _BULK_READ)])
+            to.send(self._bulk[:received])
+            count -= received
+
+    def reply(self, size: int) -> bytearray:
+        """The body of the next reply, which must have this size."""
+        length = self.peek(protocol.parse_reply) - protocol.REPLY_HEAD
+        if length != size:
+            raise ProtocolError(f"It sent a reply of {length} bytes, where {size} were due.")
+        self.skip(protocol.REPLY_HEAD)
+        return self.take(size)
+
+    def readable(self, *, wait: bool = False) -> bool:
+        """Whether the socket has something to read, or has ended. Nothing is taken from it."""
+        poller = select.poll()
+        with contextlib.suppress(ValueError):  # closed by another thread
+            poller.register(self.sock, select.POLLIN)
+            return bool(poller.poll(None if wait else 0))
+        return True
+
+    def abort(self) -> None:
+        """From any thread: end the connection, and wake whoever waits on it."""
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.sock.close()
