@@ -60,7 +60,7 @@ class History:
         self._path = store.root / _KEY if isinstance(store, DiskStore) else None
         # It counts against the budget, and a store that cannot append rewrites it each time.
         most = _LONGEST if self._path else 4 * _SHORTEST
-        self._most = most if max_size is None else max(min(most, max_size // 200), _SHORTEST)
+        self.most = most if max_size is None else max(min(most, max_size // 200), _SHORTEST)
 
     def add(self, request: Request) -> None:
         with contextlib.suppress(OSError, StoreError, UnicodeError):
@@ -72,7 +72,7 @@ class History:
                 with open(self._path, "ab", buffering=0) as file:
                     file.write(line)
                     size = os.fstat(file.fileno()).st_size
-                if size > self._most:
+                if size > self.most:
                     disk.replace(self._path, self._trimmed(self._data()))
 
     def read(self) -> list[Request]:
@@ -88,14 +88,14 @@ class History:
 
     def _trimmed(self, data: bytes) -> bytes:
         """The newer half and, from the older, the last request for each item."""
-        if len(data) <= self._most:
+        if len(data) <= self.most:
             return data
-        cut = max(data.find(b"\n", len(data) - self._most // 2), 0)
+        cut = max(data.find(b"\n", len(data) - self.most // 2), 0)
         newer = {request.item for request in _parse(data[cut:])}
         last = {r.item: r for r in _parse(data[:cut]) if r.item not in newer}
         older = sorted(last.values(), key=lambda request: request.time)
         kept = b"".join(b"\n" + msgspec.json.encode(request) for request in older)
-        return kept[-(self._most // 4) :] + data[cut:]
+        return kept[-(self.most // 4) :] + data[cut:]
 
 
 def _parse(data: bytes) -> list[Request]:
