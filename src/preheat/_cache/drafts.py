@@ -1,0 +1,127 @@
+"""New files that are made of a model's bytes, written in one pass over its files."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from preheat import _formats
+from preheat._cache import filling
+from preheat._cache.destination import Destination
+from preheat._cache.opened import Opened
+from preheat._cache.sweep import sweep
+from preheat._formats.names import join
+from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
+from preheat._model import Piece
+from preheat._spans import Spans
+from preheat._store import Mirror
+from preheat._system import disk
+from preheat._transfer import Layout, Supply, Work
+
+_STEP = 32 << 20  # between looks at whether the call was cancelled
+
+
+class Draft(NamedTuple):
+    """A file to write: `head`, then these ranges of other files, end to end."""
+
+    path: str
+    head: bytes = b""
+    ranges: Sequence[tuple[Layout, int, int]] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.head) + sum(end - start for _, start, end in self.ranges)
+
+
+class _Copy(NamedTuple):
+    start: int
+    end: int
+    path: str
+    to: int
+
+
+def name_in_folder(opened: Opened, file: File) -> str:
+    return file.path.removeprefix(join(opened.choice.folder, ""))
+
+
+def originals(opened: Opened, files: Sequence[File], work: Work) -> list[Draft]:
+    layouts = filling.layouts_of(opened, files, work)
+    return [Draft(name_in_folder(opened, f), ranges=[(layouts[f.path], 0, f.size)]) for f in files]
+
+
+def companions(opened: Opened, work: Work) -> list[Draft]:
+    """The config, the tokenizer and all else that stays true when the weights are cut anew."""
+
+    def is_kept(path: str) -> bool:
+        is_bound = _formats.is_weights(path) or _formats.is_index(path)
+        return not is_bound and not path.endswith(MANIFEST_SUFFIX)
+
+    choice = opened.choice
+    paths = dict.fromkeys(filter(None, (choice.config, *choice.extras)))
+    return originals(opened, [opened.supply.files[path] for path in paths if is_kept(path)], work)
+
+
+def safetensors(path: str, tensors: Sequence[tuple[Layout, TensorInfo]]) -> Draft:
+    # The widest elements go first, which leaves every tensor aligned.
+    ordered = sorted(tensors, key=lambda pair: -(_formats.dtype_bits(pair[1].dtype) or 0))
+    metadata = {"format": "pt"}  # older releases of transformers refuse a file without it
+    for layout in dict.fromkeys(layout for layout, _ in tensors):
+        if layout.header and _formats.names.suffix(layout.file.path) == ".safetensors":
+            metadata |= {k: v for k, v in (layout.header.metadata or {}).items() if type(v) is str}
+    head = _formats.safetensors_header([info for _, info in ordered], metadata)
+    return Draft(path, head, [(it, i.offset, i.offset + i.size) for it, i in ordered])
+
+
+def write(supply: Supply, drafts: Sequence[Draft], to: Destination, work: Work) -> None:
+    """Files that take no bytes from another, such as an index, are ready last."""
+    copies: dict[Layout, list[_Copy]] = {}
+    for draft in drafts:
+        at = len(draft.head)
+        for layout, start, end in draft.ranges:
+            if start < end:
+                copies.setdefault(layout, []).append(_Copy(start, end, draft.path, at))
+                at += end - start
+    pieces = [Piece(it, Spans((c.start, c.end) for c in found)) for it, found in copies.items()]
+    queues = {layout: deque(sorted(found)) for layout, found in copies.items()}
+    left = {draft.path: draft.size - len(draft.head) for draft in drafts}
+    last = [path for path, size in left.items() if not size]
+    made: list[str] = []
+    with (
+        to.writing(sum(draft.size for draft in drafts)),
+        contextlib.closing(sweep(supply, pieces, work)) as windows,
+    ):
+        with to.explained():
+            for draft in drafts:
+                to.staged(draft.path).write_bytes(draft.head)
+        for window in windows:
+            queue, reach = queues[window.layout], max(end for _, end in window.spans)
+            while queue and queue[0].start < reach:
+                start, end, path, at = copy = queue.popleft()
+                if end > reach:
+                    queue.appendleft(_Copy(reach, end, path, at + reach - start))
+                    copy = copy._replace(end=reach)
+                with to.explained(), to.staged(path).open("r+b", buffering=0) as file:
+                    _copy(window.mirror, copy, file.fileno(), work)
+                left[path] -= copy.end - start
+                if not left[path]:
+                    made.append(path)
+                while made and window.settled:
+                    to.ready(made.pop())
+        for path in (*made, *last):
+            to.ready(path)
+
+
+def _copy(mirror: Mirror, copy: _Copy, fd: int, work: Work) -> None:
+    at = copy.start
+    while at < copy.end:
+        work.tick()
+        count, to, copied = min(copy.end - at, _STEP), copy.to + at - copy.start, 0
+        if hasattr(os, "copy_file_range"):  # a reflink, where the file system has them
+            with contextlib.suppress(OSError):  # a plain write says why, if it fails too
+                copied = os.copy_file_range(mirror.fd, fd, count, at, to)
+        if not copied:
+            buffer = memoryview(bytearray(copied := min(count, 1 << 20)))
+            mirror.read_into(buffer, at)
+            disk.write_at(fd, buffer, to)
+        at += copied

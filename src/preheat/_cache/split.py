@@ -1,0 +1,83 @@
+"""Writing a model again with a layer a file."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from preheat import _formats
+from preheat._cache import drafts
+from preheat._cache.destination import Destination
+from preheat._cache.drafts import Draft
+from preheat._cache.export import weights_name
+from preheat._cache.opened import Opened
+from preheat._errors import Error, FormatError, UsageError
+from preheat._manifest import TensorInfo
+from preheat._origins import Source
+from preheat._origins.source import TEMPLATE
+from preheat._selection import Selection
+from preheat._transfer import Layout, Work
+
+
+class Split(NamedTuple):
+    source: str
+    """The template that loads what was written."""
+    layers: int
+    sizes: dict[str, int]
+    """By file."""
+
+
+def split(opened: Opened, dest: Source, work: Work, *, force: bool = False) -> Split:
+    """`dest` is a folder or a bucket prefix, or a template in one."""
+    template = dest.path or f"{TEMPLATE}.safetensors"
+    if "/" in template or not template.endswith(".safetensors"):
+        raise UsageError(
+            f"Give a folder to split into, or end it with a file name such as "
+            f"layer-{TEMPLATE}.safetensors."
+        )
+    to = Destination(replace(dest, path=""), work, force=force)
+    is_checked = False  # a second attempt finds the first one's files in a bucket
+
+    def attempt() -> Split:
+        nonlocal is_checked
+        groups = _groups(opened, work)
+        by_file = {template.replace(TEMPLATE, str(name)): found for name, found in groups.items()}
+        new = [drafts.safetensors(path, tensors) for path, tensors in by_file.items()]
+        homes = {info.name: path for path, tensors in by_file.items() for _, info in tensors}
+        total = sum(info.size for tensors in by_file.values() for _, info in tensors)
+        new += drafts.companions(opened, work)
+        new.append(Draft(f"{weights_name(opened)}.index.json", _formats.encode_index(homes, total)))
+        sizes = {draft.path: draft.size for draft in new}
+        if not is_checked and (others := to.check(sizes)):
+            raise Error(
+                f"{dest.base} holds other weights ({others[0]}), which could be taken for part of "
+                "this model. Remove them, or split into an empty folder."
+            )
+        is_checked = True
+        drafts.write(opened.supply, new, to, work)
+        return Split(dest.join(template), sum(type(name) is int for name in groups), sizes)
+
+    try:
+        return opened.restarting(attempt)
+    finally:
+        opened.settle({})
+
+
+def _groups(opened: Opened, work: Work) -> dict[int | str, list[tuple[Layout, TensorInfo]]]:
+    """The tensors by their file's id: a layer, or the side of the stack that they lie on."""
+    checkpoint = opened.checkpoint(work)
+    picked = checkpoint.pick(Selection(), work, ordered=True)
+    found = {info.name: (it, info) for it, infos in picked.files.items() for info in infos}
+    architecture = checkpoint.architecture(work)
+    if not architecture.layers:
+        raise FormatError(f"{opened.asked} has no numbered layers, so there is nothing to split.")
+    if odd := next((i for _, i in found.values() if _formats.dtype_bits(i.dtype) is None), None):
+        raise FormatError(
+            f"{opened.asked} has tensors of the type {odd.dtype}, which safetensors cannot hold. "
+            "It needs no splitting: `--layers` and `--stage` fetch only their own bytes of it."
+        )
+    groups: dict[int | str, list[tuple[Layout, TensorInfo]]] = {}
+    side = "input"
+    for name in picked.names or ():
+        if (layer := architecture.layer_of(name)) is not None:
+            side = "output"
+        groups.setdefault(side if layer is None else layer, []).append(found[name])
+    return groups
