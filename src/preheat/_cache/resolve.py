@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from preheat._cache.catalog import Catalog
 from preheat._cache.discovery import Ask, Discovery
+from preheat._cache.servers import Resolved, Servers
 from preheat._errors import (
     AccessError,
     ChangedError,
@@ -37,8 +38,15 @@ class Resolution(NamedTuple):
 
 class Resolver:
     def __init__(
-        self, source: Source, origin: Origin, store: FileStore, catalog: Catalog, work: Work
+        self,
+        source: Source,
+        origin: Origin,
+        store: FileStore,
+        catalog: Catalog,
+        work: Work,
+        servers: Servers,
     ) -> None:
+        self._servers = servers
         self._source, self._origin, self._work = source, origin, work
         self._store, self._catalog = store, catalog
 
@@ -55,22 +63,38 @@ class Resolver:
                     f"{source} is not in the cache, and Preheat is offline.\nUnset PREHEAT_OFFLINE "
                     "and HF_HUB_OFFLINE, or bring the files with `preheat import`."
                 )
-            return Resolution(self._fresh(self._patiently))
+            return Resolution(self._first())
         if source.is_pinned and not newest.imported:
             return Resolution(newest)
         if not offline:
             try:
                 return Resolution(self._checked(newest))
             except (OriginError, AccessError, NotFoundError) as error:
-                # The hub says "not found" of a private repo too, to a machine that has no token.
-                may_hide = source.scheme == "hf" or newest.imported
+                # A private repo without a token, or a login page, also looks like "not found".
+                may_hide = source.scheme in ("hf", "http") or newest.imported
                 if isinstance(error, NotFoundError) and not may_hide:
                     raise
                 warn(f"Using the cached {source.at(newest.revision)}. {_first_line(error)}")
         return Resolution(newest, cached)
 
+    def _first(self) -> Snapshot:
+        """The snapshot of a source that is not cached: from a server, or else from the origin."""
+        answer = self._servers.resolve(self._source, self._work, brief=False)
+        if isinstance(answer, Resolved):
+            return answer.snapshot
+        try:
+            return self._fresh(self._patiently)
+        except OriginError:
+            # This machine may have no way to the origin: then the server's reason is the real one.
+            if isinstance(answer, NotFoundError | AccessError | ChangedError):
+                raise answer from None
+            raise
+
     def _checked(self, cached: Snapshot) -> Snapshot:
-        """The snapshot now, if the origin says so quickly."""
+        """The snapshot now, if a server or the origin says so quickly."""
+        answer = self._servers.resolve(self._source, self._work, brief=True)
+        if isinstance(answer, Resolved) and answer.checked:
+            return answer.snapshot
         origin, seconds = self._origin, _CHECK_SECONDS
         try:
             if self._source.scheme != "hf":

@@ -115,13 +115,13 @@ class FileReader:
     host = "local"
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = Path(path)
+        self.path = Path(path)
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        reply = _FileReply(self._path, start, end)
+        reply = _FileReply(self.path, start, end)
         if reply.status.st_size != file.size:
             reply.close()
-            raise _changed(self._path)
+            raise _changed(self.path)
         return reply
 
 

@@ -74,11 +74,19 @@ def is_page(response: Response, path: str) -> bool:
             return False
     elif not (is_json or is_binary or "html" in response.header("Content-Type")):
         return False
-    head = response.peek(_SNIFF_SIZE).removeprefix(b"\xef\xbb\xbf").lstrip()
+    head = _start_of(response)
     if _PAGE_START.match(head):
         return True
     is_prose = len(head) > 8 and not re.search(rb"[\x00-\x08\x0e-\x1f]", head)
     return is_labelled and is_prose and (is_binary or head.startswith(b"<"))
+
+
+def starts_as_page(response: Response) -> bool:
+    return is_markup(response) and bool(_PAGE_START.match(_start_of(response)))
+
+
+def _start_of(response: Response) -> bytes:
+    return response.peek(_SNIFF_SIZE).removeprefix(b"\xef\xbb\xbf").lstrip()
 
 
 def error_page(response: Response) -> TransientError:

@@ -31,7 +31,7 @@ class WebOrigin:
 
     def stat(self, path: str, *, required: bool, timeout: float) -> File | None:
         try:
-            return self._head(path, timeout) or self._probe(path, required, timeout)
+            return self._head(path, required, timeout) or self._probe(path, required, timeout)
         except (NotFoundError, AccessError):
             if required:
                 raise
@@ -57,14 +57,14 @@ class WebOrigin:
             url += f"?{source.query}"
         return self._client.request(method, url, what=path, headers=headers, timeout=timeout)
 
-    def _head(self, path: str, timeout: float) -> File | None:
+    def _head(self, path: str, required: bool, timeout: float) -> File | None:
         """None where only a GET can tell."""
         if is_signed(self._source.query):
             return None
         with self._request("HEAD", path, {}, timeout) as response:
             if response.status in (404, 408, 410, 429, 502, 503, 504):
                 raise response.failure()
-            may_be_page = ranges.is_markup(response) and not ranges.is_text(path)
+            may_be_page = ranges.is_markup(response) and not (required and ranges.is_text(path))
             if response.status != 200 or not response.length or may_be_page:
                 return None
             return self._file(path, response.length, response)
@@ -86,6 +86,8 @@ class WebOrigin:
                     if required:
                         raise ranges.error_page(response)
                     return None
+                if not required and ranges.starts_as_page(response):
+                    return None  # a guessed name, on a server that has a page for every name
                 is_first = headers.get("Range") == "bytes=0-0"
                 if is_first and is_part and ranges.is_markup(response):
                     continue

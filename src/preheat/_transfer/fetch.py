@@ -13,6 +13,7 @@ from preheat._system.machine import cores
 from preheat._system.threads import parallel
 from preheat._transfer.admission import admit
 from preheat._transfer.audit import audit
+from preheat._transfer.copies import prove_copies
 from preheat._transfer.entry import Entry
 from preheat._transfer.hashes import Known
 from preheat._transfer.layout import Layout
@@ -118,6 +119,7 @@ class Fetch:
             for part in parts:
                 part.readers = supply.readers(part.file) if part.missing else []
                 part.sequential = part.file.key in supply.sequential
+            prove_copies(parts, self._work)
             self._transfer = Transfer(supply, parts, self._work)
             self._stack.callback(self._transfer.stop)
             order = [(self._parts[layout], start, end) for layout, start, end in self._order]

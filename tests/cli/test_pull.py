@@ -1,0 +1,109 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import preheat
+from preheat._cli import COMMANDS
+from tests.support import models
+from tests.support.scene import MB, REPO, SOURCE, WEIGHTS, add, stack
+
+
+def test_pull_prints_the_path_alone(hub, cli):
+    files = models.llama(shards=2)
+    hub.add(REPO, files)
+    [path] = cli("pull", REPO, check=True).stdout.splitlines()
+    assert models.read(Path(path)) == files
+    assert not any(file.stat().st_mode & 0o222 for file in Path(path).iterdir())
+    result = json.loads(cli("pull", f"{hub.url}/{REPO}/tree/main", "--json", check=True).stdout)
+    assert (result["path"], result["fetched"]) == (path, 0)
+
+
+def test_a_selection_prints_a_summary_and_makes_no_folder(hub, cache, cli):
+    pinned = add(hub, stack(8))
+    done = cli("pull", SOURCE, "--stage", "1/4", check=True)
+    assert done.stdout == f"{pinned}: 2 tensors, layers 2:4, 2.10 MB (2.10 MB fetched)\n"
+    assert not list(cache.path.rglob(f"*{WEIGHTS}"))
+
+
+def test_progress_is_plain_lines_in_a_pipe(hub, cli):
+    add(hub, stack())
+    hub.link_rate = 2.5 * MB
+    lines = cli("pull", SOURCE, check=True).stderr.splitlines()
+    assert lines[0].endswith("left")
+    assert lines[-1].startswith(f"{SOURCE}: 4.19 MB of 4.19 MB in")
+
+
+def test_progress_is_a_bar_on_a_terminal(hub, cli):
+    add(hub, stack())
+    hub.link_rate = 2.5 * MB
+    ours, theirs = pty.openpty()
+    process = cli.start("pull", SOURCE, stderr=theirs, env={"TERM": "xterm", "COLUMNS": 100})
+    os.close(theirs)
+    screen = b""
+    with open(ours, "rb", buffering=0) as terminal, pytest.raises((OSError, EOFError)):  # noqa: PT012
+        while data := terminal.read(4096):
+            screen += data
+        raise EOFError
+    assert process.wait() == 0
+    assert all(text.encode() in screen for text in ("\u2501", "B/s", " left", "\x1b[?25h"))
+
+
+def test_inspect_reads_headers_alone(hub, cli):
+    hub.add(REPO, models.llama(layers=8, width=256, shards=2))
+    preheat.load(SOURCE, layers=0, framework="numpy")
+    hub.reset()
+    found = json.loads(cli("inspect", SOURCE, "--json", "--stages", 2, check=True).stdout)
+    assert hub.sent(WEIGHTS) < 10_000
+    size = sum(tensor.nbytes for tensor in models.llama_tensors(8, 256).values())
+    assert (found["tensors"], found["size"], found["dtypes"]) == (75, size, {"F32": size})
+    assert (found["stack"], found["level"]) == ("model.layers", "first use")
+    assert [row["cached"] == row["size"] for row in found["layers"]] == [True] + [False] * 8
+    assert [row["layers"] for row in found["stages"]] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    text = cli("inspect", SOURCE, "--layers", "2:4", check=True).stdout
+    assert "Selected: 18 tensors" in text
+    assert "\n1:8 " in text
+
+
+def test_inspect_shows_plain_files(hub, cli):
+    hub.add(REPO, {"config.json": b"{}", "pytorch_model.bin": bytes(1000)})
+    assert "pytorch_model.bin  1.00 kB" in cli("inspect", SOURCE, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["pull", "org/nothing"], 1, "error: org/nothing was not found"),
+        (["pull", SOURCE, "--layers", "1-2"], 2, "write 1:3"),
+        (["pull", SOURCE, "--stage", "4/4"], 2, "the last is 3/4"),
+        (["pull", "ftp://host/file"], 2, "hf://org/name"),
+        (["pull"], 2, "SOURCE"),
+        (["fetch"], 2, "No such command"),
+    ],
+)
+def test_a_failure_is_one_message(hub, cli, arguments, code, message):
+    done = cli(*arguments)
+    assert (done.returncode, done.stdout) == (code, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_name_cannot_steer_the_terminal(hub, cli):
+    add(hub, {"\x1b[2J[red].0.w": stack(1, 8)["model.layers.0.weight"]})
+    assert "in \\x1b[2J[red]\n" in cli("inspect", SOURCE, check=True).stdout
+
+
+def test_help_lists_every_command(cli):
+    listed = cli("--help", check=True).stdout.partition("Commands:\n")[2].splitlines()
+    assert {line.split()[0] for line in listed} == set(COMMANDS)
+
+
+def test_importing_loads_no_framework_server_or_network_library():
+    code = "import sys, preheat; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    heavy = "torch numpy mlx tinygrad aiohttp asyncio obstore urllib3 rich typer ruamel"
+    assert not set(heavy.split()) & set(loaded)

@@ -1,0 +1,46 @@
+import pytest
+
+import preheat
+from preheat._transfer.governor import FEWEST, MOST, Governor
+from tests.support.scene import MB, SOURCE, add, stack
+
+
+def limits(rate_with, seconds=20.0):
+    """The limit over time, on a link that gives `rate_with(connections)` bytes a second."""
+    governor, now, seen = Governor(), 0.0, []
+    while now < seconds:
+        now += 0.002
+        governor.received(int(rate_with(governor.limit) * 0.002), now)
+        seen.append(governor.limit)
+    return seen
+
+
+def test_a_saturated_link_stays_at_a_few():
+    seen = limits(lambda connections: 100e6)
+    assert max(seen) <= 2 * FEWEST
+    assert seen.count(FEWEST) > 0.9 * len(seen)
+
+
+def test_an_origin_that_caps_each_connection_gets_them_all():
+    assert limits(lambda connections: connections * 5e6, 2)[-1] == MOST
+
+
+@pytest.mark.parametrize("enough", [8, 16, 32])
+def test_the_number_stops_growing_where_throughput_does(enough):
+    seen = limits(lambda connections: min(connections, enough) * 5e6)
+    usual = max(set(seen), key=seen.count)
+    assert enough <= usual <= 2 * enough
+
+
+def test_failures_halve_the_number():
+    governor = Governor()
+    governor.limit = MOST
+    governor.failed()
+    assert governor.limit == MOST // 2
+
+
+def test_a_real_transfer_adds_connections_where_each_is_capped(hub):
+    add(hub, stack(24, 4 * MB))
+    hub.rate = 4e6
+    preheat.load(SOURCE, framework="numpy")
+    assert hub.peak_connections > FEWEST
