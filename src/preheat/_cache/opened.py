@@ -43,6 +43,11 @@ def model_id(snapshot: Snapshot, choice: Choice) -> str:
     return file_key(snapshot.name, snapshot.revision, *weights)
 
 
+def imports_key(source: Source) -> str:
+    """The record of the imports that wait to be compared with this source's origin."""
+    return f"imports/{file_key(source.base)}"
+
+
 class Opened:
     """Close it when done. It reads an index only once something needs it."""
 
@@ -54,6 +59,7 @@ class Opened:
         self.choice = choose(source, self.snapshot)
         self.id = model_id(self.snapshot, self.choice)
         self._checkpoints: dict[tuple[object, ...], Checkpoint] = {}
+        self._may_adopt = not (self.is_local or supply.peek or self.snapshot.imported)
 
     def __enter__(self) -> Self:
         return self
@@ -70,6 +76,7 @@ class Opened:
         choice = choice or self.choice
         key = (choice.index, choice.weights)
         if key not in self._checkpoints:
+            self._adopt(work)
             self._checkpoints[key] = Checkpoint(self.supply, choice, work)
             self.register()
         return self._checkpoints[key]
@@ -79,7 +86,16 @@ class Opened:
 
     def checkpoints(self, work: Work) -> list[Checkpoint]:
         """One for each component that has tensors."""
+        self._adopt(work)
         return [self.checkpoint(work, c) for c in components(self.choice) if not c.why_not]
+
+    def _adopt(self, work: Work) -> None:
+        """Before anything is fetched, look for it among the files that were imported."""
+        store, may_adopt, self._may_adopt = self.home.store, self._may_adopt, False
+        if may_adopt and store.records.get(imports_key(self.source)) and store.writable:
+            from preheat._cache.adoption import adopt
+
+            adopt(self, work)
 
     def restarting(self, action: Callable[[], T]) -> T:
         """Run `action`, and again if a file fails its hash under it."""

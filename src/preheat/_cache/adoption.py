@@ -1,0 +1,205 @@
+"""Once an origin answers, the files that were imported for it take the place of a download."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+import msgspec
+from msgspec.structs import replace
+
+from preheat import _formats
+from preheat._cache import folders, matching
+from preheat._cache.inventory import Held, held_models
+from preheat._cache.opened import Opened, choose, imports_key, model_id
+from preheat._errors import Error, FormatError, NotCachedError, StoreError, warn
+from preheat._formats.names import folder_of, is_mlc_index, join
+from preheat._manifest import File, Level, Snapshot
+from preheat._origins import Source
+from preheat._spans import Spans
+from preheat._store import DiskMirror, DiskStore, Holding, copy_blocks
+from preheat._system.machine import cores
+from preheat._system.threads import parallel
+from preheat._transfer import Work, is_cached, read_file, read_known
+
+if TYPE_CHECKING:
+    from preheat._cache.home import Home
+
+
+class _Import(msgspec.Struct):
+    name: str
+    revision: str
+    compared: list[tuple[str, str]] = []
+    """The origin's snapshots that it has been compared with, by name and revision."""
+
+
+def _read(home: "Home", source: Source) -> list[_Import]:
+    data = home.store.records.get(imports_key(source)) or b""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.msgpack.decode(data, type=list[_Import])
+    return []
+
+
+def _write(home: "Home", source: Source, imports: list[_Import]) -> None:
+    if imports:
+        home.store.records.put(imports_key(source), msgspec.msgpack.encode(imports))
+    else:
+        home.store.records.delete(imports_key(source))
+
+
+def expect(home: "Home", source: Source, snapshot: Snapshot) -> None:
+    """Record that `snapshot` is to be compared with whatever the source resolves to."""
+    new = _Import(snapshot.name, snapshot.revision)
+    with home.store.exclusive():
+        others = [
+            i for i in _read(home, source) if (i.name, i.revision) != (new.name, new.revision)
+        ]
+        _write(home, source, [*others, new])
+
+
+def release(home: "Home", key: str) -> None:
+    """Remove a file, unless some model has it."""
+    if not any(key in model.keys for model in held_models(home)):
+        home.store.remove(key)
+
+
+def adopt(opened: Opened, work: Work) -> None:
+    """Give the origin's keys to those imported files that its hashes vouch for."""
+    home, target = opened.home, (opened.snapshot.name, opened.snapshot.revision)
+    for entry in _read(home, opened.source):
+        imported = home.catalog.snapshot(entry.name, entry.revision)
+        if imported is None or not imported.imported:
+            _compared(opened, entry, is_over=True)
+        elif target not in entry.compared:
+            pairs = [(f, opened.supply.files.get(f.path)) for f in imported.files]
+            taken = _Adoption(opened, work).take([(f, there) for f, there in pairs if there])
+            if not opened.supply.offline:  # or some hashes may have been out of reach
+                _compared(opened, entry, is_over=_retire(opened, imported, taken))
+
+
+def _compared(opened: Opened, entry: _Import, *, is_over: bool) -> None:
+    home, snapshot = opened.home, opened.snapshot
+    with contextlib.suppress(StoreError), home.store.exclusive():
+        imports = _read(home, opened.source)
+        others = [i for i in imports if (i.name, i.revision) != (entry.name, entry.revision)]
+        entry.compared.append((snapshot.name, snapshot.revision))
+        _write(home, opened.source, others if is_over else [*others, entry])
+
+
+class _Adoption:
+    def __init__(self, opened: Opened, work: Work) -> None:
+        self._supply, self._store, self._work = opened.supply, opened.home.store, work
+        self._md5s: dict[str, str] = {}
+        self._unchecked: list[str] = []
+
+    def take(self, pairs: list[tuple[File, File]]) -> set[str]:
+        """Returns the paths of the imported files that are of no more use."""
+        for _, file in pairs:
+            if is_mlc_index(file.path) and not (file.checksum or self._supply.offline):
+                self._learn_md5s(file)
+        done = parallel(lambda pair: self._take(*pair), pairs, cores())
+        if unchecked := sorted(filter(_formats.is_weights, self._unchecked)):
+            more = f" (and {len(unchecked) - 1} more)" if len(unchecked) > 1 else ""
+            self._warn(
+                f"The imported {unchecked[0]}{more} cannot be checked, because "
+                f"{self._supply.snapshot.name} publishes no hash for it. The origin's is used."
+            )
+        return {file.path for (file, _), is_done in zip(pairs, done, strict=True) if is_done}
+
+    def _learn_md5s(self, file: File) -> None:
+        with contextlib.suppress(FormatError, NotCachedError):
+            index = read_file(self._supply, file, self._work, _formats.parse_index)
+            self._md5s |= {join(folder_of(file.path), k): v for k, v in index.checksums.items()}
+
+    def _warn(self, message: str) -> None:
+        if not self._supply.offline:
+            warn(message)
+
+    def _take(self, ours: File, theirs: File) -> bool:
+        if ours.size == theirs.size and is_cached(self._supply, theirs):
+            return True
+        holding = self._store.hold(ours.key, ours.size)
+        if holding is None:
+            return True
+        with contextlib.closing(holding):
+            if not holding.complete:
+                return True  # it was evicted in part, and a part has no hash
+            if ours.size == theirs.size:
+                known = read_known(self._supply, theirs, self._work)
+                checksum = theirs.checksum or self._md5s.get(theirs.path, "")
+                theirs = replace(theirs, checksum=checksum)
+                if not matching.is_checkable(theirs, known):
+                    self._unchecked.append(theirs.path)
+                    return not _formats.is_weights(theirs.path)
+                if level := matching.matches(holding, theirs, known, self._work):
+                    return self._give_key(holding, theirs, level)
+        by_etag = ours.size == theirs.size and not theirs.checksum
+        self._warn(
+            f"The imported {ours.path} differs from the one at {self._supply.snapshot.name}"
+            + (", or that one's ETag is no hash that can be worked out" if by_etag else "")
+            + ". The origin's is used."
+        )
+        return False
+
+    def _give_key(self, holding: Holding, file: File, level: Level) -> bool:
+        store = self._store
+        with store.exclusive():
+            is_here = is_cached(self._supply, file)  # another process may have been quicker
+            if not is_here and isinstance(store, DiskStore) and isinstance(holding, DiskMirror):
+                store.link(holding, file.key)
+        target = store.hold(file.key, file.size, create=True)
+        if target is None:
+            return False
+        with contextlib.closing(target):
+            blocks = holding.ledger.blocks()
+            if not target.complete and target.begin():
+                copy_blocks(holding, target, [(block.offset, block) for block in blocks])
+            # Only the very bytes that were checked: another writer may have put others there.
+            checked = {(block.offset, block.digest) for block in blocks}
+            same = [b for b in target.ledger.blocks() if (b.offset, b.digest) in checked]
+            target.vouch(Spans((b.offset, b.offset + b.size) for b in same), level)
+            return target.complete
+
+
+def _retire(opened: Opened, imported: Snapshot, taken: set[str]) -> bool:
+    """Hand each imported model that has nothing more to give over to the origin's revision.
+
+    Returns whether none is left. One whose folder was given out stays, as does one that differs.
+    """
+    home, snapshot = opened.home, opened.snapshot
+    with contextlib.suppress(StoreError), home.store.exclusive():
+        models = [model for model in held_models(home) if model.snapshot == imported]
+        is_replaced = (imported.name, imported.revision) == (snapshot.name, snapshot.revision)
+        going = [model for model in models if is_replaced or _hand_over(opened, model, taken)]
+        if is_replaced:  # imported under its very commit: the records stay as they are
+            home.catalog.remember(opened.source, snapshot)
+        needed = {key for model in held_models(home) for key in model.keys}
+        for key in {key for model in going for key in model.keys} - needed:
+            home.store.remove(key)
+        if len(going) < len(models):
+            return False
+        if models:
+            home.catalog.sweep({imported.name})
+        return True
+    return False
+
+
+def _hand_over(opened: Opened, model: Held, taken: set[str]) -> bool:
+    catalog, snapshot, record = opened.home.catalog, opened.snapshot, model.record
+    paths = tuple(path for path in record.paths if path in opened.supply.files)
+    weights = set(filter(_formats.is_weights, record.paths))
+    is_successor = record.name == snapshot.name and record.revision in catalog.revisions(
+        opened.asked
+    )
+    if not is_successor or not taken.issuperset([*paths, *weights]):
+        return False
+    try:
+        new_id = model_id(snapshot, choose(model.source, snapshot))
+    except Error:
+        return False
+    successor = replace(record, id=new_id, revision=snapshot.revision, paths=paths)
+    catalog.add(successor, opened.asked, snapshot)
+    if model.pinned:
+        catalog.pin(successor, True)
+    if folders.pulled_folder(opened.home.store, record) is not None:
+        return False
+    catalog.drop(record)
+    return True

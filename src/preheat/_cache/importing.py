@@ -1,0 +1,116 @@
+"""Taking files that were brought by hand into the cache, under the source that they came from."""
+
+import contextlib
+import hashlib
+import os
+from pathlib import Path
+
+from preheat._cache import adoption, filling
+from preheat._cache.discovery import Discovery
+from preheat._cache.home import Home
+from preheat._cache.opened import Opened
+from preheat._errors import StoreError, UsageError
+from preheat._formats.names import folder_of, join, name_of
+from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, file_key
+from preheat._model import Use
+from preheat._origins import Origin, Reply, Source, parse_source
+from preheat._origins.source import TEMPLATE, looks_like_file
+from preheat._spans import Spans
+from preheat._transfer import Supply, Work, retrying
+
+
+class _Brought:
+    """Reads the local files under the paths that they have at their origin."""
+
+    host = "local"
+
+    def __init__(self, origin: Origin, files: dict[str, File]) -> None:
+        self._origin, self._files = origin, files
+
+    def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
+        return self._origin.read("", self._files[file.path], start, end, timeout=timeout)
+
+
+class _Unlisted(Opened):
+    """An import that fails half way must not become what its source resolves to."""
+
+    def register(self) -> None:
+        pass
+
+
+def import_files(home: Home, path: str | os.PathLike[str], source: Source, work: Work) -> Opened:
+    """Copy the model at `path` into the store. Asks no origin. Returns it, closed."""
+    if source.scheme == "local":
+        raise UsageError(
+            f"{source} is on this machine, and loads as it is. Give --as the source that the "
+            "files came from, such as hf://org/name or s3://bucket/folder."
+        )
+    if "://" in os.fspath(path):
+        raise UsageError("Import takes a file or a folder on this machine. To fetch, use `pull`.")
+    local = parse_source(Path(path))
+    origin = home.origin(local)
+    found = Discovery(local, origin, home.store, lambda ask: retrying(ask, work), work).snapshot()
+    brought = _placed(found.files, local, source)
+    files = [File(at, f.size, file_key("imported", f.key)) for at, f in sorted(brought.items())]
+    snapshot = Snapshot(source.name, "", tuple(files), imported=True)
+    supply = Supply(home.store, snapshot, _Brought(origin, brought), room=home.budget)
+    with _Unlisted(home, source.at(""), supply) as unlisted:
+        files = filling.whole_files(unlisted, work)
+        spare = {file.key: Spans([(0, file.size)]) for file in files}
+        try:
+            with home.store.lease(spare):
+                filling.fill_whole(unlisted, work)
+                return _record(home, source, sorted(files, key=lambda f: f.path), work)
+        finally:
+            unlisted.settle(spare)
+
+
+def _placed(files: tuple[File, ...], local: Source, source: Source) -> dict[str, File]:
+    """The local files, by the path that each has under the source's base."""
+    path, by_path = source.path, {file.path: file for file in files}
+    if TEMPLATE in path:
+        folder = folder_of(path.partition(TEMPLATE)[0])
+    elif path and (source.scheme != "hf" or looks_like_file("hf", path)):
+        folder = folder_of(path)
+        if local.path and name_of(path) not in by_path:  # it was saved under another name
+            for suffix in ("", MANIFEST_SUFFIX):
+                if local.path + suffix in by_path:
+                    by_path[name_of(path) + suffix] = by_path.pop(local.path + suffix)
+    else:
+        folder = path
+    if any(at.startswith(f"{folder}/") for at in by_path):  # the whole repository was brought
+        return by_path
+    return {join(folder, at): file for at, file in by_path.items()}
+
+
+def _record(home: Home, source: Source, files: list[File], work: Work) -> Opened:
+    revision = source.revision if source.is_pinned else _revision(home, source, files)
+    earlier = home.catalog.snapshot(source.name, revision)
+    if earlier is not None and not earlier.imported:
+        # The origin's own word on this revision stays, and the files are compared with it.
+        revision, earlier = _revision(home, source, files), None
+    by_path = {file.path: file for file in (*(earlier.files if earlier else ()), *files)}
+    snapshot = Snapshot(source.name, revision, tuple(by_path.values()), imported=True)
+    asked = source.at(revision) if source.is_pinned else source
+    home.catalog.remember(asked, snapshot)
+    adoption.expect(home, source, snapshot)
+    with Opened(home, asked, home.supply(source, snapshot, home.origin(source))) as opened:
+        filling.whole_files(opened, work)
+        opened.used(Use(None, work.progress), ahead=True)
+        home.catalog.sync(opened.record, asked)
+    if home.catalog.model(opened.id) is None:
+        raise StoreError("The cache has no room left to record the import. Free some space.")
+    for file in set(earlier.files if earlier else ()) - set(snapshot.files):
+        adoption.release(home, file.key)
+    return opened
+
+
+def _revision(home: Home, source: Source, files: list[File]) -> str:
+    """It has the form of the source's own, and is the same wherever these files are imported."""
+    hasher = hashlib.sha256(b"imported")
+    for file in files:
+        hasher.update(file_key(file.path, file.size).encode())
+        if holding := home.store.peek(file.key, file.size):
+            with contextlib.closing(holding):
+                hasher.update(b"".join(block.digest for block in holding.ledger.blocks()))
+    return hasher.hexdigest()[: 40 if source.scheme == "hf" else 32]
