@@ -3,15 +3,16 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from preheat._errors import FrameworkError, UsageError
 from preheat._frameworks.base import Framework
+from preheat._frameworks.ring import Link, Ring
 from preheat._manifest import TensorInfo
 from preheat._units import shown
 
-__all__ = ["Framework", "Target", "check_installed", "get_framework"]
+__all__ = ["Framework", "Link", "Ring", "Target", "check_installed", "get_framework"]
 
 
 class _Entry(NamedTuple):
@@ -53,15 +54,25 @@ def get_framework(name: str, device: object = "cpu") -> Framework:
 
 
 class Target:
-    """A framework and a device. The import takes seconds, so it waits until a download runs."""
+    """A framework and a device. The import takes seconds, so it waits until a download runs.
 
-    def __init__(self, name: str, device: object = "cpu") -> None:
+    So does `meanwhile`, which is called once: for whatever else the download can hide.
+    """
+
+    def __init__(
+        self, name: str, device: object = "cpu", meanwhile: Callable[[], object] | None = None
+    ) -> None:
         check_installed(name)
-        self._name, self._device = name, device
+        self._name, self._device, self._meanwhile = name, device, meanwhile
         self._framework: Framework | None = None
         self._unchecked: list[TensorInfo] = []
         if _entry(name).package in sys.modules:
-            self.framework()
+            self._imported()
+
+    @property
+    def is_host(self) -> bool:
+        """Whether the device is the CPU. It imports nothing."""
+        return self._device is None or str(self._device).lower().startswith("cpu")
 
     def check(self, infos: Iterable[TensorInfo]) -> None:
         """Refuse tensors that cannot be made: now, or as soon as the framework is imported."""
@@ -71,6 +82,13 @@ class Target:
             self._framework.check(infos)
 
     def framework(self) -> Framework:
+        """Call it only once the download runs."""
+        meanwhile, self._meanwhile = self._meanwhile, None
+        if meanwhile is not None:
+            meanwhile()
+        return self._imported()
+
+    def _imported(self) -> Framework:
         if self._framework is None:
             self._framework = get_framework(self._name, self._device)
             unchecked, self._unchecked = self._unchecked, []

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from preheat._errors import FormatError, FrameworkError
+from preheat._frameworks.ring import Link
 from preheat._manifest import TensorInfo
 from preheat._units import shown
 
@@ -89,6 +90,10 @@ class Framework(abc.ABC):
             flat = _aligned_copy(flat)
         alone = TensorInfo(info.name, info.dtype, info.shape, 0, len(flat), info.raw)
         return self.tensors(flat.data, 0, [alone])[0]
+
+    def link(self) -> Link | None:
+        """A new way to the device, or None where `tensors` is the way."""
+        return None
 
     def _form(self, info: TensorInfo) -> tuple[str, tuple[int, ...]]:
         """The dtype and shape to hand out."""

@@ -12,6 +12,8 @@ import torch
 from preheat._errors import FrameworkError
 from preheat._frameworks.base import WIDTHS, Framework, first_line
 from preheat._frameworks.numpy import NATIVE
+from preheat._frameworks.ring import Link
+from preheat._frameworks.torch_links import PlainLink, StreamLink, moving_to
 from preheat._manifest import TensorInfo
 from preheat._units import shown
 
@@ -24,6 +26,7 @@ _NAMES = NATIVE | {
     "F8_E8M0": "float8_e8m0fnu",
     "F4": "float4_e2m1fn_x2",
 }
+_LINKS = {"cuda": StreamLink, "mps": PlainLink}
 
 
 class Torch(Framework):
@@ -63,13 +66,16 @@ class Torch(Framework):
     def _place(self, tensors: list[Any]) -> list[Any]:
         if self.device.type == "cpu":
             return tensors
-        try:
+        with moving_to(self.device):
             return [tensor.to(self.device) for tensor in tensors]
-        except (RuntimeError, TypeError) as error:
-            raise FrameworkError(
-                f"Cannot move the tensors to {self.device}: {first_line(error)} "
-                "Select fewer layers, or load them on 'cpu'."
-            ) from error
+
+    def link(self) -> Link | None:
+        kind = _LINKS.get(self.device.type)
+        return None if kind is None else kind(self.device, self._torch_form)
+
+    def _torch_form(self, info: TensorInfo) -> tuple[torch.dtype, tuple[int, ...]]:
+        dtype, shape = self._form(info)
+        return self.dtypes[dtype], shape
 
 
 def _device(given: Any) -> torch.device:

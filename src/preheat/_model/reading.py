@@ -8,6 +8,7 @@ from preheat._frameworks import Framework, Target
 from preheat._manifest import TensorInfo
 from preheat._model.checkpoint import Checkpoint, Picked
 from preheat._model.shards import HEADER_THREADS
+from preheat._model.upload import upload
 from preheat._spans import Spans
 from preheat._store import DiskMirror, Mirror
 from preheat._system import machine
@@ -105,13 +106,34 @@ def load(
     work.expect(sum(piece.spans.size for piece in pieces))
     tensors: dict[str, Any] = {}
     target.check(info for piece in pieces for info in piece.infos)
-    for batch in batches(pieces):
-        with start(checkpoint.supply, batch, work, verify=verify, spare=spare) as fetch:
-            framework = target.framework()  # imported while the download runs
-            fetch.wait()
-            for layout, _, infos in batch:
-                tensors.update(_make(framework, fetch.mirror(layout), infos))
+    # What passes through memory on its way to a device need not be there all at once.
+    in_parts = checkpoint.supply.may_pass and not target.is_host
+    groups = batches(list(_cut_to_fit(pieces)), _PASSING_BATCH) if in_parts else batches(pieces)
+    try:
+        for batch in groups:
+            with start(checkpoint.supply, batch, work, verify=verify, spare=spare) as fetch:
+                framework = target.framework()  # imported while the download runs
+                wanted = {layout: infos for layout, _, infos in batch}
+                if link := framework.link():
+                    tensors.update(upload(link, fetch, wanted, work))
+                    fetch.wait()
+                else:
+                    fetch.wait()
+                    tensors.update(_map(framework, fetch, wanted))
+    except BaseException:
+        tensors.clear()  # or the traceback would hold a device's memory through a second try
+        raise
     checkpoint.given.update(piece.layout.file.key for piece in pieces)
+    return tensors
+
+
+def _map(
+    framework: Framework, fetch: Fetch, wanted: Mapping[Layout, Sequence[TensorInfo]]
+) -> dict[str, Any]:
+    """Tensors whose bytes are present."""
+    tensors: dict[str, Any] = {}
+    for layout, infos in wanted.items():
+        tensors.update(_make(framework, fetch.mirror(layout), infos))
     return tensors
 
 
@@ -145,9 +167,9 @@ def stream(
         with start(supply, batch, work, order=order, verify=verify, spare=spare) as fetch:
             framework = target.framework()
             for run in _arrivals(fetch, queue):
-                for layout, infos in run.items():
-                    made.update(_make(framework, fetch.mirror(layout), infos))
-                    checkpoint.given.add(layout.file.key)
+                link = framework.link()
+                made.update(upload(link, fetch, run, work) if link else _map(framework, fetch, run))
+                checkpoint.given.update(layout.file.key for layout in run)
                 while turn < len(names) and names[turn] in made:
                     turn += 1
                     yield names[turn - 1], made.pop(names[turn - 1])

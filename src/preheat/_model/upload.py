@@ -1,0 +1,53 @@
+"""From a running fetch to tensors on a device, block by block."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from preheat._frameworks import Link, Ring
+from preheat._manifest import BLOCK_SIZE, TensorInfo
+from preheat._transfer import Fetch, Layout, Work
+
+
+class _Step(NamedTuple):
+    position: int
+    """The wanted bytes before it in its file. A transfer serves the files in turn by this."""
+    layout: Layout
+    info: TensorInfo
+    at: int
+
+
+def upload(
+    link: Link, fetch: Fetch, wanted: Mapping[Layout, Sequence[TensorInfo]], work: Work
+) -> dict[str, Any]:
+    """The tensors, on the device. They are provisional until `fetch.wait()` returns.
+
+    All are allocated first, so a device that is too small fails before the download ends.
+    """
+    infos = [info for some in wanted.values() for info in some]
+    tensors = dict(zip([info.name for info in infos], link.allocate(infos), strict=True))
+    try:
+        with Ring(link, sum(info.size for info in infos)) as ring:
+            for _, layout, info, at in _steps(wanted):
+                work.tick()
+                mirror, start = fetch.mirror(layout), info.offset + at
+                size = min(info.size - at, BLOCK_SIZE)
+                if not mirror.ledger.present.covers(start, start + size):
+                    ring.flush()  # the device works while this waits
+                    fetch.wait_for(layout, start, start + size)
+                ring.send(mirror.read_into, start, size, tensors[info.name], at)
+    except BaseException:
+        tensors.clear()  # or the traceback would hold the device's memory through a second try
+        raise
+    return tensors
+
+
+def _steps(wanted: Mapping[Layout, Sequence[TensorInfo]]) -> list[_Step]:
+    steps = []
+    for layout, infos in wanted.items():
+        position = 0
+        for info in sorted(infos, key=lambda info: info.offset):
+            steps += [
+                _Step(position + at, layout, info, at) for at in range(0, info.size, BLOCK_SIZE)
+            ]
+            position += info.size
+    return sorted(steps, key=lambda step: step.position)
