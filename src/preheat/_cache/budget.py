@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from preheat._cache.eviction import Eviction
 from preheat._cache.inventory import held_models
+from preheat._cache.strays import find_strays, remove_strays
 from preheat._errors import NoSpaceError, StoreError
 from preheat._spans import Spans
 from preheat._store import DiskStore
@@ -26,6 +27,8 @@ class Budget:
         self._margin = _MARGIN if isinstance(home.store, DiskStore) else 0
         self.evicted = 0
         """The bytes that this object has freed."""
+        self.evictions = 0
+        """The layers and models that it has dropped."""
 
     def make(self, need: int, keep: Mapping[str, Spans]) -> int:
         most = self.max_size - self._margin
@@ -36,7 +39,9 @@ class Budget:
         store = self._home.store
         usage = before = store.usage()
         if usage > target:
-            eviction = Eviction(self._home, spare, held_models(self._home))
+            models = held_models(self._home)
+            remove_strays(find_strays(store, models))
+            eviction = Eviction(self._home, spare, models)
             for key in eviction.orphans:
                 store.remove(key)
             while (usage := store.usage()) > target:
@@ -44,6 +49,7 @@ class Budget:
                 if not step.units:
                     break
                 eviction.carry_out(step)
+                self.evictions += len(step.units)
         self.evicted += max(before - usage, 0)
         return usage
 

@@ -142,6 +142,7 @@ class Catalog:
             keys = [_snapshot_key(record.name, record.revision), f"models/{record.id}"]
             for key in (*keys, f"pins/{record.id}", *([_ref_key(source)] if source else ())):
                 self._store.records.sync(key)
+            self._store.sync_folders()
 
     @staticmethod
     def _if_possible() -> contextlib.AbstractContextManager[None]:

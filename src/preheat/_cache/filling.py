@@ -1,5 +1,6 @@
 """Fetching to keep: a selection, or the whole model and its folder."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -111,16 +112,27 @@ def pull(opened: Opened, work: Work, *, verify: bool = False, ahead: bool = Fals
         return Path(opened.source.base, opened.choice.folder)
     if not isinstance(store, DiskStore):
         raise UsageError("Only the disk store has folders to give out. Use `export` with this one.")
-    spare = {file.key: _whole(file) for file in whole_files(opened, work)}
-    try:
-        with store.lease(spare):
-            files = fill_whole(opened, work, verify=verify)
-            folder = folders.folder_for(store, opened.record)
-            folders.publish(store, folder, {f.path: data_of(opened.supply, f) for f in files})
+    files, folder = whole_files(opened, work), folders.folder_for(store, opened.record)
+    spare = {file.key: _whole(file) for file in files}
+    with store.lease(spare):
+        try:
+            if opened.supply.room is not None and store.writable:
+                _withdraw_if_stale(opened.supply, folder, files)
+            fill_whole(opened, work, verify=verify)
             _kept(opened, Use(None, work.progress), ahead=ahead)
-    finally:
-        opened.settle(spare)
+            folders.publish(store, folder, {f.path: data_of(opened.supply, f) for f in files})
+        finally:
+            opened.settle(spare)
     return folder / opened.choice.folder
+
+
+def _withdraw_if_stale(supply: Supply, folder: Path, files: Sequence[File]) -> None:
+    """Links to files that the store has replaced would take the budget's room twice."""
+    if folder.is_dir():
+        with contextlib.suppress(StoreError):
+            if not folders.stale_links(folder, {f.path: data_of(supply, f) for f in files}):
+                return
+        folders.withdraw(folder)
 
 
 def data_of(supply: Supply, file: File) -> Path | None:

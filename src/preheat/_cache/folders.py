@@ -13,6 +13,8 @@ from preheat._store import DiskStore, FileStore
 from preheat._system import disk
 
 ID_LENGTH = 12
+PUBLISHING = "publishing"
+"""The lease of everyone who is building a folder."""
 
 
 def folder_for(store: DiskStore, record: ModelRecord) -> Path:
@@ -49,7 +51,7 @@ def publish(store: DiskStore, folder: Path, files: Mapping[str, Path | None]) ->
             f"The cache in {store.root} cannot be written ({store.why_read_only}), so no folder "
             "can be made in it. Use `preheat export`, or pull the model where it can."
         )
-    with disk.explained(store.root):
+    with disk.explained(store.root), store.lease([PUBLISHING]):
         if not folder.is_dir():
             temporary = disk.temporary_name(folder)
             try:
@@ -58,9 +60,9 @@ def publish(store: DiskStore, folder: Path, files: Mapping[str, Path | None]) ->
                     temporary.rename(folder)
             finally:
                 shutil.rmtree(temporary, ignore_errors=True)
-            disk.sync_path(store.files)
-            disk.sync_path(folder.parent)
             folder.stat()
+            disk.sync_path(folder.parent)
+            disk.sync_path(store.root)
             stale = stale_links(folder, files)
         _link_all(folder, {path: files[path] for path in stale})
 

@@ -1,11 +1,7 @@
 """Removing models by name, age or size, and pinning them."""
 
 import contextlib
-import os
-import shutil
 import time
-from collections.abc import Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from preheat._cache import folders
@@ -13,11 +9,10 @@ from preheat._cache.budget import Budget
 from preheat._cache.eviction import Eviction
 from preheat._cache.home import Home
 from preheat._cache.inventory import CachedModel, Held, describe, held_models, last_uses, matching
+from preheat._cache.strays import ABANDONED, find_strays, remove_strays, room_of
 from preheat._errors import StoreError, UsageError
 from preheat._origins import Source
 from preheat._store import DiskStore
-
-_ABANDONED = 600.0  # seconds after which a temporary file is no live writer's
 
 
 class Removal(NamedTuple):
@@ -143,40 +138,16 @@ def _sweep(home: Home, models: list[Held], *, dry_run: bool) -> int:
     store = home.store
     owned = {key for model in models for key in model.keys}
     orphans = {k: n for k, n in store.sizes().items() if k not in owned and not store.is_leased(k)}
-    strays = _strays(store, models) if isinstance(store, DiskStore) else []
-    freed = sum(orphans.values()) + sum(map(_room, strays))
+    strays = find_strays(store, models)
+    uncounted = (path for path in strays if path.name.partition(".")[0] not in orphans)
+    freed = sum(orphans.values()) + sum(map(room_of, uncounted))
     if not dry_run:
         for key in orphans:
             store.remove(key)
-        for path in strays:
-            if path.is_dir():
-                shutil.rmtree(path, ignore_errors=True)
-            else:
-                path.unlink(missing_ok=True)
+        remove_strays(strays)
         known = {model.record.id for model in models}
         for record in home.catalog.models():
-            if record.id not in known and record.created < time.time() - _ABANDONED:
+            if record.id not in known and record.created < time.time() - ABANDONED:
                 home.catalog.drop(record)
         home.catalog.sweep()
     return freed
-
-
-def _strays(store: DiskStore, models: Iterable[Held]) -> list[Path]:
-    given_out = {model.folder for model in models}
-    unowned = set(store.root.glob(f"pulled/*-{'[0-9a-f]' * folders.ID_LENGTH}")) - given_out
-    strays = []
-    for path in (*store.leftovers(), *unowned):
-        with contextlib.suppress(OSError):
-            if path.lstat().st_mtime < time.time() - _ABANDONED:
-                strays.append(path)
-    return strays
-
-
-def _room(path: Path) -> int:
-    """The bytes that removing a file or a folder frees."""
-    room = 0
-    for each in path.rglob("*") if path.is_dir() else [path]:
-        with contextlib.suppress(OSError):
-            status = os.lstat(each)
-            room += status.st_blocks * 512 * (status.st_nlink == 1)
-    return room

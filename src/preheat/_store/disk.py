@@ -163,9 +163,15 @@ class DiskStore:
             sync_later(mirror.path, functools.partial(self._sync, mirror.key, mirror.size))
 
     def _sync(self, key: str, size: int) -> None:
-        if mirror := self.hold(key, size):
+        if mirror := self.hold(key, size, repair=False):  # damage is for `verify` to find
             with contextlib.closing(mirror):
                 mirror.sync()
+
+    def sync_folders(self) -> None:
+        """Make the names of what is in the store survive a power cut."""
+        for folder in (self.files, self.records.root, self.root):
+            with disk.explained(self.root), contextlib.suppress(FileNotFoundError):
+                disk.sync_path(folder)
 
     def _entries(self) -> Iterator[tuple[str, os.DirEntry[str]]]:
         absent = contextlib.suppress(FileNotFoundError, NotADirectoryError)

@@ -222,6 +222,8 @@ class DiskMirror(Mirror):
                 self.discard(condemn=True)  # the kernel may have dropped the unwritten pages
                 raise disk.explain(error, self.place) from error
             self._record([(Kind.SYNCED, 0, 0, position, b"")])
+            with disk.explained(self.place):
+                disk.sync(self._ledger_fd)
 
     def discard(self, *, condemn: bool = False) -> None:
         super().discard(condemn=condemn)
