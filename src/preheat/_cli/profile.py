@@ -1,0 +1,98 @@
+"""`preheat profile`."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from preheat._cache import Cache
+from preheat._cli import options
+from preheat._cli.output import say, say_json, say_table
+from preheat._frameworks import Target
+from preheat._origins import parse_source
+from preheat._transfer import watched
+from preheat._units import format_size
+
+if TYPE_CHECKING:
+    from preheat._preload.profile import Profile, Timing
+
+_BAR = 24
+_MARKS = {"waiting": ".", "transfer": "#", "checking": "+", "mapping": "="}
+_ADVICE = {
+    "opening": "Resolving the source and reading headers. A pinned source is not resolved again.",
+    "waiting": "Requests are slow to be answered. Preload, or run `preheat serve` nearby.",
+    "transfer": "The link or the origin is the limit. Preload, or run `preheat serve` nearby.",
+    "checking": "Hashing, and writing to the cache. More cores or a faster disk would help.",
+    "mapping": "Reading pages in. `preheat preload --ram`, or a Pool, has them ready.",
+}
+
+
+def profile(
+    source: options.Source,
+    layers: options.Layers = None,
+    stage: options.Stage = None,
+    names: options.Names = None,
+    stack: options.Stack = None,
+    cold: Annotated[
+        bool, typer.Option("--cold", help="Use an empty cache, which is removed afterwards.")
+    ] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Hash cached bytes again.")] = False,
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="Also time the copy to this torch device.")
+    ] = "cpu",
+    json: options.Json = False,
+) -> None:
+    """Time each layer's load, and name the bottleneck."""
+    from preheat._preload.profile import profile as measure
+
+    selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
+    target, cache = Target("numpy" if device == "cpu" else "torch", device), Cache()
+    with (
+        _empty(cache) if cold else contextlib.nullcontext(cache) as used,
+        watched(None, str(parsed)) as work,
+    ):
+        result = measure(used._home, parsed, selection, target, work, verify=verify)
+    (say_json if json else _say)(result)
+
+
+@contextlib.contextmanager
+def _empty(cache: Cache) -> Iterator[Cache]:
+    """Beside the cache where that is allowed, since /tmp may be another kind of disk."""
+    beside = cache.path.parent if os.access(cache.path.parent, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="preheat-profile-", dir=beside) as folder:
+        yield Cache(folder)
+
+
+def _say(result: "Profile") -> None:
+    longest = max((row.seconds for row in result.layers), default=0) or 1
+
+    def cells(row: "Timing") -> list[str]:
+        times = (getattr(row, phase) for phase in (*_MARKS, "seconds"))
+        return [format_size(row.size), *(f"{1000 * seconds:,.1f}" for seconds in times)]
+
+    def bar(row: "Timing") -> str:
+        text, seconds = "", 0.0
+        for phase, mark in _MARKS.items():
+            seconds += getattr(row, phase)
+            text = text.ljust(round(_BAR * seconds / longest), mark)
+        return text
+
+    rows = [
+        ("other" if row.layer is None else row.layer, row.tier, *cells(row), bar(row))
+        for row in result.layers
+    ]
+    numbers = ("SIZE", *map(str.upper, _MARKS), "TOTAL")
+    say(f"{result.source}\nOpened in {1000 * result.opening:,.1f} ms. Times are in ms.\n")
+    say_table(
+        ("LAYER", "TIER", *numbers, ""),
+        [*rows, ("all", "", *cells(result.total), "")],
+        right=" ".join(numbers),
+    )
+    worst = result.bottleneck
+    seconds = result.opening if worst == "opening" else getattr(result.total, worst)
+    say("\n" + "   ".join(f"{mark} {phase}" for phase, mark in _MARKS.items()))
+    part = seconds / (result.opening + result.total.seconds)
+    say(f"Bottleneck: {worst}, {part:.0%} of the time. {_ADVICE[worst]}")

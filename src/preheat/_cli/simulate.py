@@ -1,0 +1,150 @@
+"""`preheat simulate`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from preheat._cache import Cache
+from preheat._cli import options
+from preheat._cli.output import counted, say, say_json, say_table
+from preheat._errors import UsageError
+from preheat._units import format_size, shown
+
+if TYPE_CHECKING:
+    from preheat._preload.replay import Replay, Result
+
+_BAR = 30
+
+
+def simulate(
+    trace: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[TRACE.csv]", help="Rows of time,model[,size]. Default: this cache's history."
+        ),
+    ] = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N", help="80GB, 20% of all, or a number of models where there are no sizes."
+        ),
+    ] = None,
+    target: Annotated[
+        str, typer.Option(metavar="RATE", help="Without --max-size: the hit rate to size for.")
+    ] = "85%",
+    json: options.Json = False,
+) -> None:
+    """Replay requests through each eviction policy, beside the optimum."""
+    from preheat._preload import history
+    from preheat._preload.replay import Replay
+    from preheat._preload.trace import read_trace
+    from preheat._preload.typed import parse_part
+
+    hit_rate = parse_part(target, what="--target")
+    replay = Replay(
+        history.trace_of(Cache()._home.history.read()) if trace is None else read_trace(trace)
+    )
+    report: dict[str, Any] = {
+        "requests": len(replay.trace.requests),
+        "total_size": replay.total,
+        "unit": "bytes" if replay.trace.sized else "models",
+        "optimal_is_exact": replay.is_exact,
+    }
+    if max_size is None:
+        report |= _curve(replay, hit_rate)
+    else:
+        size = _size(replay, max_size)
+        report |= _point(replay, size)
+        if workers := replay.new_workers(size):
+            report["new_worker"] = {"empty": _row(workers[0]), "preloaded": _row(workers[1])}
+    if json:
+        return say_json(report)
+    amount = format_size if replay.trace.sized else lambda n: counted(int(n), "model")
+    say(f"{counted(report['requests'], 'request')} for {amount(replay.total)} in all.")
+    (_say_curve if max_size is None else _say_point)(report, amount)
+    if not replay.is_exact:
+        say("With unequal sizes, optimal is the best schedule found, not a proven least.")
+
+
+def _size(replay: "Replay", text: str) -> int:
+    from preheat._preload.plan import Plan
+
+    if not replay.trace.sized and any(character.isalpha() for character in text):
+        raise UsageError(
+            f"The trace has no sizes, so --max-size counts models, and {shown(text)} is not a "
+            "number. Give one such as 8, or add a size column."
+        )
+    return Plan().sized(text).budget(replay.total) or 0
+
+
+def _row(result: "Result") -> dict[str, float]:
+    return {
+        "miss_rate": result.miss_rate,
+        "hit_rate": result.hit_rate,
+        "misses": result.misses,
+        "bytes_fetched": result.fetched,
+    }
+
+
+def _point(replay: "Replay", size: int) -> dict[str, Any]:
+    from preheat._preload.replay import NAMES
+
+    return {"max_size": size, "policies": {name: _row(replay.run(name, size)) for name in NAMES}}
+
+
+def _curve(replay: "Replay", hit_rate: float) -> dict[str, Any]:
+    from preheat._preload.replay import NAMES
+
+    sizes = {name: replay.size_for(name, hit_rate) for name in NAMES}
+    reached = {
+        name: None if size is None else {"max_size": size} | _row(replay.run(name, size))
+        for name, size in sizes.items()
+    }
+    return {
+        "curve": [_point(replay, size) for size in replay.sizes()],
+        "target": {"hit_rate": hit_rate, "policies": reached},
+    }
+
+
+def _say_point(report: dict[str, Any], amount: Callable[[float], str]) -> None:
+    from preheat._preload.replay import FIRST_REQUESTS
+
+    say(f"With room for {amount(report['max_size'])}:\n")
+    rows = [
+        (name, f"{r['hit_rate']:.2%}", f"{r['miss_rate']:.2%}", amount(r["bytes_fetched"]))
+        for name, r in report["policies"].items()
+    ]
+    say_table(("POLICY", "HITS", "MISSES", "FETCHED"), rows, right="HITS MISSES FETCHED")
+    say()
+    if workers := report.get("new_worker"):
+        say(
+            f"A new worker misses {workers['empty']['miss_rate']:.1%} of its first "
+            f"{FIRST_REQUESTS} requests if it starts empty, and "
+            f"{workers['preloaded']['miss_rate']:.1%} if preloaded by demand."
+        )
+
+
+def _say_curve(report: dict[str, Any], amount: Callable[[float], str]) -> None:
+    say("Hit rate, and what is fetched, by size. The bar is demand's hit rate.\n")
+    rows = [
+        (
+            amount(point["max_size"]),
+            "#" * round(_BAR * point["policies"]["demand"]["hit_rate"]),
+            *(
+                f"{row['hit_rate']:.1%} ({amount(row['bytes_fetched']).split(' model')[0]})"
+                for row in point["policies"].values()
+            ),
+        )
+        for point in report["curve"]
+    ]
+    names = [name.upper() for name in report["target"]["policies"]]
+    say_table(("SIZE", "", *names), rows, right=" ".join(["SIZE", *names]))
+    target, reached = f"{100 * report['target']['hit_rate']:g}%", report["target"]["policies"]
+    if reached["demand"] is None:
+        most = report["curve"][-1]["policies"]["demand"]["hit_rate"]
+        say(f"\nNo size reaches {target}: first requests always miss, so {most:.1%} is the most.")
+    else:
+        sizes = {name: amount(row["max_size"]) for name, row in reached.items()}
+        size, others = sizes.pop("demand"), ", ".join(f"{n} {size}" for n, size in sizes.items())
+        say(f"\nWith demand, room for {size} reaches {target} ({others}).")

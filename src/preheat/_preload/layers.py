@@ -1,0 +1,80 @@
+"""A selection cut into layers, and layers made into tensors whose pages are in memory."""
+
+import itertools
+import mmap
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from preheat._frameworks import Framework
+from preheat._manifest import TensorInfo
+from preheat._model import OUTSIDE, Checkpoint, Piece
+from preheat._selection import Selection
+from preheat._spans import Spans
+from preheat._store import Mirror, PassingMirror
+from preheat._transfer import Layout, Work
+
+Located = tuple[Layout, TensorInfo]
+
+
+class Layer(NamedTuple):
+    """A layer's selected tensors. Those before the layers, and those after, are each `OUTSIDE`."""
+
+    number: int
+    tensors: Sequence[Located]
+
+    @property
+    def size(self) -> int:
+        return sum(info.size for _, info in self.tensors)
+
+    @property
+    def names(self) -> list[str]:
+        return [info.name for _, info in self.tensors]
+
+
+def layers_of(checkpoint: Checkpoint, selection: Selection, work: Work) -> list[Layer]:
+    """In the order in which a model runs."""
+    picked = checkpoint.pick(selection, work, ordered=True)
+    located = {i.name: (layout, i) for layout, infos in picked.files.items() for i in infos}
+    layer_of = checkpoint.known_architecture(checkpoint.known_homes()).layer_of
+    return [
+        Layer(OUTSIDE if number is None else number, [located[name] for name in names])
+        for number, names in itertools.groupby(picked.names or (), layer_of)
+    ]
+
+
+def pieces_in(layers: Iterable[Layer]) -> list[Piece]:
+    """One for each file."""
+    files: dict[Layout, list[TensorInfo]] = {}
+    for layer in layers:
+        for layout, info in layer.tensors:
+            files.setdefault(layout, []).append(info)
+    return [Piece.of(layout, infos) for layout, infos in files.items()]
+
+
+def touched(mirror: Mirror, spans: Spans) -> tuple[memoryview, int]:
+    """Like `Mirror.view`, for bytes that are present, with each of their pages read in."""
+    import numpy as np
+
+    edges = [edge for span in spans for edge in span] or [0]
+    buffer, base = mirror.view(edges[0], edges[-1])
+    data = np.frombuffer(buffer, np.uint8)
+    for start, end in spans:
+        first = start - base
+        data[first : end - base : mmap.PAGESIZE].max()  # it lets go of the GIL
+        data[end - base - 1].item()
+    return buffer, base
+
+
+def resident(framework: Framework, mirror: Mirror, piece: Piece) -> dict[str, Any]:
+    """Tensors that wait for no disk, and whose memory is freed with the last of them."""
+    if isinstance(mirror, PassingMirror) and piece.spans:
+        # A view would keep the whole of the file in memory.
+        spans = list(piece.spans)
+        base = spans[0][0] - spans[0][0] % mmap.PAGESIZE
+        buffer = memoryview(mmap.mmap(-1, spans[-1][1] - base, mmap.MAP_PRIVATE))
+        for start, end in spans:
+            mirror.read_into(buffer[start - base : end - base], start)
+    else:
+        buffer, base = touched(mirror, piece.spans)
+    tensors = framework.tensors(buffer, base, piece.infos)
+    return dict(zip([info.name for info in piece.infos], tensors, strict=True))

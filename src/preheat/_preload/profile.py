@@ -1,0 +1,179 @@
+"""Where a load's time goes, layer by layer."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from preheat._cache import Home, Opened
+from preheat._frameworks import Framework, Target
+from preheat._manifest import File
+from preheat._model import OUTSIDE, Use, batches, spans_by_key, start
+from preheat._origins import Reader, Reply, Source
+from preheat._preload.layers import Layer, layers_of, pieces_in, touched
+from preheat._selection import Selection
+from preheat._transfer import Work
+
+PHASES = ("waiting", "transfer", "checking", "mapping")
+
+
+class Timing(msgspec.Struct, kw_only=True):
+    """Seconds by the clock. The phases add up to `seconds`."""
+
+    size: int = 0
+    fetched: int = 0
+    seconds: float = 0.0
+    waiting: float = 0.0
+    transfer: float = 0.0
+    checking: float = 0.0
+    mapping: float = 0.0
+
+
+class LayerTiming(Timing, kw_only=True):
+    layer: int | None
+    """None for the tensors before the layers, and for those after them."""
+    tier: str
+    """What gave most of its bytes: `cache`, `local`, `server` or `origin`."""
+
+
+class Profile(msgspec.Struct):
+    source: str
+    opening: float
+    """Seconds to resolve the source and read its headers."""
+    layers: list[LayerTiming]
+    total: Timing
+    bottleneck: str
+    """`opening`, or one of the phases."""
+
+
+@dataclass
+class _Call:
+    """One request. What it spends neither waiting nor receiving, it spends hashing and writing."""
+
+    tier: str
+    began: float = field(default_factory=time.perf_counter)
+    ended: float = 0.0
+    waiting: float = 0.0
+    transfer: float = 0.0
+    size: int = 0
+
+
+class _Timed:
+    """A reader or a reply that is itself in all but the methods that a subclass times."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._inner, name)
+
+
+class _TimedReply(_Timed):
+    def __init__(self, reply: Reply, call: _Call) -> None:
+        super().__init__(reply)
+        self._call = call
+
+    def readinto(self, buffer: memoryview) -> int:
+        began = time.perf_counter()
+        try:
+            count: int = self._inner.readinto(buffer)
+        finally:
+            self._call.ended = time.perf_counter()
+            self._call.transfer += self._call.ended - began
+        self._call.size += count
+        return count
+
+
+class _TimedReader(_Timed):
+    def __init__(self, reader: Reader, tier: str, calls: list[_Call]) -> None:
+        super().__init__(reader)
+        self._tier, self._calls = tier, calls
+
+    def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
+        self._calls.append(call := _Call(self._tier))
+        try:
+            return _TimedReply(self._inner.read(revision, file, start, end, timeout=timeout), call)
+        finally:
+            call.ended = time.perf_counter()
+            call.waiting = call.ended - call.began
+
+
+def profile(
+    home: Home, source: Source, selection: Selection, target: Target, work: Work, *, verify: bool
+) -> Profile:
+    """Loads one layer at a time, so that no layer's time hides behind another's."""
+    framework = target.framework()
+    began = time.perf_counter()
+
+    def run(opened: Opened) -> Profile:
+        layers = layers_of(opened.checkpoint(work), selection, work)
+        framework.check(info for layer in layers for _, info in layer.tensors)
+        opening, calls, supply = time.perf_counter() - began, list[_Call](), opened.supply
+        shortcuts = supply.shortcuts
+        supply.origin = _TimedReader(supply.origin, "origin", calls)
+        supply.shortcuts = lambda file: [
+            _TimedReader(reader, "local" if reader.host == "local" else "server", calls)
+            for reader in shortcuts(file)
+        ]
+        work.expect(sum(layer.size for layer in layers))
+        try:
+            rows = [_time(opened, layer, framework, calls, work, verify) for layer in layers]
+            numbers = None if selection.is_all else tuple({layer.number for layer in layers})
+            opened.used(Use(numbers, work.progress), ahead=True)
+        finally:
+            opened.settle(spans_by_key(pieces_in(layers)))
+        total = Timing(**{f: sum(getattr(r, f) for r in rows) for f in Timing.__struct_fields__})
+        costs = {"opening": opening} | {phase: getattr(total, phase) for phase in PHASES}
+        return Profile(str(opened.source), opening, rows, total, max(costs, key=costs.__getitem__))
+
+    return home.run(source, work, run)
+
+
+def _time(
+    opened: Opened, layer: Layer, framework: Framework, calls: list[_Call], work: Work, verify: bool
+) -> LayerTiming:
+    calls.clear()
+    began, mapping = time.perf_counter(), 0.0
+    for batch in batches(pieces_in([layer])):
+        with start(opened.supply, batch, work, verify=verify) as fetch:
+            fetch.wait()
+            fetched = time.perf_counter()
+            for layout, spans, infos in batch:
+                framework.tensors(*touched(fetch.mirror(layout), spans), infos)
+            mapping += time.perf_counter() - fetched
+    seconds = time.perf_counter() - began
+    tiers = Counter[str]()
+    for call in calls:
+        tiers[call.tier] += call.size
+    fetched = tiers["origin"] + tiers["server"]
+    tiers["local" if opened.is_local else "cache"] += max(layer.size - tiers.total(), 0)
+    waiting, transfer = _split(calls)
+    return LayerTiming(
+        layer=None if layer.number == OUTSIDE else layer.number,
+        tier=tiers.most_common(1)[0][0],
+        size=layer.size,
+        fetched=fetched,
+        seconds=seconds,
+        waiting=waiting,
+        transfer=transfer,
+        checking=max(seconds - mapping - waiting - transfer, 0),
+        mapping=mapping,
+    )
+
+
+def _split(calls: list[_Call]) -> tuple[float, float]:
+    """The clock's seconds of waiting and of transfer.
+
+    Requests overlap, so the time in which any was under way is shared out as they spent theirs.
+    A gap between requests is a pause before trying again, and so is waiting too.
+    """
+    busy = idle = 0.0
+    reached = min((call.began for call in calls), default=0.0)
+    for call in sorted(calls, key=lambda call: call.began):
+        idle += max(call.began - reached, 0)
+        busy += max(call.ended - max(call.began, reached), 0)
+        reached = max(reached, call.ended)
+    scale = busy / (sum(max(call.ended - call.began, 0) for call in calls) or 1)
+    return idle + scale * sum(c.waiting for c in calls), scale * sum(c.transfer for c in calls)

@@ -1,0 +1,112 @@
+"""A plan's models, one by one and likeliest first."""
+
+import re
+import time
+from dataclasses import dataclass, field, replace
+
+from preheat._cache import Home
+from preheat._demand import Demand
+from preheat._errors import CancelledError, Error, warn
+from preheat._model import OUTSIDE
+from preheat._origins import Source, parse_source
+from preheat._preload import wildcards
+from preheat._preload.plan import Plan, Wish
+from preheat._selection import Selection, Span
+from preheat._transfer import Work
+
+
+@dataclass(frozen=True)
+class Ranked:
+    name: str
+    """Safe to show."""
+    source: Source | None
+    """None where the plan's text could not be understood or listed."""
+    share: float = 0.0
+    selection: Selection = field(default_factory=Selection)
+    whole: bool = False
+    error: Error | None = None
+
+
+def rank(home: Home, plan: Plan, work: Work, *, from_server: bool) -> list[Ranked]:
+    """By the server's shares if asked; then by written shares, this cache's demand, and order."""
+    if from_server and not plan.models:
+        return _from_server(home, work)
+    listed = [(wish, _expanded(home, wish, work)) for wish in plan.models]
+    # A wildcard's share is split among its matches, and what is not written among all the rest.
+    unwritten = sum(len(matches) for wish, matches in listed if wish.share is None)
+    rest = max(1 - sum(wish.share or 0 for wish in plan.models), 0) / max(unwritten, 1)
+    models = [
+        replace(model, share=round(rest if wish.share is None else wish.share / len(matches), 9))
+        for wish, matches in listed
+        for model in matches
+    ]
+    own = _own_demand(home)
+    models.sort(key=lambda model: (-model.share, -own.share([_key(model.source)], time.time())))
+    if from_server:
+        shares = _server_shares(home, work)
+        if shares:
+            models = [replace(model, share=shares.get(_key(model.source), 0.0)) for model in models]
+            models.sort(key=lambda model: -model.share)
+    return models
+
+
+def _expanded(home: Home, wish: Wish, work: Work) -> list[Ranked]:
+    try:
+        sources = wildcards.expand(home, wish.source, work)
+    except CancelledError:
+        raise
+    except Error as error:
+        name = re.sub(r"[^/]*:[^/]*@|(?<=//)[^/]*@", "", wish.source.partition("?")[0])
+        return [Ranked(name[:200], None, error=error)]
+    return [Ranked(str(source), source, 0.0, wish.selection, wish.whole) for source in sources]
+
+
+def _key(source: Source | None) -> str:
+    """The same for a branch and for whichever commit it was at."""
+    if source is None:
+        return ""
+    return str(source.at("") if source.is_pinned or source.revision == "main" else source)
+
+
+def _own_demand(home: Home) -> Demand:
+    demand = Demand()
+    for request in home.history.read():
+        if not request.ahead:
+            demand.record(request.source.replace("@main", "", 1), request.time)
+    return demand
+
+
+def _server_shares(home: Home, work: Work) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    try:
+        for model in _from_server(home, work):
+            shares[_key(model.source)] = shares.get(_key(model.source), 0) + model.share
+    except CancelledError:
+        raise
+    except Error as error:
+        warn(f"Going by the plan's own shares. {error}")
+    return shares
+
+
+def _from_server(home: Home, work: Work) -> list[Ranked]:
+    models = []
+    for wanted in home.servers.demand(work):
+        # Another machine's word must not make this one read its own files.
+        if re.match(r"(hf|s3|gs|az|https?)://", wanted.source):
+            try:
+                source, selection = parse_source(wanted.source), _selection(wanted.layers)
+            except Error as error:
+                warn(f"Passing over a model that the server names. {error}")
+            else:
+                models.append(Ranked(str(source), source, wanted.share, selection))
+    return models
+
+
+def _selection(runs: tuple[tuple[int, int], ...] | None) -> Selection:
+    """What covers a request for these runs of layers. With more than layers, it was a stage's."""
+    spans = [Span(max(start, 0), stop) for start, stop in runs or () if stop > 0]
+    if not runs or not spans:
+        return Selection()
+    if runs[0][0] == OUTSIDE:
+        return Selection.of(stage=Span(spans[0].start, spans[-1].stop))
+    return Selection.of(layers=spans)

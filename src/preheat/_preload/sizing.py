@@ -1,0 +1,138 @@
+"""How large each model of a plan is, from headers alone, and how much of it gets room."""
+
+import contextlib
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from preheat._cache import Home, Opened, filling
+from preheat._model import OUTSIDE, spans_by_key
+from preheat._preload.layers import Layer, layers_of, pieces_in
+from preheat._preload.ranking import Ranked
+from preheat._spans import Spans
+from preheat._transfer import Work
+
+Bytes = Mapping[str, Spans]
+"""Spans by file key."""
+
+# A file's ledger, its records and the rounding to whole pages, which a cache's budget counts too.
+_FILE_OVERHEAD, _LAYER_OVERHEAD = 16 << 10, 8 << 10
+
+
+def union(parts: Iterable[Bytes]) -> dict[str, Spans]:
+    spans: dict[str, list[tuple[int, int]]] = {}
+    for part in parts:
+        for key, more in part.items():
+            spans.setdefault(key, []).extend(more)
+    return {key: Spans(found) for key, found in spans.items()}
+
+
+def size_of(wanted: Bytes, *, without: Bytes | None = None) -> int:
+    return sum((spans - (without or {}).get(key, Spans())).size for key, spans in wanted.items())
+
+
+class _Unlisted(Opened):
+    """Measuring a model does not put it in the cache's list."""
+
+    def register(self) -> None:
+        pass
+
+
+@dataclass(eq=False)
+class Sized:
+    ranked: Ranked
+    opened: Opened
+    """Pinned."""
+    everything: Bytes
+    layers: list[Layer] = field(default_factory=list)
+    """Empty where it cannot be taken in part."""
+    heads: Bytes = field(default_factory=dict)
+    """What any of its layers needs: headers, the index and the config."""
+
+    def first(self, count: int) -> Bytes:
+        return union([self.heads, spans_by_key(pieces_in(self.layers[:count]))])
+
+    def present(self) -> Bytes:
+        if self.opened.is_local:
+            return self.everything
+        found = {}
+        for file in self.opened.snapshot.files:
+            store = self.opened.home.store
+            if file.key in self.everything and (holding := store.peek(file.key, file.size)):
+                with contextlib.closing(holding):
+                    found[file.key] = holding.ledger.present
+        return found
+
+
+def measure(ranked: Ranked, opened: Opened, work: Work) -> Sized:
+    model, selection = _Unlisted(opened.home, opened.asked, opened.supply), ranked.selection
+    files = filling.whole_files(model, work)
+    sized = Sized(ranked, opened, {file.key: Spans([(0, file.size)]) for file in files})
+    if selection.is_all and (model.choice.why_not or model.choice.parts):
+        return sized
+    sized.layers = layers_of(model.checkpoint(work), selection, work)
+    layouts = {piece.layout for piece in pieces_in(sized.layers)}
+    sized.heads = {layout.file.key: Spans([(0, len(layout.head))]) for layout in layouts}
+    sized.heads |= {file.key: Spans([(0, file.size)]) for file in model.small_files}
+    if not selection.is_all:
+        sized.everything = sized.first(len(sized.layers))
+    return sized
+
+
+def total_of(models: Iterable[Sized]) -> int:
+    """A model that is listed twice counts once. Different models count in full."""
+    by_id: dict[str, list[Bytes]] = {}
+    for model in models:
+        by_id.setdefault(model.opened.id, []).append(model.everything)
+    return sum(size_of(union(parts)) for parts in by_id.values())
+
+
+@dataclass(frozen=True)
+class Portion:
+    model: Sized
+    spans: Bytes
+    """Empty where there is no room for it."""
+    count: int | None = None
+    """How many of its `layers`, from the first. None for everything."""
+
+    @property
+    def layers(self) -> list[Layer]:
+        return self.model.layers[: self.count]
+
+
+def allot(home: Home, models: Sequence[Sized], budget: int | None) -> list[Portion]:
+    """Give each model in turn all that it asks for, or else as many layers as fit."""
+    room = None
+    if home.budget is not None:
+        wanted = union(model.everything for model in models)
+        room = home.budget.available(wanted) - home.history.most
+    taken: dict[str, Spans] = {}
+    portions = []
+    for model in models:
+        limits = [] if budget is None else [budget]
+        is_stored = room is not None and not model.opened.is_local
+        overhead = _FILE_OVERHEAD * (len(model.everything) + 1) + _LAYER_OVERHEAD * len(
+            model.layers
+        )
+        if room is not None and is_stored:
+            limits.append(room - overhead)
+        portion = _portion(model, taken, min(limits, default=None))
+        size = size_of(portion.spans, without=taken)
+        if budget is not None:
+            budget -= size
+        if room is not None and is_stored and size:
+            room -= size + overhead
+        taken |= union([portion.spans, {key: taken[key] for key in portion.spans if key in taken}])
+        portions.append(portion)
+    return portions
+
+
+def _portion(model: Sized, taken: Bytes, most: int | None) -> Portion:
+    if most is None or size_of(model.everything, without=taken) <= max(most, 0):
+        return Portion(model, model.everything)
+    counts = range(1, len(model.layers) + 1)
+    count = bisect_right(counts, most, key=lambda n: size_of(model.first(n), without=taken))
+    # An embedding alone is of no use to anyone.
+    if model.ranked.whole or all(layer.number == OUTSIDE for layer in model.layers[:count]):
+        return Portion(model, {}, 0)
+    return Portion(model, model.first(count), count)

@@ -1,0 +1,199 @@
+"""Preloading on every node of a Ray cluster. It needs the extra `ray`."""
+
+import os
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import msgspec
+
+from preheat._cache import Cache
+from preheat._errors import CancelledError, Error, FrameworkError, UsageError
+from preheat._origins import parse_source
+from preheat._preload import run_plan
+from preheat._preload.plan import Plan, is_plan
+from preheat._preload.runner import as_plan
+from preheat._selection import Rank, Selection
+from preheat._system.threads import spawn
+from preheat._transfer import watched
+from preheat._units import shown
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+except ImportError:
+    raise FrameworkError("Ray is not installed. Install Preheat with its extra `ray`.") from None
+
+__all__ = ["NodeResult", "Rollout", "preload"]
+
+_POLL = 0.5  # Ray has no public way to be told of a new node
+
+
+@dataclass(frozen=True)
+class NodeResult:
+    node_id: str
+    address: str
+    stage: tuple[int, int] | None
+    """The `stage=` to load on this node, where the model was cut into stages."""
+    models: list[dict[str, Any]] = field(default_factory=list)
+    """As in `preheat preload --json`."""
+    error: str | None = None
+    """The first failure: a model's, or the node's own."""
+
+
+def preload(
+    source: str | os.PathLike[str],
+    *,
+    stages: int | None = None,
+    resource: str | None = None,
+    ram: bool = False,
+    from_server: bool = False,
+) -> "Rollout":
+    """Start preloading a plan or a source on every node, and on each that joins later.
+
+    With `stages`, each node takes one stage of one pinned snapshot. With `resource`, only nodes
+    that have some of it take part. Each node uses its own settings and credentials.
+    """
+    if not ray.is_initialized():
+        raise UsageError("Call ray.init() first, so that it is clear which cluster is meant.")
+    text, pinned = os.fspath(source), None
+    if stages is None:
+        plans = [as_plan(text) if is_plan(text) else Plan.of([text])]
+    elif is_plan(text) or isinstance(stages, bool) or not isinstance(stages, int) or stages < 1:
+        raise UsageError(f"Cannot use stages {shown(stages)}. Give one source, and 1 or more.")
+    else:
+        pinned, typed = _pin(text, stages)
+        plans = [Plan.of([typed], Selection(stage=Rank(rank, stages))) for rank in range(stages)]
+    return Rollout(plans, pinned, resource, {"ram": ram, "from_server": from_server})
+
+
+def _pin(text: str, stages: int) -> tuple[str, str]:
+    """The pinned source to show, and to fetch by: the second keeps a URL's signature."""
+    source = parse_source(text)
+    with watched(False, "") as work:
+        opened = Cache()._home.run(source, work, lambda opened: opened)
+        with opened:
+            opened.checkpoint(work).architecture(work).stages(stages)  # refuses too many
+    if not (source.query or source.userinfo):
+        return str(opened.source), str(opened.source)
+    return str(opened.source), text if source.is_pinned else f"{text}@{opened.source.revision}"
+
+
+def _run_on_node(
+    plan: Plan, options: dict[str, Any], is_stage: bool
+) -> tuple[list[dict[str, Any]], str | None]:
+    try:
+        report = run_plan(Cache(), plan, **options)
+    except Error as error:
+        return [], str(error)
+    problems = [
+        f"{model.source}: {model.error or 'the cache has no room for all of this stage.'}"
+        for model in report.models
+        if model.error or (is_stage and model.status != "ready")
+    ]
+    return msgspec.to_builtins(report.models), next(iter(problems), None)
+
+
+class Rollout:
+    """Follows the cluster from the driver, until `stop` or the end of a `with` block."""
+
+    def __init__(
+        self, plans: list[Plan], source: str | None, resource: str | None, options: dict[str, Any]
+    ) -> None:
+        self.source = source
+        """With stages: the pinned source, which every stage should load."""
+        self._plans, self._resource, self._options = plans, resource, options
+        self._task = ray.remote(num_cpus=0, max_retries=0)(_run_on_node)
+        self._lock, self._stopped = threading.Lock(), threading.Event()
+        self._alive: dict[str, str] = {}
+        self._running: dict[Any, NodeResult] = {}
+        self._results: dict[str, NodeResult] = {}
+        self._step()
+        spawn(self._follow, "ray")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def results(self) -> list[NodeResult]:
+        """Of each node that has finished, those that have since left included."""
+        with self._lock:
+            return list(self._results.values())
+
+    def wait(self, timeout: float | None = None, *, nodes: int = 1) -> list[NodeResult]:
+        """The live nodes' results, once all have finished and there are at least `nodes`.
+
+        With stages it waits until each has a node, and gives them in order. A node's failure is in
+        its result. It raises `TimeoutError` after `timeout` seconds, and the work goes on.
+        """
+        began, needed = time.monotonic(), nodes if self.source is None else len(self._plans)
+        while self._step():
+            with self._lock:
+                done = [self._results[node] for node in self._alive if node in self._results]
+                if not self._running and len(done) >= needed:
+                    return sorted(done, key=lambda result: (result.stage or (), result.node_id))
+                wanted = max(needed, len(done) + len(self._running))
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise TimeoutError(f"{len(done)} of {wanted} nodes have finished preloading.")
+            self._stopped.wait(_POLL / 5)
+        raise CancelledError("The rollout was stopped, or Ray was shut down.")
+
+    def stop(self) -> None:
+        """Cancel what is under way, and leave later nodes alone. What was fetched stays."""
+        with self._lock:
+            self._stopped.set()
+            for task in self._running if ray.is_initialized() else ():
+                ray.cancel(task)
+            self._running.clear()
+
+    def _follow(self) -> None:
+        while not self._stopped.wait(_POLL):
+            try:
+                self._step()
+            except ray.exceptions.RayError:
+                continue  # the head may be restarting; `wait` raises what lasts
+
+    def _step(self) -> bool:
+        """Collect results and start new nodes. False once it is over."""
+        with self._lock:
+            # After a shutdown, any other call to Ray would start a new cluster.
+            if self._stopped.is_set() or not ray.is_initialized():
+                self._stopped.set()
+                return False
+            self._alive = {
+                node["NodeID"]: node["NodeManagerAddress"]
+                for node in ray.nodes()  # type: ignore[no-untyped-call,unused-ignore]
+                if node["Alive"] and (not self._resource or node["Resources"].get(self._resource))
+            }
+            self._collect()
+            self._assign()
+        return True
+
+    def _collect(self) -> None:
+        tasks = list(self._running)
+        for task in ray.wait(tasks, num_returns=len(tasks), timeout=0)[0] if tasks else ():
+            node = self._running.pop(task)
+            try:
+                models, error = ray.get(task)
+            except ray.exceptions.RayError as failure:
+                models, error = [], str(failure)
+            self._results[node.node_id] = replace(node, models=models, error=error)
+
+    def _assign(self) -> None:
+        """A stage whose node has left goes to the next node that has none."""
+        known = {node.node_id: node for node in (*self._results.values(), *self._running.values())}
+        taken = {node.stage for node in known.values() if node.node_id in self._alive}
+        count = len(self._plans)
+        free = [(rank, count) for rank in reversed(range(count)) if (rank, count) not in taken]
+        for node_id in sorted(self._alive.keys() - known.keys()):
+            if self.source is not None and not free:
+                return
+            stage = None if self.source is None else free.pop()
+            task = self._task.options(
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)
+            ).remote(self._plans[stage[0] if stage else 0], self._options, stage is not None)
+            self._running[task] = NodeResult(node_id, self._alive[node_id], stage)
