@@ -11,7 +11,7 @@ from preheat._formats.rules import quote
 from preheat._llama import protocol, records
 from preheat._llama.hashes import Hashes
 from preheat._llama.weights import Tensor, Weights
-from preheat._llama.wire import Wire
+from preheat._llama.wire import Closed, Wire
 from preheat._system.threads import spawn
 
 # The requests of one round must fit in a socket's buffers, since no reply is read meanwhile.
@@ -63,20 +63,30 @@ class Courier:
         self._orders: list[Order] = []
         self._changed = threading.Condition()
         self._announced = False
+        self._closed = self._broken = False
         self.busy = False
-        """It stays so after a failure: what waits for it must not go on."""
 
     def submit(self, order: Order) -> None:
         with self._changed:
             self._orders.append(order)
-            if not self.busy:
+            if not self.busy and not self._broken:
                 self.busy = True
                 spawn(self._work, "courier")
 
     def drain(self) -> None:
+        """Returns only if every order has been delivered."""
         if self.busy:
             with self._changed:
                 self._changed.wait_for(lambda: not self.busy)
+        if self._broken:
+            raise Closed(self._wire)
+
+    def close(self) -> None:
+        """Close the wire, as soon as it is not in use."""
+        with self._changed:
+            self._closed = True
+            if not self.busy:
+                self._wire.close()
 
     def _work(self) -> None:
         try:
@@ -85,9 +95,7 @@ class Courier:
                 with self._changed:
                     orders, self._orders = self._orders, []
                     if not orders and not missed:
-                        self.busy = False
-                        self._changed.notify_all()
-                        return
+                        return self._rest()
                 if orders:
                     missed += self._offer_known(orders)
                 else:
@@ -95,6 +103,15 @@ class Courier:
                     missed = []
         except BaseException as error:
             self._failed(error)
+            with self._changed:
+                self._broken = True
+                self._rest()
+
+    def _rest(self) -> None:
+        self.busy = False
+        self._changed.notify_all()
+        if self._closed:
+            self._wire.close()
 
     def _offer_known(self, orders: Sequence[Order]) -> list[Order]:
         """Returns those that the worker still lacks."""

@@ -145,8 +145,8 @@ class Link:
             self._fail(error)
         self.abort()
         self.client.close()
-        if self._worker is not None and not (self._courier and self._courier.busy):
-            self._worker.close()
+        if self._courier is not None:
+            self._courier.close()
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, Closed):
@@ -157,10 +157,9 @@ class Link:
             self._relay.fail(error)
 
     def _greet(self) -> tuple[Wire, Courier]:
-        request = self.client.peek(protocol.parse_request)
-        if request.command is not Command.HELLO:
+        if self.client.peek(lambda data: data[0] if data else None) != Command.HELLO:
             raise Closed(self.client)  # not llama.cpp, and so no reason to stop it
-        self.client.skip(request.length)
+        self.client.skip(self.client.peek(protocol.parse_request).length)
         self._relay.greeted = True
         self._worker, hello = workers.connect(self._address)
         self._courier = Courier(

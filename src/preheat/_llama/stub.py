@@ -24,6 +24,7 @@ from preheat._units import format_size
 
 TAG_SIZE = PEEK_SIZE
 _PREFIX = "preheat-stub-"
+_DESCRIPTORS = "/proc/{pid}/fd"
 _TRIAL_SIZE = 64 << 20  # some file systems make no hole in a small file
 
 
@@ -89,7 +90,7 @@ class Stub:
         """A new file, and a path that opens it."""
         fd, name = tempfile.mkstemp(prefix=_own_prefix(), dir=self._parent)
         self._stack.callback(os.close, fd)
-        path, handle = Path(name).absolute(), Path(f"/proc/{os.getpid()}/fd/{fd}")
+        path, handle = Path(name).absolute(), Path(_DESCRIPTORS.format(pid=os.getpid()), str(fd))
         if handle.exists() and handle.samefile(path):
             path.unlink()
             return fd, handle

@@ -78,8 +78,19 @@ class Wire:
 
     def skip(self, count: int) -> None:
         count -= len(self._take_held(count))
+        if _DISCARD and count > 2 * _BULK_READ:
+            # Waking once a megabyte, not once a packet, halves what both ends spend on a stub's
+            # zeros. A read may sleep after taking some, so twice that must still be to come.
+            self._wake_at(_BULK_READ)
+            while count > 2 * _BULK_READ:
+                count -= self._receive(self._bulk, _DISCARD)
+            self._wake_at(1)
         while count:
             count -= self._receive(self._bulk[: min(count, _BULK_READ)], _DISCARD)
+
+    def _wake_at(self, count: int) -> None:
+        with contextlib.suppress(OSError):
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
 
     def forward(self, count: int, to: "Wire") -> None:
         if held := self._take_held(count):
