@@ -1,0 +1,72 @@
+{{/* A StatefulSet's name has at most 52 characters, and a Service's starts with a letter. */}}
+{{- define "preheat.name" -}}
+{{- $name := .Release.Name | replace "." "-" -}}
+{{- if not (and (contains "preheat" $name) (regexMatch "^[a-z]" $name)) -}}
+{{- $name = printf "preheat-%s" $name -}}
+{{- end -}}
+{{- $name | trunc 52 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "preheat.selector" -}}
+app.kubernetes.io/name: preheat
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "preheat.serverSelector" -}}
+{{ include "preheat.selector" . }}
+app.kubernetes.io/component: server
+{{- end }}
+
+{{/* Takes the root, a suffix for the name, and more labels. */}}
+{{- define "preheat.metadata" -}}
+{{- $root := index . 0 -}}
+name: {{ include "preheat.name" $root }}{{ index . 1 }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels:
+  {{- include "preheat.selector" $root | nindent 2 }}
+  app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+  {{- range slice . 2 }}{{ with . }}{{ toYaml . | nindent 2 }}{{ end }}{{ end }}
+{{- end }}
+
+{{- define "preheat.secret" -}}
+{{ .Values.auth.existingSecret | default (include "preheat.name" .) | quote }}
+{{- end }}
+
+{{- define "preheat.serviceAccount" -}}
+{{- $own := ternary (include "preheat.name" .) "default" .Values.serviceAccount.create -}}
+{{ .Values.serviceAccount.name | default $own | quote }}
+{{- end }}
+
+{{/* Takes the root and the part of a host name before the namespace. */}}
+{{- define "preheat.url" -}}
+{{- $root := index . 0 -}}
+{{- $server := $root.Values.server -}}
+http{{ if $server.tlsSecret }}s{{ end }}://{{ index . 1 }}.{{ $root.Release.Namespace }}.svc:{{ $server.port }}
+{{- end }}
+
+{{/* Files are spread by server name. A pod's name stays with its volume; its address does not. */}}
+{{- define "preheat.servers" -}}
+{{- $name := include "preheat.name" . -}}
+{{- range $number := until (int .Values.server.replicas) -}}
+{{ if $number }},{{ end }}{{ include "preheat.url" (list $ (printf "%s-%d.%s-headless" $name $number $name)) }}
+{{- end -}}
+{{- end }}
+
+{{/* Helm reads numbers as floats, and would print 2e+11. */}}
+{{- define "preheat.size" -}}
+{{ if kindIs "string" . }}{{ . }}{{ else }}{{ int64 . }}{{ end }}
+{{- end }}
+
+{{/* The other tenth of the volume is for the file system itself, and for shrinking by copy. */}}
+{{- define "preheat.budget" -}}
+{{- $size := .Values.server.storage.size -}}
+{{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 -}}
+{{- $bytes := mulf (regexFind "^[0-9.]+" $size) (get $units (regexFind "[A-Za-z]+$" $size)) 0.9 -}}
+{{ include "preheat.size" (.Values.server.maxSize | default $bytes) }}
+{{- end }}
+
+{{/* One argument, kept as typed: Kubernetes would expand $(NAME) in it. */}}
+{{- define "preheat.argument" -}}
+- {{ printf "--%s=%s" (index . 0) (index . 1) | replace "$" "$$" | toJson }}
+{{- end }}

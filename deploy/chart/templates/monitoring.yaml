@@ -1,0 +1,34 @@
+{{- $monitoring := .Values.monitoring }}
+{{- if $monitoring.serviceMonitor }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata: {{- include "preheat.metadata" (list . "" $monitoring.labels) | nindent 2 }}
+spec:
+  selector:
+    # Only the headless Service has these, so no server is counted twice.
+    matchLabels: {{- include "preheat.serverSelector" . | nindent 6 }}
+  endpoints:
+    - port: http
+      path: /metrics
+      {{- if .Values.server.tlsSecret }}
+      scheme: https
+      tlsConfig: {{ toJson $monitoring.tlsConfig }}
+      {{- end }}
+{{- end }}
+{{- if $monitoring.alerts }}
+{{- $own := printf "job=\"%s-headless\", namespace=%q" (include "preheat.name" .) .Release.Namespace }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{- include "preheat.metadata" (list . "" $monitoring.labels) | nindent 2 }}
+spec: {{- .Files.Get "files/alerts.yaml" | replace "job=\"preheat\"" $own | replace "by (job)" "by (job, namespace)" | fromYaml | toYaml | nindent 2 }}
+{{- end }}
+{{- if $monitoring.dashboard }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "preheat.metadata" (list . "-dashboard" (dict "grafana_dashboard" "1")) | nindent 2 }}
+data:
+  preheat.json: {{ .Files.Get "files/dashboard.json" | toJson }}
+{{- end }}

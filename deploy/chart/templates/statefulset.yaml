@@ -1,0 +1,83 @@
+{{- $name := include "preheat.name" . }}
+{{- $server := .Values.server }}
+{{- $pod := dict "root" . "own" $server "component" "server" "volumes" list "mounts" list "maxSize" (include "preheat.budget" .) }}
+{{- with $server.tlsSecret }}
+{{- $_ := set $pod "volumes" (list (dict "name" "tls" "secret" (dict "secretName" .))) }}
+{{- $_ := set $pod "mounts" (list (dict "name" "tls" "mountPath" "/etc/preheat/tls" "readOnly" true)) }}
+{{- end }}
+{{- $health := dict "path" "/healthz" "port" "http" "scheme" (empty $server.tlsSecret | ternary "HTTP" "HTTPS") | toJson }}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: {{- include "preheat.metadata" (list . "") | nindent 2 }}
+spec:
+  serviceName: {{ $name }}-headless
+  replicas: {{ $server.replicas }}
+  podManagementPolicy: Parallel
+  selector:
+    matchLabels: {{- include "preheat.serverSelector" . | nindent 6 }}
+  template:
+    metadata: {{- include "preheat.podMetadata" $pod | nindent 6 }}
+    spec:
+      {{- include "preheat.pod" $pod | nindent 6 }}
+      terminationGracePeriodSeconds: {{ $server.drainSeconds }}
+      affinity:
+        {{- if $server.affinity }}{{ toYaml $server.affinity | nindent 8 }}{{ else }}
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "preheat.serverSelector" . | nindent 20 }}
+        {{- end }}
+      containers:
+        - name: server
+          args:
+            - serve
+            {{ include "preheat.argument" (list "host" $server.host) }}
+            - --port={{ $server.port }}
+            {{- if gt (int $server.replicas) 1 }}
+            - --peers={{ include "preheat.servers" . }}
+            {{- end }}
+            {{- range $alias, $prefix := $server.aliases }}
+            {{ include "preheat.argument" (list "alias" (printf "%s=%s" $alias $prefix)) }}
+            {{- end }}
+            {{- range $server.allow }}
+            {{ include "preheat.argument" (list "allow" .) }}
+            {{- end }}
+            {{- range $server.public }}
+            {{ include "preheat.argument" (list "public" .) }}
+            {{- end }}
+            {{- with $server.limitRate }}
+            {{ include "preheat.argument" (list "limit-rate" (include "preheat.size" .)) }}
+            {{- end }}
+            {{- if $server.plan }}
+            - --plan=/etc/preheat/plans/server.yaml
+            {{- end }}
+            {{- if $server.tlsSecret }}
+            - --cert=/etc/preheat/tls/tls.crt
+            - --key=/etc/preheat/tls/tls.key
+            {{- end }}
+          ports:
+            - {name: http, containerPort: {{ $server.port }}}
+          startupProbe: {httpGet: {{ $health }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
+          readinessProbe: {httpGet: {{ $health }}, periodSeconds: 5, timeoutSeconds: 5}
+          # Patient, as a restart cuts every download under way.
+          livenessProbe: {httpGet: {{ $health }}, periodSeconds: 20, timeoutSeconds: 10, failureThreshold: 6}
+          {{- include "preheat.container" $pod | nindent 10 }}
+            - name: PREHEAT_WRITE_TOKEN
+              valueFrom:
+                secretKeyRef: {name: {{ include "preheat.secret" . }}, key: PREHEAT_WRITE_TOKEN, optional: true}
+            {{- with $server.policy }}
+            - {name: PREHEAT_POLICY, value: {{ quote . }}}
+            {{- end }}
+            {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+  volumeClaimTemplates:
+    - metadata: {name: cache}
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with $server.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ $server.storage.size }}}
