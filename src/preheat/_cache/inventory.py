@@ -70,15 +70,16 @@ class Held:
         """Pinned."""
         return parse_source(self.record.source).at(self.record.revision)
 
-    def present(self, file: File) -> tuple[Spans, Level]:
-        """What is here of a file, and its weakest level."""
+    def present(self, file: File, within: Spans | None = None) -> tuple[Spans, Level]:
+        """What is here of a file, or of these spans of it, and its weakest level."""
         holding = self.home.store.peek(file.key, file.size)
         if holding is None:
             return Spans(), Level.PUBLISHED
         with contextlib.closing(holding):
             ledger = holding.ledger
-            levels = (ledger.level(*span) for span in ledger.present)
-            return Spans() if ledger.condemned else ledger.present, min(levels, default=max(Level))
+            present = ledger.present if within is None else ledger.present & within
+            levels = (ledger.level(*span) for span in present)
+            return Spans() if ledger.condemned else present, min(levels, default=max(Level))
 
     def peek(self) -> Opened:
         source = self.source

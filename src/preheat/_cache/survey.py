@@ -8,7 +8,7 @@ import msgspec
 from preheat._cache.filling import whole_files
 from preheat._cache.opened import Opened
 from preheat._manifest import File, Level, TensorInfo
-from preheat._model import Checkpoint
+from preheat._model import Checkpoint, Piece
 from preheat._selection import Rank, Selection
 from preheat._spans import Spans
 from preheat._transfer import Work
@@ -79,7 +79,7 @@ def survey(opened: Opened, selection: Selection, worlds: Iterable[int], work: Wo
 
 
 def _state(opened: Opened, file: File) -> tuple[Spans, Level | None]:
-    """What is here of a file, and the weakest level of what follows its first block."""
+    """What is here of a file, and the weakest level of what is here of its weights."""
     if opened.is_local:
         return Spans([(0, file.size)]), None
     holding = opened.home.store.peek(file.key, file.size)
@@ -90,9 +90,11 @@ def _state(opened: Opened, file: File) -> tuple[Spans, Level | None]:
         layouts = (
             c.shards.cached([file.path]) for c in opened.checkpoints(Work()) if _has(c, file)
         )
-        head = max((len(layout.head) for found in layouts for layout in found.values()), default=0)
-        body = ledger.present.within(head, file.size)
-        levels = (ledger.level(*span) for span in ledger.present) if body else ()
+        layout = next((layout for found in layouts for layout in found.values()), None)
+        weights = (
+            Spans([(0, file.size)]) if layout is None else Piece.of(layout, layout.tensors).spans
+        )
+        levels = (ledger.level(*span) for span in weights & ledger.present)
         return ledger.present, min(levels, default=None)
     finally:
         holding.close()

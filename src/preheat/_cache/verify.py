@@ -78,7 +78,7 @@ def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> l
 def level_of(model: Held) -> Level:
     """The weakest level of what is here of a model's weights."""
     weights = model.contents.weights
-    found = [model.present(file) for file in model.files if file.key in weights]
+    found = [model.present(f, weights[f.key]) for f in model.files if f.key in weights]
     return min((level for present, level in found if present), default=Level.FIRST_USE)
 
 

@@ -1,7 +1,7 @@
 """Hashes carried in a header's own metadata. Tensors and blocks count in file order.
 
 preheat.version   the version of this scheme
-preheat.tensors   the SHA-256 of every tensor's name, type, shape and size, in hex
+preheat.tensors   the SHA-256 of each tensor's name, type, shape and size and of the next two
 preheat.blake3    every block's digest, end to end, in base64
 preheat.fnv1a64   each tensor's FNV-1a 64 in hex, or nothing, with commas between (optional)
 
@@ -41,13 +41,15 @@ def to_metadata(
         if tensor.name in fnv and not FNV.fullmatch(fnv[tensor.name]):
             raise FormatError(f"The FNV hash of {quote(tensor.name)} is not 16 hex digits.")
         joined += b"".join(own)
+    encoded = base64.b64encode(joined).decode()
+    listed = ",".join(fnv.get(tensor.name, "") for tensor in tensors) if fnv else ""
     values: dict[str, int | str] = {
         _VERSION: MANIFEST_VERSION,
-        _TENSORS: _table_digest(tensors),
-        _BLAKE3: base64.b64encode(joined).decode(),
+        _TENSORS: _seal(tensors, encoded, listed),
+        _BLAKE3: encoded,
     }
     if fnv:
-        values[_FNV] = ",".join(fnv.get(tensor.name, "") for tensor in tensors)
+        values[_FNV] = listed
     return values
 
 
@@ -65,7 +67,7 @@ def _manifest(header: Header, size: int, values: Mapping[str, Any]) -> Manifest 
     encoded, listed = values.get(_BLAKE3), values.get(_FNV, "")
     if not isinstance(encoded, str) or not isinstance(listed, str):
         return None
-    if values.get(_TENSORS) != _table_digest(tensors):
+    if values.get(_TENSORS) != _seal(tensors, encoded, listed):
         return None
     try:
         joined = base64.b64decode(encoded, validate=True)
@@ -92,7 +94,8 @@ def _block_count(tensor: TensorInfo) -> int:
     return -(-tensor.size // BLOCK_SIZE)
 
 
-def _table_digest(tensors: list[TensorInfo]) -> str:
+def _seal(tensors: list[TensorInfo], digests: str, fnv: str) -> str:
+    """Nothing else checks a header, and a damaged digest would condemn a sound block."""
     # No offsets: editing the metadata or the alignment moves tensors, and keeps their bytes.
     table = [(tensor.name, tensor.dtype, tensor.shape, tensor.size) for tensor in tensors]
-    return hashlib.sha256(msgspec.json.encode(table)).hexdigest()
+    return hashlib.sha256(msgspec.json.encode([table, digests, fnv])).hexdigest()

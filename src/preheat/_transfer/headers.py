@@ -136,6 +136,7 @@ def _fetch_layout(
             odd = any(
                 _formats.dtype_bits(t) is None for t in {t.dtype for t in tensors if not t.raw}
             )
+            odd |= layout.header is not None and layout.header.stale_hashes
             if not (odd or read.wrong):
                 return layout
             if seen.count(read.data) >= retry.MISMATCHES - 1 or len(seen) >= 2 * retry.MISMATCHES:
