@@ -18,17 +18,16 @@ from preheat._cache.home import Home
 from preheat._cache.opened import Opened
 from preheat._cache.settings import Settings
 from preheat._cache.sweep import sweep
-from preheat._errors import ChangedError, Error, NotFoundError, UsageError, warn
+from preheat._errors import ChangedError, Error, FormatError, NotFoundError, UsageError, warn
 from preheat._formats import names
 from preheat._formats.listing import Listing
 from preheat._manifest import MANIFEST_SUFFIX, File, Manifest
 from preheat._model import HEADER_THREADS, Piece
-from preheat._model.shards import Shards
 from preheat._origins import LocalOrigin, Source, open_origin, parse_destination, upload
 from preheat._spans import Spans
 from preheat._store import MemoryStore
 from preheat._system.threads import parallel
-from preheat._transfer import Layout, Supply, Work, read_layout, retrying
+from preheat._transfer import Layout, Supply, Work, read_file, read_layout, retrying
 from preheat._transfer.hashes import Known
 
 _GGUF_END = re.compile(r"(-\d{5}-of-\d{5})?\.gguf\Z", re.IGNORECASE)
@@ -72,10 +71,12 @@ class Weights:
         supply, work = self._supply, self._work
         wanted = {p for f in listing.folders for kind in listing.families(f) for p in kind.files}
         wanted.update(filter(names.onnx_owner, listing.files))
-        found: dict[str, Layout] = {}
-        for index in filter(names.is_mlc_index, supply.files):
-            shards = Shards(supply, _formats.Choice(names.folder_of(index), index), work)
-            found |= shards.layouts([path for path in shards.paths if path in listing.files], work)
+        found = {
+            layout.file.path: layout
+            for index in filter(names.is_mlc_index, supply.files)
+            for layout in self._mlc_shards(supply.files[index])
+            if layout.file.path in listing.files
+        }
 
         def read(file: File) -> Layout:
             has_header = _formats.has_header(file.path)
@@ -84,6 +85,17 @@ class Weights:
         rest = [supply.files[path] for path in wanted - found.keys()]
         layouts = parallel(read, rest, 1 if supply.local else HEADER_THREADS)
         return sorted([*found.values(), *layouts], key=lambda layout: layout.file.path)
+
+    def _mlc_shards(self, listing: File) -> Iterator[Layout]:
+        index = read_file(self._supply, listing, self._work, _formats.parse_index)
+        for shard, header in index.headers.items():
+            if file := self._supply.files.get(names.join(names.folder_of(listing.path), shard)):
+                if file.size != index.sizes[shard]:
+                    raise FormatError(
+                        f"{file.path} has {file.size:,} bytes, not the {index.sizes[shard]:,} "
+                        f"that {listing.path} gives it. Copy it again."
+                    )
+                yield Layout(file, header, checksum=index.checksums.get(shard, ""))
 
     def where(self, layout: Layout) -> str:
         return self._source.join(layout.file.path)
