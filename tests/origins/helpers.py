@@ -5,6 +5,7 @@ import random
 import signal
 import threading
 import traceback
+from pathlib import Path
 
 from preheat._origins import open_origin, parse_source
 
@@ -129,3 +130,15 @@ def serve_data(request, data=DATA, etag='"1"'):
     last = min(last, len(data) - 1)
     headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
     return 206, headers, data[first : last + 1]
+
+
+def write_aws(name, text):
+    path = Path(os.environ["HOME"], ".aws", name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
+
+
+def listed(*keys):
+    row = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2024-01-01T00:00:00Z</LastModified>"
+    rows = "".join(row.format(key, int(key[-1] != "/")) + "</Contents>" for key in keys)
+    return 200, {}, f"<ListBucketResult>{rows}</ListBucketResult>".encode()

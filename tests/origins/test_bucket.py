@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 
@@ -19,7 +18,17 @@ from preheat._errors import (
     UsageError,
 )
 from preheat._origins import listing
-from tests.origins.helpers import DATA, NAME, Opened, drain, everything_in, in_child, serve_data
+from tests.origins.helpers import (
+    DATA,
+    NAME,
+    Opened,
+    drain,
+    everything_in,
+    in_child,
+    listed,
+    serve_data,
+    write_aws,
+)
 from tests.support.buckets import ACCESS_KEY, AZURE_ACCOUNT, AZURE_KEY, SECRET_KEY
 from tests.support.servers import Nginx
 
@@ -54,18 +63,6 @@ def s3(tiny, env):
         return server
 
     return start
-
-
-def write_aws(name, text):
-    path = Path(os.environ["HOME"], ".aws", name)
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(text)
-
-
-def listed(*keys):
-    row = "<Contents><Key>{}</Key><Size>{}</Size><LastModified>2024-01-01T00:00:00Z</LastModified>"
-    rows = "".join(row.format(key, int(key[-1] != "/")) + "</Contents>" for key in keys)
-    return 200, {}, f"<ListBucketResult>{rows}</ListBucketResult>".encode()
 
 
 def test_a_listing_has_only_the_files_of_its_folder(minio):

@@ -23,8 +23,10 @@ from preheat._origins.settings import flag, path_setting, setting
 _HOW = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
 _ADVICE = (
     "Check AWS_ACCESS_KEY_ID or AWS_PROFILE, and that the account may read and list the bucket. "
-    "For a public bucket, set AWS_NO_SIGN_REQUEST=true."
+    "For a public bucket, set AWS_NO_SIGN_REQUEST=true; if the requester pays, "
+    "AWS_REQUEST_PAYER=requester."
 )
+_CONTAINER = "AWS_CONTAINER_CREDENTIALS_FULL_URI"
 _REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
 # botocore renews credentials at least ten minutes before they expire.
 _BOTOCORE_LEASE = timedelta(minutes=9)
@@ -46,7 +48,8 @@ class _Botocore:
 
     @functools.cached_property
     def _credentials(self) -> Any:
-        return import_module("botocore.session").Session(profile=self.profile).get_credentials()
+        session = import_module("botocore.session").Session(profile=self.profile or None)
+        return session.get_credentials()
 
     def __call__(self) -> dict[str, object]:
         try:
@@ -58,7 +61,8 @@ class _Botocore:
         else:
             expires = datetime.now(UTC) + _BOTOCORE_LEASE
             return {**_keys(keys.access_key, keys.secret_key, keys.token)(), "expires_at": expires}
-        raise AccessError(f"The AWS profile {self.profile!r} gave no credentials. {advice}")
+        who = f"The AWS profile {self.profile!r}" if self.profile else _CONTAINER
+        raise AccessError(f"{who} gave no credentials. {advice}")
 
 
 @functools.lru_cache(maxsize=8)
@@ -82,10 +86,14 @@ def s3_access(bucket: str, *, metadata: bool) -> Access:
     if not _REGION.fullmatch(region):
         raise UsageError("The AWS region is not valid. Set AWS_REGION to one such as us-east-1.")
     suffix = ".cn" if region.startswith("cn-") else ""
-    endpoint = custom or f"https://s3.{region}.amazonaws.com{suffix}"
+    is_fips = not custom and _is_on("use_fips_endpoint", profile)
+    service = "s3-fips" if is_fips else "s3"
+    service += ".dualstack" if _is_on("use_dualstack_endpoint", profile) else ""
+    endpoint = custom or f"https://{service}.{region}.amazonaws.com{suffix}"
     url = f"{endpoint}/{bucket}"
     config = {"region": region}
-    if flag("AWS_VIRTUAL_HOSTED_STYLE_REQUEST") or profile.get("s3.addressing_style") == "virtual":
+    is_virtual = is_fips or profile.get("s3.addressing_style") == "virtual"  # FIPS has no other.
+    if is_virtual or flag("AWS_VIRTUAL_HOSTED_STYLE_REQUEST"):
         is_named = f"://{bucket}." in endpoint
         url = endpoint = endpoint if is_named else endpoint.replace("://", f"://{bucket}.")
         config["virtual_hosted_style_request"] = "true"
@@ -123,10 +131,7 @@ def _has_role_from_platform() -> bool:
     return bool(
         (setting("AWS_WEB_IDENTITY_TOKEN_FILE") and setting("AWS_ROLE_ARN"))
         or setting("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI")
-        or (
-            setting("AWS_CONTAINER_CREDENTIALS_FULL_URI")
-            and setting("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE")
-        )
+        or (setting(_CONTAINER) and setting("AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"))
     )
 
 
@@ -142,14 +147,24 @@ def _provider(profile: dict[str, str]) -> Callable[[], object] | None:
     if key and secret and "role_arn" not in profile:
         return _keys(key, secret, profile.get("aws_session_token", ""))
     programs = ("role_arn", "sso_session", "sso_start_url", "credential_process", "login_session")
-    if not any(name in profile for name in programs):
+    if any(name in profile for name in programs):
+        provider = _botocore(_profile_name() or "default", frozenset(profile.items()))
+    elif setting(_CONTAINER) and not _has_role_from_platform():  # as in CloudShell and Greengrass
+        provider = _botocore("", frozenset({(_CONTAINER, setting(_CONTAINER))}))
+    else:
         return None
-    provider = _botocore(_profile_name() or "default", frozenset(profile.items()))
     provider()  # Here its error is ours to word. From inside obstore it would not be.
     return provider
 
 
+def _is_on(name: str, profile: dict[str, str]) -> bool:
+    value = setting(f"AWS_{name.upper()}") or profile.get(f"s3.{name}") or profile.get(name, "")
+    return value.lower() == "true"
+
+
 def _custom_endpoint(profile: dict[str, str]) -> str:
+    if _is_on("ignore_configured_endpoint_urls", profile):
+        return ""
     text = (
         setting("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
         or profile.get("s3.endpoint_url")

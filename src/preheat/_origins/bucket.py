@@ -6,20 +6,26 @@ is faster, and through obstore only where no URL will do.
 
 import itertools
 import math
-import os
-import posixpath
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 from preheat._errors import AccessError, Error, NotFoundError, TransientError
 from preheat._manifest import File, file_key
-from preheat._origins import aws, bucket_errors, clouds, ranges, runtime
+from preheat._origins import (
+    aws,
+    bucket_errors,
+    bucket_listing,
+    bucket_upload,
+    clouds,
+    ranges,
+    runtime,
+)
 from preheat._origins.base import Reply
 from preheat._origins.client import Client, Response
-from preheat._origins.listing import check_count, checked, collect
+from preheat._origins.listing import checked, collect
 from preheat._origins.source import Source
 from preheat._origins.stream import StreamReply
 
@@ -30,13 +36,13 @@ _URL_LIFE = timedelta(hours=1)
 _URL_REUSE = 40 * 60.0
 # The size of the engine's buffer.
 _STREAM_CHUNK = 1 << 20
-# S3 takes 10,000 parts, so a file may have 335 GB. Three parts are in memory at a time.
-_PART_SIZE = 32 << 20
 _PARTS_AT_ONCE = 2
 # The engine cannot repeat an upload, whose chunks are spent: obstore repeats each part.
 _UPLOAD_RETRIES = 5
 _UPLOAD_TIMEOUT = 600.0
 _UPLOAD_PROBE_TIMEOUT = 30.0
+# Unless it names a version, an unsigned request gets Azure's of 2009, which lacks large blobs.
+_AZURE_VERSION = {"x-ms-version": "2023-11-03"}
 
 
 class _UrlRefusedError(Exception):
@@ -64,38 +70,19 @@ class BucketOrigin:
         return None
 
     def list(self, revision: str, *, recursive: bool, timeout: float) -> Sequence[File]:
-        base, prefix = self._source.base, self._key("")
+        base = self._source.base
 
-        def rows(obstore: Any, client: Any) -> dict[str, Mapping[str, Any]]:
-            folder, found = self._folder or None, {}
-            if recursive:
-                pages = obstore.list(client, folder, chunk_size=1000)
-            else:
-                pages = [obstore.list_with_delimiter(client, folder)["objects"]]
-            for count, row in enumerate(itertools.chain.from_iterable(pages), 1):
-                check_count(count, base)
-                if row["path"].startswith(prefix) and row["path"] != prefix:
-                    path = row["path"].removeprefix(prefix)
-                    if row["size"] or path not in found:  # A file wins over a folder's marker.
-                        found[path] = row
-            return found
+        def rows(obstore: Any, client: Any) -> tuple[bucket_listing.Rows, int]:
+            return bucket_listing.read_rows(
+                obstore, client, self._folder, base, recursive=recursive
+            )
 
-        found = self._call(rows, base, timeout)
-        # obstore reads a web page as an empty listing. What sends pages has a file of any name.
-        if not found and self.stat(os.urandom(16).hex(), required=False, timeout=timeout):
-            raise bucket_errors.error_page(base, self.host)
-        folders = {path[:at] for path in found for at, char in enumerate(path) if char == "/"}
-
-        def is_marker(path: str) -> bool:
-            # obstore drops the slash that ends a marker's key, so only asking tells the marker of
-            # an empty folder from an empty file.
-            if path in folders or path.endswith("_$folder$"):
-                return True
-            is_plain = "." not in posixpath.basename(path)
-            return is_plain and self.stat(path, required=False, timeout=timeout) is None
-
-        files = (self._file(p, row) for p, row in found.items() if row["size"] or not is_marker(p))
-        return collect(files, base)
+        found = bucket_listing.files_among(
+            lambda: self._call(rows, base, timeout),
+            lambda path: self.stat(path, required=False, timeout=timeout) is not None,
+            bucket_errors.error_page(base, self.host),
+        )
+        return collect(itertools.starmap(self._file, found.items()), base)
 
     def stat(self, path: str, *, required: bool, timeout: float) -> File | None:
         key, what = self._key(path), self._source.join(path)
@@ -111,7 +98,7 @@ class BucketOrigin:
         if self._reads_by_url:
             try:
                 return ranges.read_range(
-                    lambda headers: self._send(file.path, headers, timeout),
+                    lambda headers: self._send(file, headers, timeout),
                     *(file, start, end),
                     pin=True,
                 )
@@ -128,9 +115,9 @@ class BucketOrigin:
         # Settle the region and the credentials while the chunks are still unspent.
         self.stat(path, required=False, timeout=_UPLOAD_PROBE_TIMEOUT)
         failures: list[BaseException] = []
-        parts = _parts(chunks, failures)
+        parts = bucket_upload.parts(chunks, self._source.scheme, what, failures)
         first = next(parts, b"")
-        is_large = len(first) == _PART_SIZE
+        is_large = len(first) == bucket_upload.PART_SIZE
         body = itertools.chain([first], parts) if is_large else first
         access = self._access()
         client = self._client(access, _UPLOAD_TIMEOUT, _UPLOAD_RETRIES)
@@ -138,7 +125,7 @@ class BucketOrigin:
             runtime.obstore().put(
                 *(client, key, body),
                 use_multipart=is_large,
-                chunk_size=_PART_SIZE,
+                chunk_size=bucket_upload.PART_SIZE,
                 max_concurrency=_PARTS_AT_ONCE,
             )
             return
@@ -197,20 +184,24 @@ class BucketOrigin:
         raise bucket_errors.explain(failure, what, self.host, access.advice)
 
     def _mend(self, access: runtime.Access, error: Exception, timeout: float) -> bool:
+        status, scheme = bucket_errors.status_of(error), self._source.scheme
         if bucket_errors.is_about_credentials(error):
             # The machine has no identity on this cloud, but the bucket may be public.
-            status = bucket_errors.status_of(error)
             if not access.uses_metadata or status == 429 or status >= 500:
                 return False
             self._may_use_metadata = False
             return True
-        is_misdirected = self._source.scheme == "s3" and bucket_errors.status_of(error) in (
-            301,
-            400,
-        )
+        # Whatever renews temporary keys may have written new ones since they were read.
+        is_refused = status in (400, 401, 403) and isinstance(access.provider, runtime.Fixed)
+        if is_refused and _ACCESS[scheme](self._bucket, metadata=self._may_use_metadata) != access:
+            return True
+        is_misdirected = scheme == "s3" and status in (301, 400)
         return is_misdirected and aws.learn_region(access, str(error), timeout)
 
-    def _send(self, path: str, headers: dict[str, str], timeout: float) -> Response:
+    def _send(self, file: File, headers: dict[str, str], timeout: float) -> Response:
+        path = file.path
+        if self._source.scheme == "az" and self._access().plain_query == "":
+            headers = headers | _AZURE_VERSION
         url, until = self._urls.get(path, ("", 0.0))
         # A URL dies early with the temporary credentials that signed it, so an old one gets a
         # second try.
@@ -221,7 +212,8 @@ class BucketOrigin:
             response = self._http.request(
                 "GET", url, what=self._source.join(path), headers=headers, timeout=timeout
             )
-            if response.status not in (301, 400, 401, 403):
+            if response.status not in (301, 400, 401, 403, 409):
+                bucket_errors.check_not_compressed(response, file)
                 return response
             response.discard()
         self._urls.pop(path, None)
@@ -265,25 +257,3 @@ class BucketOrigin:
             *(start, end, f"{what} from {self.host}"),
             lambda error: bucket_errors.explain(error, what, self.host, advice),
         )
-
-
-def _parts(chunks: Iterable[bytes | memoryview], failures: list[BaseException]) -> Iterator[bytes]:
-    """Copies of the chunks, cut to the part size. obstore rewords errors, so they are noted."""
-    part = bytearray()
-    try:
-        for chunk in filter(len, chunks):
-            rest = memoryview(chunk).cast("B")
-            while rest:
-                room = _PART_SIZE - len(part)
-                part += rest[:room]
-                rest = rest[room:]
-                if len(part) == _PART_SIZE:
-                    yield bytes(part)
-                    part.clear()
-    except GeneratorExit:
-        raise
-    except BaseException as error:
-        failures.append(error)
-        raise
-    if part:
-        yield bytes(part)

@@ -11,9 +11,44 @@ from preheat._errors import (
     TransientError,
     UsageError,
 )
-from preheat._origins.ranges import changed
+from preheat._manifest import File
+from preheat._origins.client import Response
+from preheat._origins.ranges import changed, content_range
 
-_BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired")
+_BAD_CREDENTIALS = (
+    *("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired"),
+    # What Azure tells a stranger of a private container, and of a private account.
+    *("ResourceNotFound", "PublicAccessNotPermitted"),
+)
+# Refusals that other credentials would not cure, by a mark in the reply's body.
+_CAUSES: tuple[tuple[str, type[Error], str], ...] = (
+    (
+        r"<Code>(InvalidObjectState|BlobArchived|BlobBeingRehydrated)<",
+        OriginError,
+        "it is archived. Restore it to a tier that can be read, and try again once that is done.",
+    ),
+    (
+        r"<Code>RequestTimeTooSkewed<|Request date header too old",
+        AccessError,
+        "this machine's clock is too far from the store's. Set the clock.",
+    ),
+    (
+        r"Signature not valid in the specified time frame|Signed expiry time",
+        AccessError,
+        "the shared access signature has expired, or is not valid yet. Make a new one.",
+    ),
+    (
+        r"<Code>UserProjectMissing<",
+        AccessError,
+        "the requester pays for this bucket, and Preheat cannot name a project to bill. Copy the "
+        "files with `gcloud storage cp --billing-project`.",
+    ),
+    (
+        r"<Code>KMS\.|kms:Decrypt",
+        AccessError,
+        "its KMS key cannot be used. Check that the key is enabled, and allows kms:Decrypt.",
+    ),
+)
 
 
 def status_of(error: Exception) -> int:
@@ -39,16 +74,24 @@ def explain(error: Exception, what: str, host: str, advice: str) -> Error:
         return AccessError(f"No credentials could be had for {what} ({status}). {advice}")
     if status == 412 or kind == "PreconditionError":
         return changed(what, host)
+    for mark, error_class, cause in _CAUSES:
+        if 400 <= status < 500 and re.search(mark, text):
+            return error_class(f"{said}: {cause}")
+    if status in (401, 403) or code in _BAD_CREDENTIALS:
+        return AccessError(f"{said}. {advice}")
     if code in ("NoSuchBucket", "ContainerNotFound"):
         return NotFoundError(f"{said}: there is no such bucket. Check its name and the endpoint.")
     if status == 404 or isinstance(error, FileNotFoundError):
         return NotFoundError(f"{what} was not found at {host}. Check the bucket and the path.")
-    if status in (401, 403) or code in _BAD_CREDENTIALS:
-        return AccessError(f"{said}. {advice}")
     if status in (408, 416, 429) or status >= 500 or code == "RequestTimeout":
         return TransientError(f"{said}. Try again later.")
-    if status:
-        return OriginError(f"{said}. Check the bucket's name, the region and the endpoint.")
+    if status:  # The reply to a HEAD has no body to say which.
+        return OriginError(
+            f"{said}. Check the bucket's name, the region and the endpoint, and that temporary "
+            "credentials have not expired."
+        )
+    if "MissingContentLength" in text and "GCS error" in text:
+        return _compressed(what)  # GCS gives no length for what it unpacks on the way.
     if re.search(r"InvalidCertificate|invalid peer certificate", text):
         return OriginError(
             f"Cannot get {what} from {host}: its certificate is not trusted. If it comes from a "
@@ -65,6 +108,24 @@ def explain(error: Exception, what: str, host: str, advice: str) -> Error:
     if "ConnectionRefused" in text:
         why = "connection refused"
     return TransientError(f"Cannot get {what} from {host}: {why}. Check the endpoint and network.")
+
+
+def check_not_compressed(response: Response, file: File) -> None:
+    """Refuse an object that is stored compressed: its listed size is not its content's."""
+    span, _ = content_range(response)
+    # What a proxy compresses on the way is not as long as the bytes that were asked for.
+    is_as_listed = response.header("Content-Length") == str(len(span) if span else file.size)
+    is_unpacked = response.header("X-Goog-Stored-Content-Encoding").lower() == "gzip"
+    if response.status in (200, 206) and (is_unpacked or (response.encoding and is_as_listed)):
+        response.close()
+        raise _compressed(response.what)
+
+
+def _compressed(what: str) -> OriginError:
+    return OriginError(
+        f"{what} is stored compressed (it has a Content-Encoding), so it cannot be read in ranges. "
+        "Upload it again without compression."
+    )
 
 
 def error_page(what: str, host: str) -> TransientError:

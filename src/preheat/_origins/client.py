@@ -25,13 +25,20 @@ _DRAIN_SIZE = 64 << 10
 _DRAIN_TIME = 0.05
 # Compressed bytes to read at a time.
 _PIECE = 64 << 10
+# Buckets send back whatever an uploader gave as the encoding. These leave the bytes as they are.
+_NO_CODING = re.compile(r"identity|aws-chunked|none|binary|[78]bit|utf-?8|(us-)?ascii|iso-8859-1|")
 
 
 class Client:
-    """Makes requests. `credentials` are headers, sent to the host and port of `home` only."""
+    """Makes requests. `credentials` are headers, sent to the host and port of `home` only.
 
-    def __init__(self, home: str = "", credentials: Mapping[str, str] | None = None) -> None:
-        self._home = place_of(home)
+    `address` picks one of the addresses of that host.
+    """
+
+    def __init__(
+        self, home: str = "", credentials: Mapping[str, str] | None = None, *, address: str = ""
+    ) -> None:
+        self._home, self._address = place_of(home), address
         self._credentials = {name: value for name, value in (credentials or {}).items() if value}
 
     def is_home(self, place: Place) -> bool:
@@ -46,10 +53,11 @@ class Client:
         timeout: float,
         headers: Mapping[str, str] | None = None,
         body: bytes | memoryview | None = None,
+        leaves_home: bool = True,
     ) -> "Response":
         """The reply after any redirects, whatever its status. `what` names the thing in errors.
 
-        A request with a body follows no redirect.
+        A request with a body follows no redirect; one without `leaves_home`, none to another host.
         """
         from preheat._origins import connections
 
@@ -63,15 +71,17 @@ class Client:
             sent = {**_HEADERS, **(headers or {})}
             if self.is_home(place):
                 sent.update(self._credentials)
+            address = self._address if place == self._home else ""
             connection, raw = connections.exchange(
-                method, url, place, sent, body, what=what, timeout=timeout
+                method, url, place, sent, body, what=what, timeout=timeout, address=address
             )
             response = Response(connection, raw, url, place, what)
-            location = response.header("Location")
-            if response.status not in (301, 302, 303, 307, 308) or not location or body is not None:
+            if (link := response.redirect) is None or body is not None:
+                return response
+            if not leaves_home and (onward := place_of(link)) and not self.is_home(onward):
                 return response
             response.discard()
-            url = response.resolve(location)
+            url = link
         raise OriginError(
             f"Cannot get {what}: {host} redirects in a loop. It may want a login in a browser."
         )
@@ -94,7 +104,8 @@ class Response:
         self._lock = threading.Lock()
         self._aborted = False
         self._ahead = b""
-        self.encoding = self.header("Content-Encoding").lower().removeprefix("identity")
+        codings = map(str.strip, self.header("Content-Encoding").lower().split(","))
+        self.encoding = ", ".join(name for name in codings if not _NO_CODING.fullmatch(name))
         self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS) if self.encoding else None
         length = self.header("Content-Length")
         is_known = re.fullmatch(r"[0-9]{1,19}", length) and not (raw.chunked or self.encoding)
@@ -110,6 +121,18 @@ class Response:
     def header(self, name: str) -> str:
         values = dict.fromkeys(self._raw.headers.get_all(name, ()))
         return re.sub(r"[\x00-\x1f\x7f]+", " ", ", ".join(values)).strip()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Allow the body longer silences than the headers had."""
+        if self._connection is not None:
+            self._connection.set_timeout(seconds)
+
+    @property
+    def redirect(self) -> str | None:
+        """Where the reply points to, if it is a redirect. It may be signed: never show it."""
+        location = self.header("Location")
+        is_redirect = location and self.status in (301, 302, 303, 307, 308)
+        return self.resolve(location) if is_redirect else None
 
     def resolve(self, link: str) -> str:
         """The URL that a link in a header leads to; empty if it is none."""
@@ -203,8 +226,7 @@ class Response:
             return float(wait)
         if until := parse_date(wait):
             return max(0.0, until - (parse_date(self.header("Date")) or time.time()))
-        reset = re.search(r"\b(?:t|reset)=([0-9]{1,9})", self.header("RateLimit"))
-        return float(reset[1]) if reset and self.status == 429 else None
+        return _quota_reset(self.header("RateLimit")) if self.status == 429 else None
 
     def _receive(self, buffer: memoryview) -> int:
         try:
@@ -239,6 +261,14 @@ class Response:
             if not packed and not inflater.eof:
                 raise self.broken("its compressed body ended early")
         return 0
+
+
+def _quota_reset(header: str) -> float | None:
+    """Seconds until every spent quota is renewed. The hub names its quota on any reply at all."""
+    quotas = header.split(",") if ";" in header else [header]  # The older draft has one quota.
+    spent = (quota for quota in quotas if not re.search(r"\b(r|remaining) *= *0*[1-9]", quota))
+    resets = (re.search(r"\b(?:t|reset) *= *([0-9]{1,9})", quota) for quota in spent)
+    return max((float(reset[1]) for reset in resets if reset), default=None)
 
 
 def parse_date(text: str) -> float:

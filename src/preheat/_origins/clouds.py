@@ -75,8 +75,15 @@ def gcs_access(bucket: str, *, metadata: bool) -> Access:
         if setting("GOOGLE_SERVICE_ACCOUNT_KEY", *files):
             return access(config, advice)
         if saved := _gcs_login():
+            login = saved.read_bytes()
+            if re.search(rb'"type"\s*:\s*"(external_account|impersonated_)', login):
+                raise UsageError(
+                    f"{saved} holds a federated or impersonated login, which Preheat cannot use. "
+                    "Set GOOGLE_BEARER_TOKEN to what `gcloud auth application-default "
+                    "print-access-token` prints."
+                )
             # A service account's key signs on this machine. A person's login cannot sign at all.
-            can_sign = b'"private_key"' in saved.read_bytes()
+            can_sign = b'"private_key"' in login
             config["application_credentials"] = str(saved)
             return access(config, advice, can_sign=can_sign)
         host = setting("GCE_METADATA_HOST", "GCE_METADATA_IP")

@@ -30,6 +30,8 @@ FAILURES = (OSError, HTTPException, HTTPError)
 _MAX_IDLE = 128
 # Seconds. Past this, a NAT may have forgotten a connection, and using it costs a whole time-out.
 _MAX_IDLE_TIME = 50.0
+# Servers send one or two interim replies. One that never stops must not hold a request for ever.
+_MAX_INTERIM = 20
 
 
 class _Route(NamedTuple):
@@ -40,6 +42,7 @@ class _Route(NamedTuple):
     proxy_auth: str
     bundles: tuple[str, ...]
     extra_bundle: str
+    address: str = ""
 
 
 _lock = threading.Lock()
@@ -48,10 +51,23 @@ _tls_lock = threading.Lock()
 _contexts: dict[tuple[tuple[str, ...], str], ssl.SSLContext] = {}
 
 
+class _FinalResponse(HTTPResponse):
+    """Skips every interim reply, such as 103 Early Hints. The standard library skips only 100."""
+
+    def begin(self) -> None:
+        for _ in range(_MAX_INTERIM):
+            super().begin()
+            if self.status >= 200:
+                return
+            self.headers = None  # type: ignore[assignment]  # `begin` then reads on
+        raise HTTPException
+
+
 class Connection:
     def __init__(self, route: _Route) -> None:
         self._route = route
         self._http = _unopened(route)
+        self._http.response_class = _FinalResponse
         self._socket: socket.socket | None = None
         self._idle_since = 0.0
 
@@ -122,12 +138,13 @@ def exchange(
     *,
     what: str,
     timeout: float,
+    address: str = "",
 ) -> tuple[Connection, HTTPResponse]:
     """Send one request, and read the reply's headers."""
     parts = urlsplit(url)
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     target = quote(target, safe=URL_SAFE, errors="surrogateescape")
-    route = _route_to(place)
+    route = _route_to(place)._replace(address=address)
     try:
         if connection := _take_idle(route):
             try:
@@ -219,11 +236,12 @@ def _bypasses_proxy(place: Place) -> bool:
 def _unopened(route: _Route) -> HTTPConnection:
     place, proxy = route.place, route.proxy
     first = proxy or place
+    host = proxy.host if proxy else route.address or place.host
     if "https" not in (place.scheme, first.scheme):
-        return HTTPConnection(first.host, first.port)
+        return HTTPConnection(host, first.port)
     context = _tls(route.bundles, route.extra_bundle)
     if proxy is None or place.scheme == "http":
-        return HTTPSConnection(first.host, first.port, ssl_context=context)
+        return HTTPSConnection(host, first.port, ssl_context=context, server_hostname=first.host)
     connection = HTTPSConnection(
         proxy.host,
         proxy.port,

@@ -19,6 +19,7 @@ from preheat._manifest import MAX_HEADER_SIZE, File, file_key
 from preheat._origins import hub_settings, ranges
 from preheat._origins.base import Reply
 from preheat._origins.client import Client, Response
+from preheat._origins.hub_links import Links
 from preheat._origins.listing import check_count, collect
 from preheat._origins.source import COMMIT, Source
 
@@ -57,9 +58,7 @@ class HubOrigin:
         authorization = hub_settings.authorization(token)
         self._has_token = bool(authorization)
         self._client = Client(self._endpoint, {"Authorization": authorization})
-        # Where each file's address last led. Going straight there saves a round trip, and the
-        # hub limits how often it may be asked.
-        self._targets: dict[str, str] = {}
+        self._links = Links(self._client)
 
     def commit(self, *, timeout: float) -> str:
         if self._source.is_pinned:
@@ -91,25 +90,15 @@ class HubOrigin:
         what = f"{file.path} of {self._repo}"
 
         def send(headers: dict[str, str]) -> Response:
-            if target := self._targets.get(url):
-                response = self._client.request(
-                    "GET", target, what=what, headers=headers, timeout=timeout
-                )
-                if response.status not in (400, 410, *_REFUSALS):
-                    return response
-                response.discard()  # The signature has expired.
-                self._targets.pop(url, None)
-            response = self._client.request("GET", url, what=what, headers=headers, timeout=timeout)
-            if response.status in _REFUSALS:
-                raise self._refusal(response, revision, file.path, timeout)
-            if response.url != url:
-                self._targets[url] = response.url
+            once = (start, end) == (0, file.size)
+            response = self._links.get(url, what, headers, timeout, once=once)
+            self._check(response, revision, file.path, timeout)
             return response
 
         try:
             return ranges.read_range(send, file, start, end, pin=False)
         except Error:
-            self._targets.pop(url, None)  # The hub may know a better place by the next try.
+            self._links.forget(url)  # The hub may know a better place by the next try.
             raise
 
     def _rows(self, revision: str, recursive: bool, timeout: float) -> Iterator[_Row]:
@@ -147,8 +136,7 @@ class HubOrigin:
     ) -> tuple[_T, Response]:
         what = f"{what} of {self._repo}"
         with self._client.request("GET", url, what=what, timeout=timeout) as response:
-            if response.status in _REFUSALS:
-                raise self._refusal(response, revision, "", timeout)
+            self._check(response, revision, "", timeout)
             if response.status != 200:
                 raise response.failure()
             body = response.read(MAX_HEADER_SIZE)
@@ -160,6 +148,21 @@ class HubOrigin:
             raise TransientError(
                 f"{self.host} sent something else in place of {what}. Check HF_ENDPOINT."
             ) from None
+
+    def _check(self, response: Response, revision: str, path: str, timeout: float) -> None:
+        """Raise for the statuses that mean more from the hub than from any web server."""
+        if response.status == 402 or response.header("X-Error-Code") == "EgressLimitReached":
+            response.discard()
+            raise AccessError(
+                f"{self.host} will not send {response.what}: the account has used up its download "
+                f"allowance. See its plan on {self.host}, or use another account's HF_TOKEN."
+            )
+        if response.status in _REFUSALS:
+            raise self._refusal(response, revision, path, timeout)
+        if response.status == 429 and not self._has_token and self._client.is_home(response.place):
+            error = response.failure()
+            error.args = (f"{error} With no token the limit is lower, and shared: set HF_TOKEN.",)
+            raise error
 
     def _refusal(self, response: Response, revision: str, path: str, timeout: float) -> Error:
         """Say which of the repo, the revision and the file is at fault."""
