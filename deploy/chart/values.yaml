@@ -37,7 +37,6 @@ server:
   limitRate: ""
   plan: ""                # a plan's text, which every server preloads at start
   tlsSecret: ""           # a kubernetes.io/tls Secret
-  drainSeconds: 60
   serviceType: ClusterIP
   resources:
     # No memory limit: the page cache counts against it, and is what makes hits fast.

@@ -19,7 +19,7 @@ def test_list_and_remove(site, hub):
     site("preload", REPO)
     assert site.webllm_reads(files, other)
     listed = [
-        dict(url=site.folder(repo), complete=True, size=3 * SHARD, files=sorted(files))
+        {"url": site.folder(repo), "complete": True, "size": 3 * SHARD, "files": sorted(files)}
         for repo in (other, REPO)
     ]
     assert site("list") == listed

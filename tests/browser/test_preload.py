@@ -31,8 +31,14 @@ def test_webllm_uses_what_was_preloaded(site, hub, files):
     size = sum(len(data) for name, data in files.items() if name != "tensor-cache.json")
     assert not site.webllm_has()
     result = site("preload", {"model": f"{hub.url}/{REPO}"})
-    assert result == dict(url=site.folder(), size=size, fetched=size, missing=[], unchecked=[])
-    assert site.page.evaluate("updates.at(-1)") == dict(loaded=size, total=size, fetched=size)
+    assert result == {
+        "url": site.folder(),
+        "size": size,
+        "fetched": size,
+        "missing": [],
+        "unchecked": [],
+    }
+    assert site.page.evaluate("updates.at(-1)") == {"loaded": size, "total": size, "fetched": size}
     assert site.holds(files)
     assert site("preload", REPO)["fetched"] == site("preload", REPO, verify=True)["fetched"] == 0
     assert hub.sent(".bin") == 3 * SHARD
@@ -122,7 +128,7 @@ def test_a_cancelled_download_resumes_in_a_new_page(site, hub):
     site.page.evaluate("stopper.abort()")
     with pytest.raises(Failure, match="AbortError"):
         site.finish()
-    assert site("list") == [dict(url=site.folder(), complete=False, size=None, files=[])]
+    assert site("list") == [{"url": site.folder(), "complete": False, "size": None, "files": []}]
     site.page.reload()
     site("preload", REPO)
     assert hub.sent(".bin") == SHARD

@@ -35,7 +35,12 @@ EVERYTHING = {
     },
     "nodeCache": {"enabled": True, "maxSize": 2 * 10**11, "plan": "- hf://org/name", "ram": True},
     "networkPolicy": {"from": [{"namespaceSelector": {}}]},
-    "monitoring": dict(serviceMonitor=True, alerts=True, dashboard=True, labels={"release": "x"}),
+    "monitoring": {
+        "serviceMonitor": True,
+        "alerts": True,
+        "dashboard": True,
+        "labels": {"release": "x"},
+    },
 }
 LEAST = {
     "auth": {"existingSecret": "mine"},
@@ -116,12 +121,12 @@ def test_the_objects_find_each_other(full):
         assert f"ServiceAccount/{pod_of(full[name])['serviceAccountName']}" in full
 
 
-def test_servers_and_clients_get_one_list_of_lasting_names(full):
-    names = ",".join(f"https://preheat-{n}.preheat-headless.ml.svc:8443" for n in range(3))
-    assert f"--peers={names}" in container_of(full["StatefulSet/preheat"])["args"]
-    assert env_of(full["DaemonSet/preheat-node"])["PREHEAT_SERVERS"] == names
+def test_servers_and_clients_get_the_headless_name(full):
+    name = "https://preheat-headless.ml.svc:8443"
+    assert f"--peers={name}" in container_of(full["StatefulSet/preheat"])["args"]
+    assert env_of(full["DaemonSet/preheat-node"])["PREHEAT_SERVERS"] == name
     assert full["ConfigMap/preheat-client"]["data"] == {
-        "PREHEAT_SERVERS": names,
+        "PREHEAT_SERVERS": name,
         "HF_ENDPOINT": "https://preheat.ml.svc:8443",
     }
 

@@ -45,12 +45,9 @@ labels:
 http{{ if $server.tlsSecret }}s{{ end }}://{{ index . 1 }}.{{ $root.Release.Namespace }}.svc:{{ $server.port }}
 {{- end }}
 
-{{/* Files are spread by server name. A pod's name stays with its volume; its address does not. */}}
+{{/* This name has an address for each ready server, and so counts as a list of them. */}}
 {{- define "preheat.servers" -}}
-{{- $name := include "preheat.name" . -}}
-{{- range $number := until (int .Values.server.replicas) -}}
-{{ if $number }},{{ end }}{{ include "preheat.url" (list $ (printf "%s-%d.%s-headless" $name $number $name)) }}
-{{- end -}}
+{{ include "preheat.url" (list . (printf "%s-headless" (include "preheat.name" .))) }}
 {{- end }}
 
 {{/* Helm reads numbers as floats, and would print 2e+11. */}}

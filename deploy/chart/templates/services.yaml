@@ -1,4 +1,4 @@
-# Gives each server a name of its own, for Preheat clients and for peers.
+# Lists every ready server, for Preheat clients and for peers.
 apiVersion: v1
 kind: Service
 metadata: {{- include "preheat.metadata" (list . "-headless" (dict "app.kubernetes.io/component" "server")) | nindent 2 }}

@@ -19,7 +19,7 @@ spec:
     metadata: {{- include "preheat.podMetadata" $pod | nindent 6 }}
     spec:
       {{- include "preheat.pod" $pod | nindent 6 }}
-      terminationGracePeriodSeconds: {{ $server.drainSeconds }}
+      terminationGracePeriodSeconds: 30 # a server drains for up to 25
       affinity:
         {{- if $server.affinity }}{{ toYaml $server.affinity | nindent 8 }}{{ else }}
         podAntiAffinity:
@@ -36,9 +36,7 @@ spec:
             - serve
             {{ include "preheat.argument" (list "host" $server.host) }}
             - --port={{ $server.port }}
-            {{- if gt (int $server.replicas) 1 }}
             - --peers={{ include "preheat.servers" . }}
-            {{- end }}
             {{- range $alias, $prefix := $server.aliases }}
             {{ include "preheat.argument" (list "alias" (printf "%s=%s" $alias $prefix)) }}
             {{- end }}
