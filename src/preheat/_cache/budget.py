@@ -30,12 +30,15 @@ class Budget:
         self.evictions = 0
         """The layers and models that it has dropped."""
 
-    def make(self, need: int, keep: Mapping[str, Spans]) -> int:
+    def make(self, need: int, keep: Mapping[str, Spans], *, whole: bool) -> int:
         most = self.max_size - self._margin
-        return max(min(need, most - self.shrink(most - need, keep)), 0)
+        return max(min(need, most - self.shrink(most - need, keep, or_not=whole)), 0)
 
-    def shrink(self, target: int, spare: Mapping[str, Spans]) -> int:
-        """Evict until the store takes `target` bytes at most, if it can. Returns what it takes."""
+    def shrink(self, target: int, spare: Mapping[str, Spans], *, or_not: bool = False) -> int:
+        """Evict until the store takes `target` bytes at most. Returns what it takes.
+
+        Where that cannot be reached it evicts all that it can, `or_not` at all.
+        """
         store = self._home.store
         usage = before = store.usage()
         if usage > target:
@@ -46,10 +49,11 @@ class Budget:
                 store.remove(key)
             while (usage := store.usage()) > target:
                 step = eviction.plan(usage - target)
-                if not step.units:
+                if not step.units or (or_not and sum(step.freed.values()) < usage - target):
                     break
                 eviction.carry_out(step)
                 self.evictions += len(step.units)
+                or_not = False
         self.evicted += max(before - usage, 0)
         return usage
 
@@ -65,7 +69,7 @@ class Budget:
 
     def check(self, keep: Mapping[str, Spans]) -> None:
         need = sum(spans.size for spans in keep.values())
-        if need > self.available(keep):
+        if need + len(keep) * self._margin // 2 > self.available(keep):
             raise self.refuse(need, keep)
 
     def available(self, keep: Mapping[str, Spans]) -> int:

@@ -1,15 +1,26 @@
 """What a `Cache` is made of, and the way from a source to an opened model."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from preheat._cache.budget import Budget
 from preheat._cache.catalog import Catalog
 from preheat._cache.history import History, Request
+from preheat._cache.inventory import held_models
 from preheat._cache.opened import Opened
 from preheat._cache.resolve import Resolution, Resolver
+from preheat._cache.servers import Servers
 from preheat._cache.settings import Settings
-from preheat._errors import ChangedError, NotCachedError, NotFoundError, UsageError, warn
+from preheat._errors import (
+    AccessError,
+    ChangedError,
+    NotCachedError,
+    NotFoundError,
+    OriginError,
+    UsageError,
+    warn,
+)
 from preheat._manifest import File, Snapshot
 from preheat._origins import (
     FileReader,
@@ -40,6 +51,7 @@ class Home:
         self.catalog = Catalog(self.store)
         self.history = History(self.store, settings.max_size)
         self.budget = None if settings.max_size is None else Budget(self, settings.max_size)
+        self.servers = Servers(() if settings.offline else settings.servers, self.store)
 
     def is_offline(self, source: Source) -> bool:
         hub_offline = self.settings.hub_offline and source.scheme == "hf"
@@ -51,7 +63,7 @@ class Home:
     def resolve(
         self, source: Source, origin: Origin, work: Work, *, insist: bool = False
     ) -> Resolution:
-        resolver = Resolver(source, origin, self.store, self.catalog, work)
+        resolver = Resolver(source, origin, self.store, self.catalog, work, self.servers)
         resolution = resolver.resolve(offline=self.is_offline(source), insist=insist)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:
             self.catalog.remember(source, resolution.snapshot)
@@ -76,6 +88,7 @@ class Home:
             room=None if source.scheme == "local" else self.budget,
             offline=offline or snapshot.imported or self.is_offline(source),
             trust_unbound=self.settings.trust_hashes,
+            relay=self.servers.route(pinned),
         )
 
     def run(self, source: Source, work: Work, action: Callable[[Opened], T]) -> T:
@@ -104,21 +117,30 @@ class Home:
                 return result
 
         newest = resolution.snapshot
-        # An update that was cut short must not keep the version before it from loading.
-        if older := list(resolution.older or ()):
-            for snapshot in (newest, *older):
-                try:
+        try:
+            return attempt(newest, offline=False)
+        except ChangedError:
+            raise
+        except (OriginError, AccessError):
+            # An update that was cut short must not keep the version before it from loading.
+            for snapshot in resolution.older or ():
+                with contextlib.suppress(NotCachedError, NotFoundError):
                     result = attempt(snapshot, offline=True)
-                except (NotCachedError, NotFoundError):
-                    continue
-                if snapshot is not newest:
                     warn(
-                        f"Using the older {source.at(snapshot.revision)}: the cache lacks what is "
-                        f"needed of {newest.revision}."
+                        f"Using the older {source.at(snapshot.revision)}: what is needed of "
+                        f"{newest.revision} is not cached, and cannot be fetched."
                     )
-                return result
-        return attempt(newest, offline=False)
+                    return result
+            raise
+
+    def mend_folders(self) -> None:
+        """Put back into pulled folders the files that were damaged and have been fetched again."""
+        if isinstance(self.store, DiskStore) and self.store.unnamed:
+            for model in held_models(self):
+                if not model.keys.isdisjoint(self.store.unnamed):
+                    model.mend_folder()
 
     def note(self, request: Request) -> None:
         """Feed demand."""
         self.history.add(request)
+        self.servers.tell(request)

@@ -8,8 +8,11 @@ from typing import Self
 
 from preheat._demand import DEFAULT_POLICY, policy_named
 from preheat._errors import UsageError
+from preheat._origins.server import server_url
 from preheat._origins.settings import flag, path_setting, setting
 from preheat._units import parse_size, shown
+
+_SMALLEST_BARE = 10_000
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,9 @@ class Settings:
         hf_token: str | None,
     ) -> Self:
         if max_size is not None:
-            max_size = parse_size(max_size, what="max_size")
+            max_size = parse_budget(max_size, what="max_size")
         elif text := setting("PREHEAT_MAX_SIZE"):
-            max_size = parse_size(text, what="PREHEAT_MAX_SIZE")
+            max_size = parse_budget(text, what="PREHEAT_MAX_SIZE")
         policy = policy or setting("PREHEAT_POLICY") or DEFAULT_POLICY
         policy_named(policy)
         return cls(
@@ -49,8 +52,25 @@ class Settings:
             offline=_switch("PREHEAT_OFFLINE") if offline is None else bool(offline),
             hub_offline=offline is None and flag("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"),
             trust_hashes=_switch("PREHEAT_TRUST_HASHES"),
-            hf_token=hf_token,
+            hf_token=_token(hf_token),
         )
+
+
+def parse_budget(value: int | str, *, what: str) -> int:
+    """Text such as `200` has lost its unit, and taking it as bytes would evict everything."""
+    size = parse_size(value, what=what)
+    if isinstance(value, str) and value.strip().isdigit() and 0 < size < _SMALLEST_BARE:
+        raise UsageError(f"{what} {size} needs a unit. Write {size}GB, {size}MB or {size}B.")
+    return size
+
+
+def _token(given: object) -> str | None:
+    """True and False mean what they do to huggingface_hub: the saved login, and none."""
+    if isinstance(given, bool):
+        return None if given else ""
+    if given is not None and not isinstance(given, str):
+        raise UsageError(f"hf_token is a string, not {type(given).__name__}.")
+    return given
 
 
 def _folder(path: str | os.PathLike[str] | None) -> Path:
@@ -76,4 +96,5 @@ def _servers(given: str | Iterable[str]) -> tuple[str, ...]:
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(item, str) for item in items):
         raise UsageError("Give servers as a list of URLs, such as ['http://cache:7070'].")
-    return tuple(dict.fromkeys(url for item in items for url in item.replace(",", " ").split()))
+    urls = (url for item in items for url in item.replace(",", " ").split())
+    return tuple(dict.fromkeys(server_url(url, "The list of servers") for url in urls))

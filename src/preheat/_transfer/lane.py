@@ -67,12 +67,23 @@ class Lane:
 
     def _staff(self) -> None:
         """Get one more worker going if it would have something to do. It will call this in turn."""
-        if (self._ready or self._delayed) and len(self._running) < self._governor.limit:
+        if (self._ready or self._delayed) and self._has_place():
             if self._spare:
                 self._changed.notify()
             else:
                 spawn(self._work, "transfer")
                 self._spare += 1
+
+    def _has_place(self) -> bool:
+        """A task that someone waits for does not queue behind running ones that no one does."""
+        limit = self._governor.limit
+        if len(self._running) < limit:
+            return True
+        if sum(not task.priority for task in self._running) >= limit:
+            return False
+        if self._ready and not self._ready[0][0]:
+            return True
+        return any(not task.priority for _, _, task in self._delayed)
 
     def _work(self) -> None:
         buffer = memoryview(mmap.mmap(-1, CHUNK, mmap.MAP_PRIVATE))  # returned to the OS at the end
@@ -90,14 +101,15 @@ class Lane:
                 now = time.monotonic()
                 while self._delayed and self._delayed[0][0] <= now:
                     self._push(heapq.heappop(self._delayed)[2])
-                free = len(self._running) < self._governor.limit
-                if free and self._ready and now >= self._paused_until:
+                free, spare = self._has_place(), len(self._running) < self._governor.limit
+                ready = bool(self._ready) and (spare or not self._ready[0][0])
+                if free and ready and now >= self._paused_until:
                     break
-                if free:
+                if spare:
                     self._governor.idle()
                 wake = now + _WORKER_IDLE
-                if free and (self._ready or self._delayed):
-                    wake = min(wake, self._paused_until if self._ready else self._delayed[0][0])
+                if free and (ready or self._delayed):
+                    wake = min(wake, self._paused_until if ready else self._delayed[0][0])
                 elif now - idle_since >= _WORKER_IDLE:
                     self._spare -= 1
                     return None

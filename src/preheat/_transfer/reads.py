@@ -32,7 +32,7 @@ def restarting(
         try:
             return action()
         except DiscardedError as error:
-            supply.distrusted.add(error.key)
+            supply.distrust(error.key)
             forget(error)
             discards[error.key] = discards.get(error.key, 0) + 1
             if discards[error.key] >= retry.MISMATCHES or supply.offline:
@@ -60,7 +60,7 @@ def read_file(supply: Supply, file: File, work: Work, parse: Callable[[str, byte
 
     def read(last: bool) -> T:
         wants = [Want(layout, Spans([(0, file.size)]))]
-        with Fetch(supply, wants, work.aside(), budgeted=False) as fetch:
+        with Fetch(supply, wants, work.aside(), verify=True, budgeted=False) as fetch:
             fetch.wait()
             mirror = fetch.mirror(layout)
             try:
@@ -77,6 +77,11 @@ def read_file(supply: Supply, file: File, work: Work, parse: Callable[[str, byte
 
 
 def read_known(supply: Supply, file: File, work: Work) -> Known | None:
+    """A file's digests: from the manifest beside it, or else as a server has learnt them."""
+    return _read_beside(supply, file, work) or supply.learnt(file)
+
+
+def _read_beside(supply: Supply, file: File, work: Work) -> Known | None:
     """The digests of the manifest that lies beside a file, if it has one that is of use."""
     beside = supply.files.get(file.path + MANIFEST_SUFFIX)
     if beside is not None and file.path not in supply.known:
@@ -93,7 +98,15 @@ def read_known(supply: Supply, file: File, work: Work) -> Known | None:
 
 
 def read_hashes(supply: Supply, layout: Layout, spans: Spans, work: Work) -> Known | None:
-    """The digests to check `spans` against: none are looked for once those are confirmed."""
+    """The digests to check `spans` against. No server is asked about bytes that are here."""
+    known = _read_published(supply, layout, spans, work)
+    if known is None and supply.relay is not None and not is_cached(supply, layout.file, spans):
+        return supply.learnt(layout.file)
+    return known
+
+
+def _read_published(supply: Supply, layout: Layout, spans: Spans, work: Work) -> Known | None:
+    """None are looked for once `spans` are confirmed."""
     file, header = layout.file, layout.header
     embeds = header is not None and (header.embedded is not None or header.stale_hashes)
     if not embeds and file.path + MANIFEST_SUFFIX not in supply.files:
@@ -104,7 +117,7 @@ def read_hashes(supply: Supply, layout: Layout, spans: Spans, work: Work) -> Kno
             return supply.known.get(file.path)
     finally:
         supply.give(holding)
-    known = read_known(supply, file, work)
+    known = _read_beside(supply, file, work)
     if known is None and header is not None:
         name = "the hashes in its own header"
         if header.embedded is not None:

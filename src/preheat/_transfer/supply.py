@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from preheat._errors import Error, NotCachedError, warn
+from preheat._errors import DiscardedError, Error, IntegrityError, NotCachedError, warn
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot
 from preheat._origins import Reader
 from preheat._spans import Spans
@@ -17,9 +17,10 @@ from preheat._transfer.hashes import Known
 class Room(Protocol):
     """A budget."""
 
-    def make(self, need: int, keep: Mapping[str, Spans]) -> int:
+    def make(self, need: int, keep: Mapping[str, Spans], *, whole: bool) -> int:
         """Evict until `need` more bytes fit, sparing `keep`. Returns how many fit.
 
+        If only the `whole` will do and it cannot fit, nothing is evicted.
         The caller has the store's exclusive lock, and one lease on each file of `keep`.
         """
 
@@ -28,6 +29,21 @@ class Room(Protocol):
 
     def refuse(self, need: int) -> Error:
         """The error for a call that has to keep `need` bytes and cannot."""
+
+
+class Relay(Protocol):
+    """The servers that stand between a cache and an origin."""
+
+    def readers(self, file: File) -> Sequence[Reader]: ...
+
+    def known(self, file: File) -> Known | None:
+        """What they have learnt of a file. Never raises."""
+
+    def blame(self, reader: Reader) -> None:
+        """This reader sent wrong bytes."""
+
+    def forgives(self, file: File) -> bool:
+        """A file failed its hash. Whether it is worth asking them for it again."""
 
 
 def open_files() -> int:
@@ -49,6 +65,8 @@ class Supply:
     trust_unbound: bool = False
     peek: bool = False
     """Take the store's word unchecked. Only for counting: never hand out such bytes."""
+    relay: Relay | None = None
+    """Asked after the shortcuts, and never while offline."""
 
     known: dict[str, Known | None] = field(default_factory=dict, init=False)
     """Manifests that have been looked for, by file path."""
@@ -56,6 +74,8 @@ class Supply:
     """Keys of files for which `Range` was ignored."""
     distrusted: set[str] = field(default_factory=set, init=False)
     """Keys of files that failed a hash: only the origin is asked for them again."""
+    given: set[str] = field(default_factory=set, init=False)
+    """Keys of the files from which tensors have been handed out."""
     _idle: dict[str, Holding] = field(default_factory=dict, init=False)
     _warned: set[str] = field(default_factory=set, init=False)
 
@@ -70,7 +90,7 @@ class Supply:
 
     def may_have_hashes(self, files: Iterable[File]) -> bool:
         """Whether looking for these files' digests may cost requests."""
-        return any(
+        return self.relay is not None or any(
             file.path not in self.known and file.path + MANIFEST_SUFFIX in self.files
             for file in files
         )
@@ -78,11 +98,27 @@ class Supply:
     def readers(self, file: File) -> list[Reader]:
         """Who to ask for a file, in order. Raises if there is no one."""
         readers = [] if file.key in self.distrusted else list(self.shortcuts(file))
+        if relay := self._relay_for(file):
+            readers += relay.readers(file)
         if not self.offline:
             readers.append(self.origin)
         if not readers:
             raise self.not_cached(file)
         return readers
+
+    def _relay_for(self, file: File) -> Relay | None:
+        return None if self.offline or file.key in self.distrusted else self.relay
+
+    def learnt(self, file: File) -> Known | None:
+        """The digests that a server has of a file."""
+        relay = self._relay_for(file)
+        return relay.known(file) if relay else None
+
+    def distrust(self, key: str) -> None:
+        """A file has failed its hash."""
+        file = next((file for file in self.files.values() if file.key == key), None)
+        if not (file and self.relay and self.relay.forgives(file)):
+            self.distrusted.add(key)
 
     def not_cached(self, file: File) -> NotCachedError:
         return NotCachedError(
@@ -98,6 +134,8 @@ class Supply:
 
     def passed_over(self, reader: Reader, successor: Reader, error: Error) -> None:
         reason = str(error).splitlines()[0]
+        if self.relay is not None and isinstance(error, IntegrityError):
+            self.relay.blame(reader)
         self.warn_once(reader.host, f"Going on from {successor.host}, not {reader.host}: {reason}")
 
     def take(self, file: File, *, create: bool = False) -> Holding | None:
@@ -108,6 +146,9 @@ class Supply:
             if holding.is_current():
                 return holding
             holding.close()
+            if holding.ledger.condemned and file.key in self.given:
+                message = f"The cached copy of {file.path} failed its hash in another call."
+                raise DiscardedError(message, key=file.key)
         if self.peek:
             return self.store.peek(file.key, file.size)
         return self.store.hold(file.key, file.size, create=create)

@@ -1,0 +1,185 @@
+"""The Preheat servers in front of every origin. Nothing that they do wrong fails a load."""
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+
+from preheat._cache.history import Request
+from preheat._cache.servers_fleet import Fleet
+from preheat._cache.servers_route import Route
+from preheat._errors import Error, NotFoundError, OriginError, warn
+from preheat._manifest import Snapshot, file_key, fingerprint
+from preheat._origins import Source
+from preheat._origins.listing import collect
+from preheat._origins.server import PEER_HEADER, PENDING, RefusedError, Server, rank, token_setting
+from preheat._origins.server_reads import PATIENCE, Watch
+from preheat._origins.source import FINGERPRINT
+from preheat._store import FileStore
+from preheat._system.threads import spawn
+from preheat._transfer import Work
+
+_PARTING = 1.0  # the most that a process waits, as it ends, to tell the servers what it used
+
+Runs = tuple[tuple[int, int], ...]
+
+
+class Wish(msgspec.Struct, frozen=True):
+    """Something that a server's clients ask for."""
+
+    source: str
+    layers: Runs | None
+    """Half-open runs, in which -1 is `OUTSIDE`. None for the whole model."""
+    share: float
+    size: int
+
+
+class Wishes(msgspec.Struct):
+    demand: list[Wish]
+
+
+class Resolved(msgspec.Struct):
+    snapshot: Snapshot
+    checked: bool
+    """False if the server could not ask its origin, and gives what it saw last."""
+
+
+class Servers:
+    def __init__(self, urls: Sequence[str], store: FileStore, *, own_id: str = "") -> None:
+        """With `own_id`, these are a server's peers, and it is one of them."""
+        self._urls, self._store, self._own_id = urls, store, own_id
+        token = token_setting("PREHEAT_TOKEN") if urls else ""
+        self._headers = {"Authorization": token and f"Bearer {token}", PEER_HEADER: own_id}
+        self._refusers: defaultdict[str, set[Server]] = defaultdict(set)
+        """By snapshot name: who could not resolve it last time."""
+
+    @property
+    def _fleet(self) -> Fleet:
+        return Fleet.shared(self._urls, self._headers, self._store)
+
+    def serve(self, source: Source) -> bool:
+        """A URL with a password or a query is never sent to a server."""
+        is_secret = source.userinfo or source.query or source.query_hash
+        return bool(self._urls) and source.scheme != "local" and not is_secret
+
+    def ranked(self, key: str) -> list[Watch]:
+        """Whom to ask, in order. A peer asks only those that rank above itself."""
+        floor = rank(self._own_id, key) if self._own_id else b""
+        ranks = {watch: rank(watch.server.id, key) for watch in self._fleet.up()}
+        return sorted((w for w in ranks if ranks[w] > floor), key=ranks.__getitem__, reverse=True)
+
+    def route(self, source: Source) -> Route | None:
+        """For a pinned source."""
+
+        def ranked(key: str) -> list[Watch]:
+            return [w for w in self.ranked(key) if w.server not in self._refusers[source.name]]
+
+        return Route(source, ranked) if self.serve(source) else None
+
+    def resolve(self, source: Source, work: Work, *, brief: bool) -> Resolved | Error | None:
+        """What the first server that can tell says, or else why the last one would not."""
+        refusal, refusers = None, set()
+        for watch in self.ranked(file_key(source.name)) if self.serve(source) else ():
+            server = watch.server
+            try:
+                resolved = self._resolve(server, source, work, 0.0 if brief else PATIENCE)
+            except Error as error:
+                work.check()
+                if not server.id:
+                    warn(f"Going on without the server {server.host}. {error}")
+                    continue
+                refusal = error
+                if isinstance(error, RefusedError):  # its origin is down, as it is for the others
+                    break
+                refusers.add(server)
+            else:
+                self._refusers[source.name] = refusers
+                return resolved
+        self._refusers[source.name] = refusers
+        if refusal is not None and not isinstance(refusal, NotFoundError):
+            warn(f"Going to the origin for {source}. {refusal}")
+        return refusal
+
+    def _resolve(self, server: Server, source: Source, work: Work, patience: float) -> Resolved:
+        deadline, query = time.monotonic() + patience, {"source": str(source)}
+        while True:
+            response = server.request("GET", "snapshot", query, what=f"the files of {source}")
+            if response.status != PENDING:
+                return server.decode(response, lambda body: _parse_resolved(source, body))
+            response.discard()
+            work.check()
+            if time.monotonic() > deadline:
+                raise RefusedError(f"{server.host} is still waiting for its origin.")
+
+    def tell(self, request: Request) -> None:
+        """Tell every server of a use, in the background."""
+        if self._urls and not request.ahead and "?~" not in request.source:
+            with contextlib.suppress(RuntimeError):  # no thread to be had
+                _telling[spawn(lambda: self._tell(request), "tell")] = self._fleet
+            for thread in [thread for thread in list(_telling) if not thread.is_alive()]:
+                _telling.pop(thread, None)
+
+    def _tell(self, request: Request) -> None:
+        use = {name: getattr(request, name) for name in ("source", "model", "size", "layers")}
+        body, headers = msgspec.json.encode(use), {"Content-Type": "application/json"}
+        for watch in self._fleet.up(quiet=True):
+            with contextlib.suppress(Error):
+                send = watch.server.request
+                send("POST", "uses", {}, what="a use", headers=headers, body=body).discard()
+
+    def demand(self, work: Work) -> list[Wish]:
+        """What the servers' clients ask for, likeliest first. Raises if no server says."""
+        lists, why = [], "None of them answers." if self._urls else "PREHEAT_SERVERS is not set."
+        for watch in self._fleet.up():
+            work.check()
+            try:
+                response = watch.server.request("GET", "demand", {}, what="the demand")
+                lists.append(watch.server.decode(response, _wishes.decode).demand)
+            except Error as error:
+                why = str(error)
+        if not lists:
+            raise OriginError(f"Cannot get the demand from a Preheat server. {why}")
+        merged: dict[tuple[str, Runs | None], Wish] = {}
+        heard = [wishes for wishes in lists if wishes]
+        for wish in (wish for wishes in heard for wish in wishes):
+            before = merged.get((wish.source, wish.layers))
+            share = wish.share / len(heard) + (before.share if before else 0.0)
+            merged[wish.source, wish.layers] = msgspec.structs.replace(wish, share=share)
+        return sorted(merged.values(), key=lambda wish: -wish.share)
+
+
+_wishes = msgspec.json.Decoder(Wishes)
+
+
+def _parse_resolved(source: Source, body: bytes) -> Resolved:
+    """Keys and paths become file names, so a server's are checked as an origin's are."""
+    resolved = msgspec.json.decode(body, type=Resolved)
+    revision, files = resolved.snapshot.revision, resolved.snapshot.files
+    collect(files, source.name)
+    if (
+        not source.at(revision).is_pinned
+        or (source.is_pinned and revision != source.revision)
+        or (source.scheme != "hf" and revision != fingerprint(files))
+        or not all(FINGERPRINT.fullmatch(file.key) for file in files)
+        or any(f.checksum.partition(":")[0] not in ("", "sha256", "git-sha1", "md5") for f in files)
+    ):
+        raise ValueError
+    return Resolved(Snapshot(source.name, revision, files), resolved.checked)
+
+
+_telling: dict[threading.Thread, Fleet] = {}
+os.register_at_fork(after_in_child=_telling.clear)
+
+
+@atexit.register
+def _finish_telling() -> None:
+    deadline = time.monotonic() + _PARTING
+    for thread, fleet in list(_telling.items()):
+        thread.join(max(deadline - time.monotonic(), 0))
+        if thread.is_alive():
+            fleet.doubt_silent()

@@ -1,0 +1,83 @@
+"""One snapshot's way through the servers: whom to ask for each file, and what they know of it."""
+
+from collections.abc import Callable
+
+from preheat import _formats
+from preheat._errors import Error, warn
+from preheat._manifest import BLOCK_SIZE, Block, File, Level
+from preheat._origins import Reader, Source
+from preheat._origins.server import Server
+from preheat._origins.server_reads import ServerReader, Watch
+from preheat._transfer.hashes import Known
+
+
+class Route:
+    """The transfer engine's `Relay`."""
+
+    def __init__(self, source: Source, ranked: Callable[[str], list[Watch]]) -> None:
+        self._source, self._ranked = source, ranked
+        self._known: dict[str, Known | None] = {}
+        self._givers: dict[str, dict[Server, bool]] = {}
+        """By file key: who gave bytes of it, and whether all came from its own cache."""
+        self._forgiven: set[str] = set()
+
+    def readers(self, file: File) -> list[Reader]:
+        return [self._reader(watch) for watch in self._ranked(file.key)]
+
+    def _reader(self, watch: Watch) -> ServerReader:
+        def on_reply(file: File, is_hit: bool) -> None:
+            givers = self._givers.setdefault(file.key, {})
+            givers[watch.server] = is_hit and givers.get(watch.server, True)
+
+        return ServerReader(watch, self._source, on_reply)
+
+    def known(self, file: File) -> Known | None:
+        if file.checksum and file.size <= BLOCK_SIZE and not _formats.has_header(file.path):
+            return None  # its one block has a hash already
+        if file.key not in self._known:
+            for watch in self._ranked(file.key)[:1]:
+                self._known[file.key] = self._ask(watch.server, file)
+        return self._known.get(file.key)
+
+    def _ask(self, server: Server, file: File) -> Known | None:
+        name = f"the manifest on {server.host}"
+        query = {"source": str(self._source), "path": file.path, "key": file.key}
+        try:
+            response = server.request("GET", "manifest", query, what=f"{file.path}'s manifest")
+            if response.status != 200:
+                response.discard()
+                return None
+            manifest = server.decode(response, lambda body: _formats.parse_manifest(name, body))
+        except Error as error:
+            if not server.id:
+                warn(f"Going on without the server {server.host}. {error}")
+            return None
+        if manifest.size != file.size:
+            return None
+        unproven = any(block.level == Level.FIRST_USE for block in manifest.blocks)
+        return _Learnt(name, manifest, bound=True, doubtful=unproven)
+
+    def blame(self, reader: Reader) -> None:
+        if isinstance(reader, ServerReader):
+            reader.watch.server.fail(f"{reader.host} sent wrong bytes.", costly=True)
+
+    def forgives(self, file: File) -> bool:
+        self._known.pop(file.key, None)
+        givers = self._givers.pop(file.key, {})
+        if file.key not in self._forgiven and not all(givers.values()):
+            # It passed on what its origin sent, and will have found the fault itself by now.
+            self._forgiven.add(file.key)
+            return True
+        for server in givers:
+            warn(f"{file.path} failed its hash, having come from {server.host}. Asking its origin.")
+            server.fail(f"{server.host} sent wrong bytes.", costly=True)
+        return False
+
+
+class _Learnt(Known):
+    def overrule(self, file: File, got: Block) -> None:
+        if not self.doubtful:
+            super().overrule(file, got)
+        elif self.blocks:
+            self.blocks = {}
+            warn(f"The origin's {file.path} differs from {self.name}, which is not used.")

@@ -1,0 +1,170 @@
+"""One Preheat server, as its clients see it. docs/server-api.md has the routes."""
+
+import hashlib
+import re
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+from urllib.parse import urlencode, urlsplit
+
+import msgspec
+from blake3 import blake3
+
+from preheat._errors import (
+    AccessError,
+    ChangedError,
+    Error,
+    NotFoundError,
+    OriginError,
+    TransientError,
+    UsageError,
+)
+from preheat._manifest import MAX_HEADER_SIZE
+from preheat._origins.client import Client, Response
+from preheat._origins.settings import setting
+from preheat._origins.urls import place_of
+
+T = TypeVar("T")
+
+API = 1
+DEFAULT_PORT = 7070
+DIGEST_HEADER = "X-Preheat-Digest"
+CACHE_HEADER = "X-Preheat-Cache"
+PEER_HEADER = "X-Preheat-Peer"
+PENDING = 202
+"""The server is waiting for its origin: ask again."""
+TIMEOUT = 5.0
+"""A working server starts every reply within 3 s, whatever its origin does."""
+
+# A server that cost time or sent wrong bytes is left alone for this long.
+_REST = 60.0
+# One that refuses connections costs nothing to ask, and is probably restarting.
+_SHORT_REST = 2.0
+_COSTLY = 0.5
+
+
+class Health(msgspec.Struct):
+    status: str
+    id: str
+    api: list[int]
+
+
+class _Problem(msgspec.Struct):
+    error: str
+
+
+class RefusedError(OriginError):
+    """The server works, but cannot or may not give this. Private."""
+
+
+def rank(server_id: str, key: str) -> bytes:
+    """Rendezvous hashing: of several servers, the one that ranks highest has the key's file."""
+    return hashlib.sha256(f"{server_id}\n{key}".encode()).digest()
+
+
+def server_url(text: str, what: str) -> str:
+    """A server's URL. A bare host means plain HTTP on the default port."""
+    url = text.strip("'\"")
+    if "://" not in url:
+        url = f"http://{url}" + ("" if re.search(r":\d+(/|$)", url) else f":{DEFAULT_PORT}")
+    place = place_of(url)
+    if place is None or re.search(r"[@?#]", url):
+        raise UsageError(
+            f"{what} holds something that is not a server's URL. Write http://host:7070, with "
+            "commas between several, and give the token in PREHEAT_TOKEN."
+        )
+    return place.root + urlsplit(url).path.rstrip("/")
+
+
+def token_setting(name: str) -> str:
+    if not re.fullmatch(r"[!-~]*", token := setting(name)):
+        raise UsageError(f"{name} holds a space or a character outside ASCII. Use another token.")
+    return token
+
+
+class Server:
+    """The server at one address of a URL's host. Any thread may use it."""
+
+    def __init__(self, url: str, address: str, headers: Mapping[str, str]) -> None:
+        self.url, self.address = url, address
+        place = place_of(url)
+        assert place is not None
+        self.host = place._replace(host=address or place.host).authority
+        self._client = Client(url, headers, address=address)
+        self.id = ""
+        """Empty until it has answered, and again once it has failed."""
+        self.rests_until = 0.0
+        """Wall-clock time, since other processes read it. Zero unless it failed last."""
+        self.why = ""
+        self.on_costly_failure: Callable[[Server], object] = lambda server: None
+
+    def fail(self, why: str, *, costly: bool) -> None:
+        """Take it out of use. It comes back by answering `check`, after a rest."""
+        self.id, self.why = "", why
+        self.rests_until = max(self.rests_until, time.time() + (_REST if costly else _SHORT_REST))
+        if costly:
+            self.on_costly_failure(self)
+
+    def check(self, timeout: float) -> str:
+        """Its id, if it is up and speaks this API."""
+        what = "the server's health"
+        with self._client.request("GET", f"{self.url}/healthz", what=what, timeout=timeout) as it:
+            body = it.read(1 << 16)
+        try:
+            health = msgspec.json.decode(body, type=Health)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise OriginError(f"{self.host} does not answer as a Preheat server.") from None
+        if health.status != "ok" or not health.id:
+            raise OriginError(f"{self.host} is shutting down.")
+        if API not in health.api:
+            raise OriginError(f"{self.host} speaks another version of the API. Upgrade Preheat.")
+        return health.id
+
+    def request(
+        self,
+        method: str,
+        route: str,
+        query: Mapping[str, str],
+        *,
+        what: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+    ) -> Response:
+        """A reply that is no refusal. A server that gives no reply at all is taken out of use."""
+        if not self.id:
+            raise OriginError(self.why)
+        url = f"{self.url}/v{API}/{route}?{urlencode(query, errors='surrogateescape')}"
+        began = time.monotonic()
+        try:
+            response = self._client.request(
+                method, url, what=what, headers=headers, body=body, timeout=TIMEOUT
+            )
+            if response.status < 400:
+                return response
+            with response:
+                error = self._refusal(response)
+        except OriginError as failure:
+            self.fail(str(failure), costly=time.monotonic() - began > _COSTLY)
+            raise
+        raise error
+
+    def _refusal(self, response: Response) -> Error:
+        try:
+            said = msgspec.json.decode(response.read(1 << 16), type=_Problem).error
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise TransientError(f"{self.host} replied {response.status}.") from None
+        kinds = {401: AccessError, 403: AccessError, 404: NotFoundError, 412: ChangedError}
+        return kinds.get(response.status, RefusedError)(f"{self.host} says: {said}")
+
+    def decode(self, response: Response, parse: Callable[[bytes], T]) -> T:
+        """A JSON reply. One that is damaged takes the server out of use."""
+        try:
+            body = response.read(MAX_HEADER_SIZE)
+            if blake3(body).hexdigest() != response.header(DIGEST_HEADER):
+                raise ValueError
+            return parse(body)
+        except (Error, ValueError, msgspec.DecodeError):
+            self.fail(f"{self.host} sent a damaged reply for {response.what}.", costly=True)
+            raise OriginError(self.why) from None
+        finally:
+            response.close()

@@ -1,0 +1,119 @@
+"""Who may ask for what, and which sources the server will fetch at all."""
+
+import base64
+import binascii
+import hmac
+import ipaddress
+import posixpath
+import re
+from fnmatch import fnmatchcase
+
+from aiohttp import web
+
+from preheat._origins import Source, parse_source
+from preheat._origins.source import TEMPLATE
+from preheat._origins.urls import place_of
+from preheat._server.aliases import aliased
+from preheat._server.options import REMOTE, Options, is_loopback
+from preheat._server.replies import Refusal
+
+IS_PUBLIC = web.RequestKey("is_public", bool)
+
+
+class Access:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    def is_trusted(self, request: web.Request, *, basic: bool = False) -> bool:
+        """Whether the request may read every source. `basic` takes a browser's password too."""
+        options, given = self._options, _token(request, basic=basic)
+        if _same(given, options.token) or _same(given, options.write_token):
+            return True
+        return not options.token and is_loopback(options.host) and _is_first_party(request)
+
+    def is_public(self, source: Source) -> bool:
+        """Each file of a snapshot has the snapshot's standing, so only folders are matched."""
+        bases = [source.base]
+        if behind := aliased(self._options.aliases, source):
+            bases.append(behind.base)
+        names = [name for base in bases for name in (base, f"{base}/")]
+        return any(fnmatchcase(name, pattern) for name in names for pattern in self._options.public)
+
+    def admit(self, request: web.Request, source: Source) -> None:
+        """Raise unless this request may read this source."""
+        if self.is_public(source):
+            request[IS_PUBLIC] = True
+        elif not self.is_trusted(request):
+            raise self.denial()
+        if source.scheme != "hf" and not self._is_allowed(source):
+            message = f"This server does not fetch from {source.base}. Start it with --allow."
+            raise Refusal(403, message, "denied")
+
+    def admit_writer(self, request: web.Request) -> None:
+        if not self._options.write_token:
+            message = "This server is read-only. Start it with PREHEAT_WRITE_TOKEN set."
+            raise Refusal(403, message, "denied")
+        if not _same(_token(request), self._options.write_token):
+            message = "This needs the server's write token (PREHEAT_WRITE_TOKEN) as a bearer token."
+            raise Refusal(401, message, "denied", {"WWW-Authenticate": "Bearer"})
+
+    def denial(self, scheme: str = "Bearer") -> Refusal:
+        if self._options.token:
+            message = (
+                "This Preheat server wants its token: give it as PREHEAT_TOKEN to Preheat, and as "
+                "HF_TOKEN to other programs."
+            )
+            return Refusal(401, message, "denied", {"WWW-Authenticate": scheme})
+        message = (
+            "This Preheat server has no token, so it gives only what --public matches, except to "
+            "programs on its own machine that call it localhost or 127.0.0.1."
+        )
+        return Refusal(403, message, "denied")
+
+    def _is_allowed(self, source: Source) -> bool:
+        folder = source.base
+        if TEMPLATE in source.path and folder.count("/") > 2:
+            folder = posixpath.dirname(folder)  # its index is looked for there
+        # Some web servers climb on `..;`, or decode twice.
+        if source.userinfo or source.query or source.query_hash:
+            return False
+        if re.search(r"(?i)/\.\.|%(25)*(2e|2f|5c)", source.join(source.path)):
+            return False
+        return any(f"{folder}/".startswith(f"{prefix}/") for prefix in self._options.allowed)
+
+
+def remote_source(text: str) -> Source:
+    """A source that a client sent. It never stands for a path on this machine."""
+    if REMOTE.match(text) and (source := parse_source(text)).scheme != "local":
+        return source
+    message = "Give a source that begins with hf://, s3://, gs://, az://, http:// or https://."
+    raise Refusal(400, message, "request")
+
+
+def _token(request: web.Request, *, basic: bool = False) -> bytes:
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
+    given = value.strip().encode(errors="replace")
+    if basic and scheme.lower() == "basic":
+        try:
+            return base64.b64decode(given).partition(b":")[2]
+        except binascii.Error:
+            return b""
+    return given if scheme.lower() == "bearer" else b""
+
+
+def _same(given: bytes, token: str) -> bool:
+    return bool(token) and hmac.compare_digest(given, token.encode())
+
+
+def _is_first_party(request: web.Request) -> bool:
+    """False for what a web page may have sent: from its own site, or by a name rebound to here."""
+    headers = request.headers
+    is_link = headers.get("Sec-Fetch-Mode") == "navigate" and request.path == "/"
+    if "Origin" in headers or (headers.get("Sec-Fetch-Site", "").endswith("-site") and not is_link):
+        return False
+    place = place_of(f"http://{headers.get('Host', 'localhost')}")
+    host = place.host.rstrip(".") if place else ""
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")

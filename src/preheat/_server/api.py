@@ -1,0 +1,192 @@
+"""The reading half of Preheat's own API. docs/server-api.md describes it."""
+
+import contextlib
+import time
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+
+from preheat import _formats
+from preheat._cache import Opened, inventory
+from preheat._cache.history import Request, as_runs
+from preheat._cache.servers import Resolved, Runs, Wish, Wishes
+from preheat._demand import Demand
+from preheat._errors import ChangedError
+from preheat._manifest import MAX_FILE_SIZE, File, Manifest
+from preheat._model import Picked
+from preheat._origins import Source
+from preheat._origins.server import PEER_HEADER
+from preheat._selection import Selection
+from preheat._server.access import remote_source
+from preheat._server.delivery import Delivery, asked_span
+from preheat._server.replies import Refusal, json_reply, no_entry
+from preheat._server.served import Served
+from preheat._server.service import Service
+from preheat._server.shelf import PendingError
+from preheat._server.threads import finishes, in_thread
+from preheat._spans import Span
+from preheat._transfer import Work
+
+_WAIT = 2.0  # for an origin, before the client is told to ask again
+_LEARNING_WAIT = 0.5  # a manifest waits this long for hashes that are being worked out
+_WISHES = 1000
+
+
+def parameter(request: web.Request, name: str) -> str:
+    if not (value := request.query.get(name)):
+        raise Refusal(400, f"This route needs the query parameter `{name}`.", "request")
+    return value
+
+
+def _source(service: Service, request: web.Request) -> Source:
+    source = remote_source(parameter(request, "source"))
+    service.access.admit(request, source)
+    return source
+
+
+async def _file(service: Service, request: web.Request) -> tuple[Served, File]:
+    source, path = _source(service, request), parameter(request, "path")
+    served = (await service.shelf.find(source, wait=_WAIT)).served
+    if (file := served.files.get(path)) is None:
+        raise no_entry(f"{served.source} has no file {path}.", served.snapshot.revision)
+    if request.query.get("key", file.key) != file.key:
+        raise ChangedError(f"The server knows another {path} of {served.source}.")
+    return served, file
+
+
+async def snapshot(service: Service, request: web.Request) -> web.Response:
+    served, checked = await service.shelf.find(_source(service, request), wait=_WAIT)
+    return json_reply(Resolved(served.snapshot, checked))
+
+
+async def file(service: Service, request: web.Request) -> web.StreamResponse:
+    served, file = await _file(service, request)
+    if PEER_HEADER in request.headers and service.fills.waits_on_peer(file):
+        # Its blocks are claimed by a fetch that may be waiting for the very peer that is asking.
+        raise Refusal(409, "The servers' --peers lists differ.", "request")
+    delivery = Delivery(service, request, stock=False)
+    delivery.wire.response.headers["ETag"] = f'"{file.key}"'
+    return await delivery.file(served, file, asked_span(request, file.size, (file.key,)))
+
+
+async def manifest(service: Service, request: web.Request) -> web.Response:
+    served, file = await _file(service, request)
+
+    def read() -> Manifest:
+        with contextlib.closing(served):
+            served.register(file, Work())
+            return service.learning.manifest(file, served.layout(file, served.direct, Work()))
+
+    if job := service.learning.schedule(served, file):
+        await finishes(job, _LEARNING_WAIT)
+    if not await finishes(found := in_thread(read), _WAIT):
+        raise PendingError
+    return json_reply(found.result())
+
+
+async def layer(service: Service, request: web.Request) -> web.StreamResponse:
+    source, number = _source(service, request), layer_number(request)
+    served = (await service.shelf.find(source)).served
+    selection = Selection.of(layers=number, stack=request.query.get("stack"))
+
+    def pick() -> tuple[Opened, Picked]:
+        with contextlib.closing(served):
+            opened, work = Opened(served.home, source, served.direct), Work()
+            return opened, opened.restarting(lambda: opened.checkpoint(work).pick(selection, work))
+
+    opened, picked = await in_thread(pick)
+    tensors, runs = [], list[tuple[File, Span]]()
+    for layout, infos in picked.files.items():
+        for info in sorted(infos, key=lambda info: info.offset):
+            tensors.append(info)
+            start = info.offset
+            if runs and runs[-1][0] is layout.file and runs[-1][1][1] == start:
+                start = runs.pop()[1][0]
+            runs.append((layout.file, (start, info.offset + info.size)))
+    head = _formats.safetensors_header(tensors, None)
+    delivery = Delivery(service, request, stock=False)
+    response = delivery.wire.response
+    response.content_length = len(head) + picked.size
+    response.headers["X-Repo-Commit"] = served.snapshot.revision
+    if request.method == "GET":
+        asked = str(source.at("") if source.is_pinned else source)
+        await _note(service, _Use(asked, opened.id, picked.size, as_runs([number])))
+        async with delivery.counted():
+            delivery.wire.preamble = head
+            for part in runs:
+                await delivery.part(served, *part)
+    return response
+
+
+def layer_number(request: web.Request) -> int:
+    text = parameter(request, "layer")
+    if not (text.isascii() and text.isdigit() and len(text) < 7):
+        raise Refusal(400, "`layer` is a whole number, counted from 0.", "request")
+    return int(text)
+
+
+def _is_trusted(service: Service, request: web.Request) -> bool:
+    """Anyone else sees public sources only, and is refused if there can be none."""
+    if not (trusted := service.access.is_trusted(request)) and not service.options.public:
+        raise service.access.denial()
+    return trusted
+
+
+async def models(service: Service, request: web.Request) -> web.Response:
+    trusted = _is_trusted(service, request)
+    found = await in_thread(
+        lambda: inventory.describe(service.home, service.models(trusted=trusted))
+    )
+    rows = [{k: v for k, v in msgspec.structs.asdict(m).items() if k != "path"} for m in found]
+    return json_reply({"models": rows})
+
+
+class _Use(msgspec.Struct):
+    source: Annotated[str, msgspec.Meta(max_length=2048)]
+    model: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
+    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_SIZE * 1024)]
+    layers: Annotated[Runs, msgspec.Meta(max_length=1024)] | None = None
+
+
+async def _note(service: Service, use: _Use) -> None:
+    request = Request(round(time.time(), 3), use.model, use.source, use.size, use.layers)
+    await in_thread(lambda: service.home.note(request))
+
+
+async def uses(service: Service, request: web.Request) -> web.Response:
+    use = msgspec.json.decode(await request.read(), type=_Use)
+    source = remote_source(use.source)
+    service.access.admit(request, source)
+    if "Origin" in request.headers or any(not -1 <= a < b < 1 << 20 for a, b in use.layers or ()):
+        raise Refusal(400, "That is not a use of a model.", "request")
+    await _note(service, msgspec.structs.replace(use, source=str(source)))
+    return web.Response(status=204)
+
+
+async def demand(service: Service, request: web.Request) -> web.Response:
+    trusted = _is_trusted(service, request)
+
+    def wishes() -> Wishes:
+        policy, sizes, now = Demand(), dict[tuple[str, Runs | None], int](), time.time()
+        for use in service.home.history.read():
+            if not use.ahead:
+                policy.record((use.source, use.layers), use.time)
+                sizes[use.source, use.layers] = use.size
+        found = [Wish(*item, policy.share([item], now), size) for item, size in sizes.items()]
+        found = [wish for wish in found if trusted or _is_public(service, wish.source)]
+        return Wishes(sorted(found, key=lambda wish: -wish.share)[:_WISHES])
+
+    return json_reply(await in_thread(wishes))
+
+
+def _is_public(service: Service, text: str) -> bool:
+    try:
+        return service.access.is_public(remote_source(text))
+    except (Refusal, ValueError):
+        return False
+
+
+async def preflight(service: Service, request: web.Request) -> web.Response:
+    _source(service, request)
+    return web.Response(status=204)

@@ -1,0 +1,145 @@
+"""The fetches that are under way. Readers of the same bytes share one."""
+
+import asyncio
+import copy
+import time
+from collections.abc import Callable
+
+from preheat._errors import DiscardedError, IntegrityError, NoSpaceError
+from preheat._manifest import File
+from preheat._model import Piece, start
+from preheat._server.served import Served
+from preheat._server.threads import in_thread
+from preheat._server.view import View
+from preheat._spans import Span, Spans
+from preheat._store import Mirror
+from preheat._transfer import Priority, Supply, Work, retry
+
+_LINGER = 60.0  # a fill goes on this long without a reader: one that was cut off will be back
+_SPOILT_FOR = 60.0  # a file that keeps failing its hash is refused this long, or clients never stop
+
+
+class Fill:
+    """One `Fetch`, on a thread. Only one of a whole file runs that file's hash."""
+
+    def __init__(
+        self,
+        served: Served,
+        supply: Supply,
+        file: File,
+        span: Span,
+        *,
+        priority: Priority = Priority.FOREGROUND,
+        passing: bool = False,
+        first: int = 0,
+    ) -> None:
+        """A `passing` one keeps nothing. It begins with the bytes from `first` on."""
+        self.served, self.supply, self.file, self.span = served, supply, file, span
+        self.passing, self._first = passing, max(first, span[0])
+        self.is_whole = span == (0, file.size) and not passing
+        self.checksums: list[str] = []
+        self.view: View | None = None
+        """Set once it has begun. Its ledger shows what has arrived."""
+        self.asks_peer = False
+        self.wanted_at = time.monotonic()
+        self._mirror: Mirror | None = None
+        self.work = Work(lambda _: self._mirror and self._mirror.refresh(), priority)
+        self.future = in_thread(self._run)
+
+    def _run(self) -> None:
+        try:
+            self._fetch()
+        except DiscardedError as error:
+            self.supply.distrust(error.key)
+            self.served.forget(self.file)
+            raise
+        finally:
+            self._mirror = None
+            self.served.close()
+
+    def _fetch(self) -> None:
+        served, supply, file, work = self.served, self.supply, self.file, self.work
+        spans = Spans([self.span])
+        self.asks_peer = bool(supply.relay and supply.relay.readers(file))
+        if not self.passing:
+            self._check_room(spans)
+        served.register(file, work)
+        layout = served.layout(file, supply, work)
+        self.checksums = layout.checksums
+        if not self.is_whole:
+            layout = copy.copy(layout)
+            layout.checksums = []
+        work.expect(spans.size)
+        with start(
+            supply,
+            [Piece(layout, spans)],
+            work,
+            order=[(layout, self._first, self.span[1])],
+            keep=not self.passing,
+            passing=self.passing,
+            spare={file.key: Spans([(0, file.size)])},
+        ) as fetch:
+            self._mirror = fetch.mirror(layout)
+            self.view = View(self._mirror)
+            fetch.wait()
+
+    def _check_room(self, spans: Spans) -> None:
+        """Raise before anything is evicted for bytes that will not be kept."""
+        home = self.served.home
+        if (budget := home.budget) is not None:
+            budget.check({self.file.key: spans})
+            if self.asks_peer and home.store.usage() + spans.size > budget.max_size:
+                raise NoSpaceError("A copy of a peer's file is not worth evicting for.")
+
+
+class Fills:
+    def __init__(self, on_filled: Callable[[Fill], object]) -> None:
+        self.running: set[Fill] = set()
+        self.windows: set[Fill] = set()
+        """The passing ones whose bytes are in memory."""
+        self._on_filled = on_filled
+        self._failures: dict[str, tuple[int, float, str]] = {}
+        """By file key: failed hashes in a row, and the last one's time and message."""
+
+    def join(
+        self, served: Served, supply: Supply, file: File, span: Span, priority: Priority, first: int
+    ) -> Fill:
+        """A fill that keeps these bytes: one that is under way, or else a new one."""
+        for fill in self.running:
+            is_same = fill.file.key == file.key and not fill.passing and not fill.future.done()
+            covers = fill.span[0] <= span[0] and span[1] <= fill.span[1]
+            if is_same and covers and fill.work.priority <= priority:
+                return fill
+        return self.add(Fill(served, supply, file, span, priority=priority, first=first))
+
+    def add(self, fill: Fill) -> Fill:
+        self.running.add(fill)
+        fill.future.add_done_callback(lambda _: self._ended(fill))
+        return fill
+
+    def _ended(self, fill: Fill) -> None:
+        self.running.discard(fill)
+        error = None if fill.future.cancelled() else fill.future.exception()
+        if error is None and not fill.passing:
+            if fill.is_whole:
+                self._failures.pop(fill.file.key, None)
+            self._on_filled(fill)
+        elif isinstance(error, DiscardedError) and fill.is_whole:
+            self.failed_hash(fill.file, error)
+
+    def failed_hash(self, file: File, error: IntegrityError) -> None:
+        count = self._failures.get(file.key, (0,))[0]
+        self._failures[file.key] = count + 1, time.monotonic(), str(error)
+
+    def refuse_if_spoilt(self, file: File) -> None:
+        count, when, message = self._failures.get(file.key, (0, 0.0, ""))
+        if count >= retry.MISMATCHES and time.monotonic() - when < _SPOILT_FOR:
+            raise IntegrityError(message)
+
+    def waits_on_peer(self, file: File) -> bool:
+        return any(fill.asks_peer and fill.file.key == file.key for fill in self.running)
+
+    async def stop(self, *, idle: float = _LINGER) -> None:
+        """Cancel those that no one has wanted for `idle` seconds."""
+        unwanted = [fill for fill in self.running if time.monotonic() - fill.wanted_at >= idle]
+        await asyncio.gather(*(in_thread(fill.work.cancel) for fill in unwanted))

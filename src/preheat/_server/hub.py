@@ -1,0 +1,173 @@
+"""The hub's protocol, as far as its clients need it to download a model."""
+
+import hashlib
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from urllib.parse import parse_qs, quote, unquote
+
+import msgspec
+from aiohttp import web
+
+from preheat._manifest import File
+from preheat._origins import Source, parse_source
+from preheat._server.aliases import as_commit
+from preheat._server.delivery import Delivery, asked_span
+from preheat._server.replies import Refusal, json_reply, no_entry
+from preheat._server.served import Served
+from preheat._server.service import Service
+from preheat._server.threads import finishes, in_thread
+from preheat._transfer import Priority
+
+_REPO = r"(?P<repo>[^/]+(?:/[^/]+)??)"
+_API, _REVISION = rf"/api/models/{_REPO}", r"(?P<revision>[^/]+)"
+_FILE_AGE = 1.0  # a client asks for many files of a branch at once: one check does for them all
+_HASH_WAIT = 2.5  # twice this is well inside the 10 s that clients give a HEAD
+
+Row = dict[str, object]
+Route = Callable[[Service, web.Request, Served, str], Awaitable[web.StreamResponse]]
+
+
+async def answer(service: Service, request: web.Request) -> web.StreamResponse:
+    # Matched before decoding: a revision may hold an encoded slash.
+    for methods, pattern, route in _ROUTES:
+        if found := re.fullmatch(pattern, request.rel_url.raw_path):
+            parts = {name: unquote(part or "") for name, part in found.groupdict().items()}
+            source = _source(parts["repo"], parts.get("revision", ""))
+            service.access.admit(request, source)
+            if request.method == "OPTIONS":
+                return web.Response(status=204)
+            if request.method not in methods:
+                raise Refusal(405, "This route takes " + " or ".join(methods) + ".", "request")
+            age = _FILE_AGE if route is _resolve else 0.0
+            served = (await service.shelf.find(source, max_age=age)).served
+            return await route(service, request, served, parts.get("path", "").strip("/"))
+    message = "This Preheat server gives the hub's models for download, and has no such route."
+    raise Refusal(404, message, "not_found")
+
+
+def _source(repo: str, revision: str) -> Source:
+    revision = "" if revision == "main" else revision
+    source = parse_source(f"hf://{repo}@{quote(revision, safe='')}")
+    if source.base != f"hf://{repo}" or source.path or source.variant:
+        raise Refusal(
+            404, "That is no model's name.", "not_found", {"X-Error-Code": "RepoNotFound"}
+        )
+    return source
+
+
+async def _resolve(
+    service: Service, request: web.Request, served: Served, path: str
+) -> web.StreamResponse:
+    commit = served.snapshot.revision
+    if (file := served.files.get(path)) is None:
+        raise no_entry(f"{served.source.base} has no file {path}.", commit)
+    etag = await _true_hash(service, served, file, learn=request.method == "HEAD") or file.key
+    headers = {"ETag": f'"{etag}"', "X-Repo-Commit": commit}
+    if headers["ETag"] in request.headers.get("If-None-Match", ""):
+        return web.Response(status=304, headers=headers)
+    delivery = Delivery(service, request, stock=True)
+    delivery.wire.response.headers.update(headers)
+    return await delivery.file(served, file, asked_span(request, file.size, (etag, file.key)))
+
+
+async def _true_hash(service: Service, served: Served, file: File, *, learn: bool) -> str:
+    """exo takes the ETag for the file's hash. A bucket gives none, so try to `learn` it first."""
+    learning = service.learning
+    if file.checksum.startswith(("sha256:", "git-sha1:")):
+        return learning.true_hash(file)
+    digest = await in_thread(lambda: learning.true_hash(file))
+    if digest or not learn or served.source.scheme != "hf" or file.blob:
+        return digest
+    published = in_thread(lambda: learning.published_hash(served, file))
+    if await finishes(published, _HASH_WAIT / 2) and published.result():
+        return published.result()
+    fill = service.fills.join(served, served.peered, file, (0, file.size), Priority.READ_AHEAD, 0)
+    if await finishes(fill.future, _HASH_WAIT) and (job := learning.schedule(served, file)):
+        await finishes(job, _HASH_WAIT)
+    return await in_thread(lambda: learning.true_hash(file))
+
+
+def _row(service: Service, file: File) -> Row:
+    """A hash that is not known is left empty: clients would take any other for the true one."""
+    row: Row = {"type": "file", "path": file.path, "size": file.size}
+    digest = service.learning.true_hash(file)
+    if len(digest) != 64:
+        return row | {"oid": digest}
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{digest}\nsize {file.size}\n"
+    blob = f"blob {len(pointer)}\0{pointer}".encode()
+    oid = file.blob or hashlib.sha1(blob, usedforsecurity=False).hexdigest()
+    return row | {
+        "oid": oid,
+        "lfs": {"oid": digest, "size": file.size, "pointerSize": len(pointer)},
+    }
+
+
+def _rows(service: Service, served: Served, wanted: Callable[[str], bool]) -> list[Row]:
+    folders = {path[: slash.start()] for path in served.files for slash in re.finditer("/", path)}
+    oid = as_commit(served.snapshot.revision)
+    rows: list[Row] = [
+        {"type": "directory", "path": path, "size": 0, "oid": oid}
+        for path in sorted(filter(wanted, folders))
+    ]
+    return rows + [_row(service, file) for path, file in served.files.items() if wanted(path)]
+
+
+def _is_on(request: web.Request, option: str) -> bool:
+    return request.query.get(option, "").lower() in ("true", "1")
+
+
+async def _tree(service: Service, request: web.Request, served: Served, path: str) -> web.Response:
+    """In one page, since exo and llama.cpp follow no others."""
+    prefix, recursive = f"{path}/" if path else "", _is_on(request, "recursive")
+
+    def wanted(other: str) -> bool:
+        return other.startswith(prefix) and (recursive or "/" not in other[len(prefix) :])
+
+    rows = await in_thread(lambda: _rows(service, served, wanted))
+    if path and not rows:
+        raise no_entry(f"{served.source.base} has no folder {path}.", served.snapshot.revision)
+    return json_reply(rows, headers={"X-Repo-Commit": served.snapshot.revision})
+
+
+class _Paths(msgspec.Struct):
+    paths: list[str] | str = []
+
+
+async def _paths(service: Service, request: web.Request, served: Served, _: str) -> web.Response:
+    body = await request.read()
+    paths: Sequence[str] = parse_qs(body.decode(errors="replace")).get("paths", [])
+    if "json" in request.content_type:
+        paths = msgspec.json.decode(body, type=_Paths).paths
+    wanted = {paths} if isinstance(paths, str) else set(paths)
+    return json_reply(await in_thread(lambda: _rows(service, served, wanted.__contains__)))
+
+
+async def _info(service: Service, request: web.Request, served: Served, _: str) -> web.Response:
+    def sibling(file: File) -> Row:
+        if not _is_on(request, "blobs"):
+            return {"rfilename": file.path}
+        row = _row(service, file)
+        found: Row = {"rfilename": file.path, "size": file.size, "blobId": row["oid"]}
+        if isinstance(lfs := row.get("lfs"), dict):
+            found["lfs"] = {"sha256": lfs.pop("oid"), **lfs}
+        return found
+
+    repo, commit = served.source.base.removeprefix("hf://"), served.snapshot.revision
+    siblings = await in_thread(lambda: list(map(sibling, served.snapshot.files)))
+    info = {"id": repo, "modelId": repo, "sha": commit, "tags": [], "siblings": siblings}
+    return json_reply(info, headers={"X-Repo-Commit": commit})
+
+
+async def _refs(service: Service, request: web.Request, served: Served, _: str) -> web.Response:
+    main = {"name": "main", "ref": "refs/heads/main", "targetCommit": served.snapshot.revision}
+    return json_reply({"branches": [main], "tags": [], "converts": [], "pullRequests": []})
+
+
+_READ = ("GET", "HEAD")
+_ROUTES: list[tuple[tuple[str, ...], str, Route]] = [
+    (_READ, rf"{_API}/tree/{_REVISION}(?:/(?P<path>.*))?", _tree),
+    (("POST",), rf"{_API}/paths-info/{_REVISION}", _paths),
+    (_READ, rf"{_API}/refs", _refs),
+    (_READ, rf"{_API}(?:/revision/{_REVISION})?/?", _info),
+    (_READ, rf"/(?!api/){_REPO}/resolve/{_REVISION}/(?P<path>.+)", _resolve),
+]

@@ -1,0 +1,151 @@
+"""Hashes that the server works out itself: SHA-256 where none is published, and GGUF's FNV."""
+
+import asyncio
+import contextlib
+import hashlib
+import importlib.util
+import threading
+
+import msgspec
+
+from preheat._cache.inventory import held_models
+from preheat._errors import Error
+from preheat._formats.names import suffix
+from preheat._manifest import MANIFEST_VERSION, File, Level, Manifest
+from preheat._server.home import ServerHome
+from preheat._server.served import Served
+from preheat._server.threads import in_thread
+from preheat._store import Mirror
+from preheat._system.fnv import fnv1a64
+from preheat._transfer import Layout, Work, read_known
+from preheat._transfer.lane import CHUNK
+
+_PREFIX = "learnt/"
+
+
+class Learnt(msgspec.Struct, omit_defaults=True):
+    generation: bytes
+    """They are of this copy alone. Empty once the file has passed a published hash."""
+    sha256: str = ""
+    fnv1a64: dict[str, str] = {}
+
+
+class Learning:
+    def __init__(self, home: ServerHome) -> None:
+        self._home, self._store = home, home.store
+        self._has_fnv = importlib.util.find_spec("fnv_c") is not None
+        self._turn = threading.Lock()  # one core at most goes to this
+        self._jobs: dict[str, asyncio.Future[None]] = {}
+        self._again: set[str] = set()
+
+    def schedule(self, served: Served, file: File) -> "asyncio.Future[None] | None":
+        """Learn what can be from the bytes that are here now. None if there is nothing to."""
+        if not (self._wants_fnv(file) or _wants_sha256(file)):
+            return None
+        if file.key in self._jobs:
+            self._again.add(file.key)
+        else:
+            self._jobs[file.key] = asyncio.ensure_future(self._run(served, file))
+        return self._jobs[file.key]
+
+    def _wants_fnv(self, file: File) -> bool:
+        return self._has_fnv and suffix(file.path) == ".gguf"
+
+    async def _run(self, served: Served, file: File) -> None:
+        try:
+            while True:
+                self._again.discard(file.key)
+                with contextlib.suppress(Error):
+                    await in_thread(lambda: self._learn(served, file))
+                if file.key not in self._again:
+                    return
+        finally:
+            del self._jobs[file.key]
+
+    def _learn(self, served: Served, file: File) -> None:
+        mirror = self._store.hold(file.key, file.size)
+        if not isinstance(mirror, Mirror):
+            return
+        with contextlib.closing(mirror), contextlib.closing(served):
+            before = self._read(file, mirror.generation)
+            is_proven = mirror.ledger.level(0, file.size) >= Level.FILE
+            learnt = Learnt(
+                b"" if is_proven else mirror.generation, before.sha256, {**before.fnv1a64}
+            )
+            present = mirror.ledger.present
+            if _wants_sha256(file) and mirror.complete and not learnt.sha256:
+                learnt.sha256 = _sha256(mirror)
+            if self._wants_fnv(file) and present.reach(0):
+                for tensor in served.layout(file, served.direct, Work()).tensors:
+                    start, end = tensor.offset, tensor.offset + tensor.size
+                    if tensor.name not in learnt.fnv1a64 and present.covers(start, end):
+                        with self._turn:
+                            buffer, base = mirror.view(start, end)
+                            learnt.fnv1a64[tensor.name] = fnv1a64(buffer[start - base : end - base])
+            if learnt != before and self._store.writable:
+                self._store.records.put(_PREFIX + file.key, msgspec.msgpack.encode(learnt))
+
+    def _read(self, file: File, generation: bytes) -> Learnt:
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            data = self._store.records.get(_PREFIX + file.key) or b""
+            learnt = msgspec.msgpack.decode(data, type=Learnt)
+            if learnt.generation in (b"", generation):
+                return learnt
+        return Learnt(generation)
+
+    # What follows blocks, and any thread may call it.
+
+    def true_hash(self, file: File) -> str:
+        """The file's SHA-256 or git SHA-1, published or learnt. Empty if neither is known."""
+        if not _wants_sha256(file):
+            return file.checksum.partition(":")[2]
+        if not file.size:
+            return hashlib.sha256().hexdigest()
+        holding = self._store.peek(file.key, file.size)
+        with contextlib.closing(holding) if holding else contextlib.nullcontext():
+            return self._read(file, holding.generation if holding else b"").sha256
+
+    def published_hash(self, served: Served, file: File) -> str:
+        """The SHA-256 in the manifest beside a file, if that is bound to it."""
+        with contextlib.suppress(Error), contextlib.closing(served):
+            known = read_known(served.direct, file, Work())
+            return known.manifest.sha256 if known and known.bound else ""
+        return ""
+
+    def manifest(self, file: File, layout: Layout) -> Manifest:
+        """Every digest that is here, each with its level."""
+        holding = self._store.hold(file.key, file.size)
+        with contextlib.closing(holding) if holding else contextlib.nullcontext():
+            learnt = self._read(file, holding.generation if holding else b"")
+            blocks = holding.ledger.blocks() if holding else []
+        kind, _, digest = file.checksum.partition(":")
+        return Manifest(
+            MANIFEST_VERSION,
+            file.size,
+            len(layout.head),
+            blocks,
+            sha256=digest if kind == "sha256" else learnt.sha256,
+            etag=file.etag,
+            fnv1a64=learnt.fnv1a64,
+        )
+
+    def sweep(self) -> None:
+        """Forget the files of models that are gone."""
+        if (records := list(self._store.records.list(_PREFIX))) and self._store.writable:
+            keys = {key for model in held_models(self._home) for key in model.keys}
+            for record in records:
+                if record.removeprefix(_PREFIX) not in keys:
+                    self._store.records.delete(record)
+
+
+def _wants_sha256(file: File) -> bool:
+    return not file.checksum.startswith(("sha256:", "git-sha1:"))
+
+
+def _sha256(mirror: Mirror) -> str:
+    hasher, buffer = hashlib.sha256(), memoryview(bytearray(min(CHUNK, mirror.size)))
+    for offset in range(0, mirror.size, CHUNK):
+        chunk = buffer[: mirror.size - offset]
+        mirror.read_into(chunk, offset)
+        hasher.update(chunk)
+    return hasher.hexdigest()

@@ -1,0 +1,63 @@
+"""What `/metrics` gives. No label holds a model's name."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from preheat._server.home import ServerHome
+from preheat._server.replies import KINDS
+
+RESULTS = ("hit", "miss")
+# From a config that is cached to a large shard over a home line.
+_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
+
+
+class Metrics(Collector):
+    def __init__(self, home: ServerHome, transfers: Callable[[], int]) -> None:
+        self._home, self._transfers = home, transfers
+        self.requests = Counter(dict.fromkeys(RESULTS, 0))
+        self.served = Counter(dict.fromkeys(RESULTS, 0))
+        self.errors = Counter(dict.fromkeys(KINDS, 0))
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self.seconds = Histogram(
+            "preheat_load_seconds",
+            "Time from a request for a file, a range or a layer to its last byte.",
+            ["result"],
+            buckets=_BUCKETS,
+            registry=self._registry,
+        )
+        for result in RESULTS:
+            self.seconds.labels(result)
+
+    def render(self) -> bytes:
+        """This blocks."""
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        home, budget = self._home, self._home.budget
+        for name, text, label, counts in (
+            ("requests", "Requests for bytes. A hit had them all cached.", "result", self.requests),
+            ("served_bytes", "Bytes sent. A hit was cached when asked for.", "result", self.served),
+            ("errors", "Requests that were refused or cut short.", "kind", self.errors),
+        ):
+            family = CounterMetricFamily(f"preheat_{name}", text, labels=[label])
+            for value, count in list(counts.items()):
+                family.add_metric([value], count)
+            yield family
+        for name, text, count in (
+            ("origin_bytes", "Bytes of files read from origins.", home.meter.total),
+            ("evictions", "Layers and models evicted.", budget.evictions if budget else 0),
+            ("evicted_bytes", "Bytes freed by eviction.", budget.evicted if budget else 0),
+        ):
+            yield CounterMetricFamily(f"preheat_{name}", text, count)
+        for name, text, count in (
+            ("cache_size_bytes", "Disk space that the cache takes.", home.store.usage()),
+            ("cache_max_bytes", "The budget, or 0 without one.", budget.max_size if budget else 0),
+            ("transfers", "Files that are being fetched.", self._transfers()),
+        ):
+            yield GaugeMetricFamily(f"preheat_{name}", text, count)

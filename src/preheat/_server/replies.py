@@ -1,0 +1,75 @@
+"""JSON replies, refusals, and what each of the library's errors becomes."""
+
+import re
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+from blake3 import blake3
+
+from preheat import _errors as errors
+from preheat._origins.server import DIGEST_HEADER
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_ON_THE_SERVER = (
+    "This is the Preheat server's own login: a client's token is never passed on. Log in on the "
+    "server with `hf auth login`, or set HF_TOKEN there, and restart it."
+)
+# The most specific first.
+_KINDS: tuple[tuple[type[errors.Error], int, str], ...] = (
+    (errors.UsageError, 400, "request"),
+    (errors.NotFoundError, 404, "not_found"),
+    (errors.AccessError, 403, "origin_access"),
+    (errors.ChangedError, 412, "origin"),
+    (errors.OriginError, 502, "origin"),
+    (errors.IntegrityError, 502, "integrity"),
+    (errors.FormatError, 422, "format"),
+    (errors.NoSpaceError, 507, "store"),
+    (errors.StoreError, 500, "store"),
+)
+KINDS = (*dict.fromkeys(kind for _, _, kind in _KINDS), "denied", "internal")
+
+
+class Refusal(Exception):
+    """Ends a request with an error reply. `kind` is its label in the metrics."""
+
+    def __init__(
+        self, status: int, message: str, kind: str, headers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.kind, self.headers = status, kind, headers or {}
+
+    def reply(self) -> web.Response:
+        message = str(self).encode(errors="backslashreplace").decode()
+        line = re.sub(r"[^ -~]+", " ", message)[:1000]
+        headers = {"X-Error-Message": line, **self.headers}
+        return json_reply({"error": message}, status=self.status, headers=headers)
+
+
+def no_entry(message: str, commit: str) -> Refusal:
+    headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+    return Refusal(404, message, "not_found", headers)
+
+
+def refusal_for(error: errors.Error) -> Refusal:
+    status, kind = next(
+        ((status, kind) for cls, status, kind in _KINDS if isinstance(error, cls)),
+        (500, "internal"),
+    )
+    message, code = str(error), ""
+    if kind == "not_found":
+        code = "RevisionNotFound" if " has no revision " in message else "RepoNotFound"
+    elif " is gated" in message:
+        code = "GatedRepo"
+    if "HF_TOKEN" in message:
+        message += f" {_ON_THE_SERVER}"
+    return Refusal(status, message, kind, {"X-Error-Code": code} if code else None)
+
+
+def json_reply(
+    value: object, *, status: int = 200, headers: dict[str, str] | None = None
+) -> web.Response:
+    body = msgspec.json.encode(value)
+    headers = {DIGEST_HEADER: blake3(body).hexdigest(), **(headers or {})}
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")

@@ -1,0 +1,102 @@
+"""One snapshot that is being served: its files, how each is cut, and whose each is."""
+
+import contextlib
+import time
+from dataclasses import replace
+
+import msgspec
+
+from preheat import _formats
+from preheat._cache import Opened, filling
+from preheat._cache.catalog import ModelRecord
+from preheat._errors import Error, FormatError, NotFoundError, OriginError
+from preheat._formats.names import MLC_INDEX_NAMES, folder_of, join
+from preheat._manifest import File, Snapshot, file_key
+from preheat._origins import Source
+from preheat._server.home import ServerHome
+from preheat._transfer import Layout, Supply, Work
+
+
+class Served:
+    """Any thread may use it. Its methods block."""
+
+    def __init__(self, home: ServerHome, source: Source, snapshot: Snapshot) -> None:
+        self.home, self.snapshot = home, snapshot
+        self.source = source.at(snapshot.revision)
+        self.direct = home.supply(source, snapshot, home.origin(self.source))
+        self.files = self.direct.files
+        route = home.peers.route(self.source)
+        self.peered = replace(self.direct, relay=route) if route else self.direct
+        """For stock clients, who cannot go to a file's own server themselves."""
+        self._layouts: dict[str, Layout] = {}
+        self._models: dict[str, Opened | None] = {}
+
+    def close(self) -> None:
+        """Let go of open files, which would keep an evicted file's room taken."""
+        self.direct.close()
+        self.peered.close()
+
+    def layout(self, file: File, supply: Supply, work: Work) -> Layout:
+        """Cut as a client's load cuts it, so that their digests can be compared."""
+        if (layout := self._layouts.get(file.path)) is None:
+            layout = self._mlc_layout(file, work) or filling.layout_of(supply, file, work)
+            self._layouts[file.path] = layout
+        return layout
+
+    def block_edge(self, file: File, start: int, end: int) -> int:
+        """An offset near `end` and after `start` at which a block ends, if that is known yet."""
+        if (layout := self._layouts.get(file.path)) is None:
+            return end
+        return layout.edges[max(layout.block_at(end), layout.block_at(start) + 1)]
+
+    def _mlc_layout(self, file: File, work: Work) -> Layout | None:
+        indexes = (join(folder_of(file.path), name) for name in MLC_INDEX_NAMES)
+        index = next((path for path in indexes if path in self.files), None)
+        if index and file.path.endswith(".bin") and (model := self._model(index)):
+            with contextlib.suppress(FormatError, NotFoundError):
+                shards = model.checkpoint(work).shards
+                if file.path in shards.paths:
+                    return shards.layouts([file.path], work)[file.path]
+        return None
+
+    def forget(self, file: File) -> None:
+        """Drop what was learnt from a file that has failed its hash."""
+        self._layouts.pop(file.path, None)
+        self._models.clear()
+
+    def _model(self, path: str) -> Opened | None:
+        if path not in self._models:
+            try:
+                self._models[path] = Opened(self.home, replace(self.source, path=path), self.direct)
+            except Error:
+                self._models[path] = None
+        return self._models.get(path)
+
+    def register(self, file: File, work: Work) -> ModelRecord:
+        """Give a file an owner in the catalog: the main model if it can be, and else its own."""
+        model = self._model(self.source.path)
+        if _formats.is_weights(file.path) and not self._holds(model, file, work):
+            model = self._model(file.path)
+            self._holds(model, file, work)
+        snapshot = self.snapshot
+        if model is not None:
+            record = model.record
+        else:
+            model_id = file_key(snapshot.name, snapshot.revision, file.path)
+            source = str(replace(self.source, path=file.path, revision=""))
+            record = ModelRecord(
+                model_id, snapshot.name, snapshot.revision, source, (), file.path, "", time.time()
+            )
+        if file.path not in record.paths:
+            record = msgspec.structs.replace(record, paths=(*record.paths, file.path))
+        self.home.catalog.add(record, self.source, snapshot)
+        return record
+
+    @staticmethod
+    def _holds(model: Opened | None, file: File, work: Work) -> bool:
+        if model is None:
+            return False
+        with contextlib.suppress(FormatError, NotFoundError, OriginError):
+            if file.path not in model.record.paths:
+                model.checkpoints(work)  # only its index names its shards
+        return file.path in model.record.paths

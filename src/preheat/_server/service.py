@@ -1,0 +1,81 @@
+"""The parts of a running server, which its routes share."""
+
+import contextlib
+import time
+
+import msgspec
+
+from preheat._cache.history import Request
+from preheat._cache.inventory import Held, held_models
+from preheat._errors import Error
+from preheat._manifest import File
+from preheat._server.access import Access
+from preheat._server.exposure import Exposure
+from preheat._server.fills import Fill, Fills
+from preheat._server.home import ServerHome
+from preheat._server.learning import Learning
+from preheat._server.metrics import Metrics
+from preheat._server.options import Options
+from preheat._server.served import Served
+from preheat._server.shelf import Shelf
+from preheat._server.threads import in_thread
+from preheat._server.view import View
+from preheat._transfer import Priority, Work
+
+_ONE_USE = 30.0  # a client's requests for one model, this close together, are one use of it
+
+
+class Service:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.home = home = ServerHome(options)
+        self.access = Access(options)
+        self.shelf = Shelf(home)
+        self.fills = Fills(self._filled)
+        self.exposure = Exposure(home.store)
+        self.learning = Learning(home)
+        self.metrics = Metrics(home, lambda: len({f.file.key for f in list(self.fills.running)}))
+        self.is_draining = False
+        self._noted: dict[tuple[str, ...], float] = {}
+
+    def _filled(self, fill: Fill) -> None:
+        """Finish a file off: its hash, once ranges have brought all of it, and what it teaches."""
+        served, file, view = fill.served, fill.file, fill.view
+        if view is None or self.is_draining:
+            return
+        if fill.is_whole:
+            if self.exposure.has(file.key, view.generation):
+                in_thread(lambda: self.exposure.clear(file.key, view.generation))
+        elif fill.checksums and _awaits_hash(view):
+            self.fills.join(served, served.direct, file, (0, file.size), Priority.READ_AHEAD, 0)
+        self.learning.schedule(served, file)
+
+    def note(self, served: Served, file: File, client: str) -> None:
+        """Count a read of weights as a use of their model. With no `client`, as a preload."""
+        now = time.monotonic()
+
+        def note() -> None:
+            with contextlib.suppress(Error), contextlib.closing(served):
+                record = served.register(file, Work())
+                if self._noted.setdefault((client, record.id), now) == now:
+                    size = sum(served.files[path].size for path in record.paths)
+                    use = Request(round(time.time(), 3), record.id, record.source, size)
+                    self.home.note(msgspec.structs.replace(use, ahead=not client))
+
+        if self._noted.setdefault((client, served.snapshot.name, file.key), now) == now:
+            in_thread(note)
+
+    def models(self, *, trusted: bool) -> list[Held]:
+        """The cached models that a client may know of. This blocks."""
+        return [m for m in held_models(self.home) if trusted or self.access.is_public(m.source)]
+
+    async def tidy(self) -> None:
+        """Called every few seconds."""
+        for key, when in list(self._noted.items()):
+            if time.monotonic() - when > _ONE_USE:
+                del self._noted[key]
+        await self.fills.stop()
+
+
+def _awaits_hash(view: View) -> bool:
+    return view.ledger.present.covers(0, view.size) and not view.is_proven

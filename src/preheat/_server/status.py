@@ -1,0 +1,140 @@
+"""The status page. It has no script, and every name in it is escaped."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from html import escape
+
+from aiohttp import web
+
+import preheat
+from preheat._cache import inventory
+from preheat._model import OUTSIDE
+from preheat._server.fills import Fill
+from preheat._server.service import Service
+from preheat._server.threads import in_thread
+from preheat._units import format_age, format_ranges, format_size, printable
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
+_MOST_MODELS, _MOST_CELLS = 200, 256
+_STYLE = """
+:root { color-scheme: light dark; --line: #8884; --dim: #777f88; --on: #e2622b }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
+h1 { font-size: 1.5rem; margin: 0 } h2 { font-size: 1.05rem; margin: 2rem 0 .4rem }
+small, th, dt, p { color: var(--dim); font-weight: 400; font-size: .85rem }
+dl { display: grid; grid-template-columns: repeat(auto-fit, minmax(11rem, 1fr)); gap: .8rem }
+dl div { border: 1px solid var(--line); border-radius: 8px; padding: .7rem .9rem }
+dd { margin: 0; font-size: 1.5rem } dd small { display: block }
+table { width: 100%; border-collapse: collapse }
+th, td { text-align: left; padding: .5rem .9rem .5rem 0; border-bottom: 1px solid var(--line) }
+td { white-space: nowrap } td:first-child { white-space: normal; overflow-wrap: anywhere }
+.bar { display: flex; gap: 1px; width: 18rem; max-width: 30vw; height: .7rem; margin-top: .3rem }
+.bar i { flex: 1; background: var(--line) } .bar .on { background: var(--on) }
+td .bar + small { display: block; max-width: 18rem; white-space: normal; overflow-wrap: anywhere }
+"""
+
+
+async def page(service: Service, request: web.Request) -> web.Response:
+    access = service.access
+    trusted = access.is_trusted(request, basic=True)
+    if not trusted and (service.options.token or not service.options.public):
+        raise access.denial('Basic realm="Preheat: any name, and the token as the password"')
+    fills = [f for f in service.fills.running if trusted or access.is_public(f.served.source)]
+    text = await in_thread(lambda: _render(service, fills, trusted=trusted))
+    headers = {"Content-Security-Policy": _POLICY}
+    return web.Response(text=text, content_type="text/html", headers=headers)
+
+
+def _text(value: object) -> str:
+    return escape(printable(str(value)))
+
+
+def _render(service: Service, fills: list[Fill], *, trusted: bool) -> str:
+    home, metrics = service.home, service.metrics
+    models = service.models(trusted=trusted)
+    pairs = list(zip(models, inventory.describe(home, models), strict=True))
+    pairs.sort(key=lambda pair: -pair[1].last_used)
+    budget = f"of {format_size(home.budget.max_size)}" if home.budget else "no budget"
+    evicted = format_size(home.budget.evicted if home.budget else 0)
+    cards = (
+        (
+            "Hit rate, by bytes",
+            _rate(metrics.served),
+            f"{format_size(metrics.served.total())} served",
+        ),
+        (
+            "Hit rate, by requests",
+            _rate(metrics.requests),
+            f"{metrics.requests.total():,} requests",
+        ),
+        ("From origins", format_size(home.meter.total), "since the server started"),
+        ("Cache", format_size(home.store.usage()), f"{budget}, {evicted} evicted"),
+    )
+    more = f"<p>And {len(pairs) - _MOST_MODELS:,} more.</p>" if len(pairs) > _MOST_MODELS else ""
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><title>Preheat</title>'
+        '<meta name="viewport" content="width=device-width"><meta http-equiv="refresh" content="5">'
+        f"<style>{_STYLE}</style><h1>Preheat <small>{preheat.__version__}</small></h1><dl>"
+        + "".join(f"<div><dt>{a}</dt><dd>{b}<small>{c}</small></dd></div>" for a, b, c in cards)
+        + "</dl><h2>Transfers</h2>"
+        + _table(("File", "Progress", "Rate"), _transfers(fills), "Nothing is being fetched.")
+        + "<h2>Models</h2>"
+        + _table(
+            ("Source", "Layers here", "Size", "Last used"),
+            (_model(*pair) for pair in pairs[:_MOST_MODELS]),
+            "Nothing is cached yet.",
+        )
+        + f"{more}</html>"
+    )
+
+
+def _rate(counts: Counter[str]) -> str:
+    return f"{counts['hit'] / counts.total():.0%}" if counts.total() else "&ndash;"
+
+
+def _table(heads: Iterable[str], rows: Iterable[Iterable[str]], empty: str) -> str:
+    body = "".join("<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>" for row in rows)
+    head = "".join(f"<th>{head}</th>" for head in heads)
+    return f"<table><tr>{head}</tr>{body}</table>" if body else f"<p>{empty}</p>"
+
+
+def _bar(cells: Iterable[bool], caption: str) -> str:
+    marks = "".join('<i class="on"></i>' if cell else "<i></i>" for cell in cells)
+    return f'<div class="bar">{marks}</div><small>{caption}</small>'
+
+
+def _transfers(fills: list[Fill]) -> Iterable[tuple[str, ...]]:
+    by_file: dict[tuple[str, str], list[Fill]] = {}
+    for fill in fills:
+        by_file.setdefault((fill.served.source.base, fill.file.path), []).append(fill)
+    for (base, path), group in sorted(by_file.items()):
+        size, cells = group[0].file.size, 48
+        views = [fill.view for fill in group if fill.view is not None]
+        present = max((view.ledger.present for view in views), key=lambda s: s.size, default=None)
+        marks = (
+            bool(present and present.within(at := i * size // cells, at + 1)) for i in range(cells)
+        )
+        caption = f"{format_size(present.size if present else 0)} of {format_size(size)}"
+        rate = sum(fill.work.progress.rate for fill in group)
+        yield (
+            f"{_text(path)}<br><small>{_text(base)}</small>",
+            _bar(marks, "passing through" if group[0].passing else caption),
+            f"{format_size(rate)}/s",
+        )
+
+
+def _model(held: inventory.Held, model: inventory.CachedModel) -> tuple[str, ...]:
+    known = sorted((held.contents.layers.keys() | held.contents.unknown) - {OUTSIDE})
+    here = set(model.layers)
+    if known:
+        caption = f"{len(here)} of {len(known)}" + (f": {format_ranges(here)}" if here else "")
+        layers = _bar((layer in here for layer in known[:_MOST_CELLS]), caption)
+    else:
+        layers = _bar([model.complete], "all of it" if model.complete else "in part")
+    notes = _text(model.revision[:12]) + (", pinned" if model.pinned else "")
+    return (
+        f"{_text(model.source)}<br><small>{notes}</small>",
+        layers,
+        format_size(model.size),
+        f"{format_age(time.time() - model.last_used)} ago",
+    )

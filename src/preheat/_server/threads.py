@@ -1,0 +1,34 @@
+"""Blocking calls, from the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from preheat._system.threads import spawn
+
+T = TypeVar("T")
+
+
+def in_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
+    """A thread a call: in a pool, calls that wait for an origin would keep out those for a disk."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    waiter = asyncio.wrap_future(future)
+    waiter.add_done_callback(lambda it: it.cancelled() or it.exception())  # all may have left
+    spawn(run, "serve")
+    return waiter
+
+
+async def finishes(future: "asyncio.Future[T]", seconds: float | None) -> bool:
+    """Wait that long at most. The future goes on either way."""
+    if not future.done():
+        await asyncio.wait([future], timeout=seconds)
+    return future.done()

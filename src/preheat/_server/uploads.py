@@ -1,0 +1,169 @@
+"""Models that are uploaded. Files are staged under their hashes, unseen until a model names them.
+
+Everything here blocks.
+"""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from preheat import _formats
+from preheat._cache import Opened, inventory, upkeep
+from preheat._errors import FormatError, NotFoundError, UsageError
+from preheat._manifest import File, Snapshot, file_key, fingerprint, is_safe_path
+from preheat._model import Piece, fill
+from preheat._origins import FileReader, Source
+from preheat._selection import Selection
+from preheat._server.aliases import as_commit
+from preheat._server.home import ServerHome, upload_key
+from preheat._spans import Spans
+from preheat._store import DiskStore
+from preheat._system import disk
+from preheat._transfer import Layout, Supply, Work, is_cached, read_layout
+from preheat._units import shown
+
+_INDEX, _SINGLE = _formats.INDEX_NAMES[0], _formats.SINGLE_NAMES[0]
+
+
+def file_of(path: str, size: int, sha256: str) -> File:
+    if not is_safe_path(path) or len(path) > 1024 or not path.isprintable():
+        raise UsageError(f"{shown(path)} is not a relative path with `/` between its folders.")
+    checksum = f"sha256:{sha256}"
+    return File(path, size, file_key("hub", checksum), checksum=checksum)
+
+
+class Spool:
+    """A body on its way in. It lies beside the store, and outside its budget."""
+
+    def __init__(self, home: ServerHome) -> None:
+        assert isinstance(home.store, DiskStore)
+        self._home, self._root = home, home.store.root
+        self._path: Path = disk.temporary_name(self._root / "upload")
+        with disk.explained(self._root):
+            self._file = self._path.open("xb", buffering=0)
+        self._hasher, self._size = hashlib.sha256(), 0
+
+    def write(self, data: bytes) -> None:
+        with disk.explained(self._root):
+            disk.write_at(self._file.fileno(), data, self._size)
+        self._hasher.update(data)
+        self._size += len(data)
+
+    def describe(self, path: str, expected: str) -> File:
+        digest = self._hasher.hexdigest()
+        if expected and digest != expected.lower():
+            raise FormatError(f"The body's SHA-256 is {digest}, not the one given. Send it again.")
+        return file_of(path, self._size, digest)
+
+    def stage(self, file: File) -> Layout:
+        """Bring it into the store. Weights whose header does not parse are refused."""
+        home, work = self._home, Work()
+        snapshot = Snapshot("The upload", "", (file,))
+        supply = Supply(home.store, snapshot, FileReader(self._path), room=home.budget)
+        with contextlib.closing(supply):
+            has_header = _formats.has_header(file.path)
+            layout = read_layout(supply, file, work) if has_header else Layout(file)
+            fill(supply, [Piece(layout, Spans([(0, file.size)]))], work)
+        return layout
+
+    def close(self) -> None:
+        self._file.close()
+        self._path.unlink(missing_ok=True)
+
+
+def _peek(home: ServerHome, source: Source, files: Sequence[File]) -> Supply:
+    ordered = tuple(sorted(files, key=lambda file: file.path))
+    snapshot = Snapshot(source.name, as_commit(fingerprint(ordered)), ordered)
+    return Supply(home.store, snapshot, FileReader(""), offline=True, peek=True)
+
+
+def publish(home: ServerHome, source: Source, files: Sequence[File]) -> Source:
+    """Check that staged files make a model, and only then make it the source's `main`."""
+    supply, work = _peek(home, source, files), Work()
+    folders = {path[: slash.start()] for path in supply.files for slash in re.finditer("/", path)}
+    if len(supply.files) < len(files) or not folders.isdisjoint(supply.files):
+        raise UsageError("Two of the files have the same path, or one's path is another's folder.")
+    with home.store.lease([file.key for file in files]):
+        for file in files:
+            if file.size and not is_cached(supply, file):
+                raise UsageError(f"{file.path} has not been uploaded with that size and SHA-256.")
+        try:
+            opened = Opened(home, source, supply)
+            for checkpoint in opened.checkpoints(work):
+                checkpoint.pick(Selection(), work)
+        except NotFoundError as error:
+            raise FormatError(str(error)) from None
+        record = msgspec.structs.replace(opened.record, paths=tuple(supply.files))
+        catalog = home.catalog
+        with home.store.exclusive():
+            catalog.add(record, opened.source, supply.snapshot)
+            catalog.pin(record, True)  # there is no origin to fetch it from again
+            home.store.records.put(upload_key(source.name), b"")
+            catalog.remember(source, supply.snapshot)
+            catalog.sync(record, source)
+            if isinstance(home.store, DiskStore):
+                home.store.records.sync(upload_key(source.name))
+            for older in catalog.models():
+                if older.name == record.name and older.revision != record.revision:
+                    catalog.pin(older, False)
+    return opened.source
+
+
+def layer_path(number: int) -> str:
+    return f"layer-{number:05}.safetensors"
+
+
+def add_layer(home: ServerHome, source: Source, number: int, layout: Layout) -> Source:
+    """Publish a revision that has this staged file as one layer, and a new index."""
+    new, names = layout.file, [tensor.name for tensor in layout.tensors]
+    strays = [name for name in names if str(number) not in re.split(r"[./]", name)]
+    if strays or not names:
+        found = f"the tensor {shown(strays[0])}" if strays else "no tensors"
+        raise FormatError(f"The body has {found}. Each of layer {number}'s has that in its name.")
+    before = next(home.catalog.snapshots(source), None) if home.is_upload(source) else None
+    files = {file.path: file for file in before.files} if before else {}
+    homes, size = dict[str, str](), 0
+    if files:
+        work = Work()
+        checkpoint = Opened(home, source, _peek(home, source, list(files.values()))).checkpoint(
+            work
+        )
+        for old, infos in checkpoint.pick(Selection(), work).files.items():
+            path = old.file.path
+            if path == new.path:
+                continue
+            if not path.endswith(".safetensors") or set(names) & {info.name for info in infos}:
+                raise UsageError(
+                    f"{path} of {source} cannot have layer {number} beside it: it holds that "
+                    "layer, or is not safetensors. Upload the whole model again."
+                )
+            if path == _SINGLE:  # transformers would load this one alone, and ignore the index
+                path = "base.safetensors"
+                files[path] = msgspec.structs.replace(files.pop(_SINGLE), path=path)
+            homes |= {info.name: path for info in infos}
+            size += sum(info.size for info in infos)
+    homes |= dict.fromkeys(names, new.path)
+    with contextlib.closing(Spool(home)) as spool:
+        spool.write(_formats.encode_index(homes, size + sum(t.size for t in layout.tensors)))
+        index = spool.describe(_INDEX, "")
+        with home.store.lease([index.key]):
+            spool.stage(index)
+            return publish(home, source, list((files | {new.path: new, _INDEX: index}).values()))
+
+
+def remove(home: ServerHome, source: Source) -> int:
+    """Returns the bytes freed. An upload's pin is the server's own, so it does not protect it."""
+    if not home.is_upload(source):
+        return upkeep.remove(home, source).freed
+    upkeep.pin(home, source, False)
+    freed = upkeep.remove(home, source).freed
+    left = [model for model in inventory.held_models(home) if model.record.name == source.name]
+    if left:
+        upkeep.pin(home, source.at(""), True)
+    else:
+        home.store.records.delete(upload_key(source.name))
+    return freed

@@ -1,0 +1,37 @@
+"""One generation of one file, open for sending."""
+
+import os
+import weakref
+
+from preheat._manifest import File, Level
+from preheat._store import FileStore, Mirror
+
+
+class View:
+    """It outlives the mirror that it was made from, and eviction. Its ledger is that mirror's."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self.ledger, self.generation, self.size = mirror.ledger, mirror.generation, mirror.size
+        self.file = os.fdopen(os.dup(mirror.fd), "rb", buffering=0)
+        weakref.finalize(self, self.file.close)
+
+    @staticmethod
+    def of(store: FileStore, file: File) -> "View | None":
+        """What the store has of a file now, checked as a load would check it. This blocks."""
+        holding = store.hold(file.key, file.size)
+        try:
+            return View(holding) if isinstance(holding, Mirror) else None
+        finally:
+            if holding is not None:
+                holding.close()
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether all of the file is here, and has passed a published hash."""
+        return self.ledger.level(0, self.size) >= Level.FILE
+
+    def read(self, start: int, end: int) -> bytes:
+        data = os.pread(self.file.fileno(), end - start, start)
+        if len(data) < end - start:
+            raise OSError("A cached file was cut short while it was being sent.")
+        return data

@@ -1,0 +1,93 @@
+"""A real `preheat serve` process, on a free loopback port with a cache of its own.
+
+with PreheatServer(tmp_path / "server", "--public", "*", env={"PREHEAT_TOKEN": "t"}) as server:
+    server.get("/org/name/resolve/main/config.json").data
+    server.metric("preheat_requests_total", result="hit")
+
+It inherits the test's environment, so start it after the `hub` or bucket fixture has set theirs.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import urllib3
+
+
+class PreheatServer:
+    def __init__(self, folder, *flags, env=None, port=0, wait=True):
+        """Without `wait`, call `ready` later: several can then start side by side."""
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.cache = self.folder / "cache"
+        self.flags, self.port = flags, port
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith("PREHEAT_")}
+        self.env |= {"PREHEAT_CACHE": self.cache, "HF_HOME": self.folder / "hf", **(env or {})}
+        self._http = urllib3.PoolManager(retries=False, timeout=60, maxsize=16)
+        self.start(wait=wait)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+
+    def start(self, *, wait=True):
+        """After `stop` or `kill`, it comes back on the same port with the same cache."""
+        command = [sys.executable, "-m", "preheat", "serve", "--port", self.port, *self.flags]
+        with (self.folder / "output.log").open("wb") as output:
+            self.process = subprocess.Popen(
+                list(map(str, command)),
+                env={name: str(value) for name, value in self.env.items()},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
+        if wait:
+            self.ready()
+
+    def ready(self):
+        deadline = time.monotonic() + 90
+        while not (found := re.search(r"PREHEAT_SERVERS=(\S+:(\d+))\n", self.log)):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise RuntimeError(f"preheat serve did not start:\n{self.log}")
+            time.sleep(0.01)
+        self.url, self.port = found[1], int(found[2])
+        return self
+
+    @property
+    def log(self):
+        """All that it has printed."""
+        return (self.folder / "output.log").read_text()
+
+    def stop(self):
+        """SIGTERM. Returns its exit status."""
+        self._http.clear()
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def kill(self):
+        self._http.clear()
+        self.process.kill()
+        self.process.wait()
+
+    def request(self, method, path, *, token=None, headers=(), **options):
+        """A urllib3 response. `options` are urllib3's: `fields`, `json`, `body`..."""
+        headers = dict(headers) | ({"Authorization": f"Bearer {token}"} if token else {})
+        return self._http.request(method, self.url + path, headers=headers, **options)
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def metric(self, name, **labels):
+        """The sum of the samples with this name and these labels."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        families = text_string_to_metric_families(self.get("/metrics").data.decode())
+        samples = [s for family in families for s in family.samples if s.name == name]
+        assert samples, f"there is no metric {name}"
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
