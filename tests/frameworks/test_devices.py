@@ -182,10 +182,8 @@ def test_what_does_not_fit_the_cache_passes_a_file_at_a_time(tensors, device, mo
 def test_torchs_links_on_the_cpu(tensors, monkeypatch, tmp_path, link):
     every = {name: np.arange(6).reshape(2, 3).astype(it) for name, it in models.DTYPES.items()}
     files = {"model.safetensors": models.safetensors_bytes(every | {"F4": ("F4", (2, 2), b"ab")})}
-    folders = [
-        models.write(files, tmp_path / "a"),
-        models.write(models.gguf_llama(), tmp_path / "b"),
-    ]
+    folders = [models.write(files, tmp_path / "a")]
+    folders.append(models.write(models.gguf_llama(), tmp_path / "b"))
     mapped = [preheat.load(folder) for folder in folders]
     monkeypatch.setitem(adapter._LINKS, "cpu", link)
     monkeypatch.setattr(reading, "_map", None)

@@ -84,8 +84,10 @@ def test_a_subfolder_into_a_memory_store(hub, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_parameters_lie_in_the_caches_pages(hub, cache):
-    hub.add("org/tiny", models.llama(tied=True))
+@pytest.mark.parametrize("align", [8, 1001])
+def test_parameters_lie_in_the_caches_pages(hub, cache, align):
+    weights = models.safetensors_bytes(models.llama_tensors(tied=True), align=align)
+    hub.add("org/tiny", models.llama(tied=True) | {"model.safetensors": weights})
     model = from_pretrained(SOURCE)
     lines = Path("/proc/self/maps").read_text().splitlines()
     spans = [line.split()[0].split("-") for line in lines if str(cache.path) in line]
@@ -95,7 +97,7 @@ def test_parameters_lie_in_the_caches_pages(hub, cache):
 
 
 IMPORT_ORDER = """
-import pathlib, sys, time
+import gc, pathlib, sys, time
 from preheat.integrations import mlx, transformers
 assert not {"torch", "transformers", "mlx", "mlx_lm"} & set(sys.modules)
 
@@ -109,7 +111,10 @@ def watch(event, arguments):
         sys.exit()
 
 sys.addaudithook(watch)
-transformers.from_pretrained("hf://org/tiny")
+try:
+    transformers.from_pretrained("hf://org/tiny")
+finally:
+    assert gc.isenabled() and not gc.get_freeze_count()
 """
 
 

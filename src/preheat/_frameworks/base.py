@@ -37,6 +37,8 @@ class Framework(abc.ABC):
     """What the framework calls each safetensors dtype that it has."""
     alignment: ClassVar[int] = 1
     """What its kernels assume of a tensor's address, where that is more than an element's width."""
+    aligns = True
+    """Whether a tensor that is not aligned in its file is copied."""
 
     def check(self, infos: Iterable[TensorInfo]) -> None:
         """Raises for the first tensor that cannot be made, so that nothing is fetched in vain."""
@@ -66,7 +68,7 @@ class Framework(abc.ABC):
                 tensors.append(self._empty(dtype, shape))
             elif not 0 <= start <= end - size:
                 raise FormatError(f"Tensor {shown(info.name)} lies outside its file's bytes.")
-            elif (address + start) % WIDTHS[dtype] or (address + start) % least:
+            elif self.aligns and ((address + start) % WIDTHS[dtype] or (address + start) % least):
                 copy = self._whole(_aligned_copy(data[start : start + size]))
                 tensors.append(make(copy, 0, size, dtype, shape))
             else:

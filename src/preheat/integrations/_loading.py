@@ -1,6 +1,7 @@
 """What the adapters share: a model's small files as a folder, and work beside the download."""
 
 import contextlib
+import gc
 import importlib.util
 import json
 import os
@@ -80,10 +81,33 @@ def load_beside(
                 "Give the original checkpoint, or take the tensors with `preheat.load`."
             )
     prepared: list[T] = []
-    target = Target(framework, meanwhile=lambda: prepared.append(prepare()))
+
+    def meanwhile() -> None:
+        with _no_collections():
+            prepared.append(prepare())
+            # transformers runs on unaligned tensors where they lie, as gpt2's are: no copy.
+            target.framework().aligns = framework != "torch"
+
+    target = Target(framework, meanwhile=meanwhile)
     tensors = opened.model(target, work)._load(selection, verify, work)
     target.framework()  # a model without files never asks for it
     return tensors, prepared[0]
+
+
+@contextlib.contextmanager
+def _no_collections() -> Iterator[None]:
+    """The imports make a million objects that stay. Searching them for garbage again and again
+    takes a tenth of their time, and stops the download's threads while it lasts."""
+    if not gc.isenabled() or gc.get_freeze_count() or "transformers.modeling_utils" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.unfreeze()  # they are now in the oldest generation, without having been searched
+        gc.enable()
 
 
 class Folder:

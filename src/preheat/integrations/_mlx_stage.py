@@ -120,9 +120,7 @@ class ModelStage:
             raise refusal
         tokens = mx.zeros((1, 2), mx.int32)
         try:
-            result = self._run(
-                tokens, self.make_cache(), lambda own: mx.zeros(own.shape, own.dtype)
-            )
+            result = self._run(tokens, self.make_cache(), lambda it: mx.zeros(it.shape, it.dtype))
         except Exception as error:
             raise refusal from error
         if not isinstance(result, mx.array) or self._absence.affects(result):
