@@ -11,7 +11,7 @@ from pathlib import Path
 def shut_in(folder):
     """Ray looks outside unless all of this is set. It is not even imported until it is."""
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "only in an empty namespace"
-    socket.sethostname("localhost")
+    assert Path("/etc/nsswitch.conf").read_text() == "hosts: files\n", "only with DNS off"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # or it finds its address through DNS's
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["HOME"] = str(folder)

@@ -10,7 +10,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 import preheat
-from tests.support import faults, models
+from tests.support import docs, faults, models
 
 A, B, C = (f"hf://org/{name}" for name in "abc")
 
@@ -275,3 +275,11 @@ def test_a_pool_belongs_to_one_process(pool_of):
 def test_bad_arguments(options):
     with pytest.raises(preheat.UsageError):
         preheat.Pool(**{"max_size": "1GB", "framework": "numpy"} | options)
+
+
+def test_the_manuals_example(zoo, tmp_path, monkeypatch, capsys):
+    zoo.add("chat")
+    zoo.plan("hf://org/chat")
+    monkeypatch.chdir(tmp_path)
+    exec(docs.examples("docs/preloading.md")[0], {})
+    assert capsys.readouterr().out == "18 1.0\n"

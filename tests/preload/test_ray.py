@@ -15,7 +15,12 @@ from tests.support import tools
 # `ray_cluster.shut_in` was checked against this release's source. Check it again for another.
 CHECKED = "2.61."
 # With its own process ids, every Ray process ends when the script does.
-UNSHARE = ["unshare", "--map-root-user", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+# The mounts are the namespace's own. They turn DNS off, which Ray would ask once as it starts.
+SCRIPT = """
+mount --bind "$2/nsswitch.conf" /etc/nsswitch.conf && mount --bind /dev/null /etc/resolv.conf &&
+"$0" link set lo up && "$1" -m tests.preload.ray_cluster "$2"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -32,9 +37,9 @@ def seen():
     ):
         pytest.skip("network namespaces cannot be made here")
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # a socket's path has to be short
-        script = '"$0" link set lo up && "$1" -m tests.preload.ray_cluster "$2"'
+        Path(folder, "nsswitch.conf").write_text("hosts: files\n")
         done = subprocess.run(
-            [*UNSHARE, "sh", "-c", script, ip, sys.executable, folder],
+            [*UNSHARE, "sh", "-c", SCRIPT, ip, sys.executable, folder],
             cwd=Path(__file__).parents[2],
             env=os.environ | {"RAY_TMPDIR": folder},
             capture_output=True,

@@ -81,7 +81,7 @@ class Pool:
 
     def preload(
         self,
-        source: Location,
+        source: Location | None = None,
         *,
         layers: Layers = None,
         stage: Stage = None,
@@ -91,20 +91,26 @@ class Pool:
     ) -> Job:
         """Start making a source, or a plan's models, resident as far as they fit.
 
+        `from_server` ranks them by the servers' demand or, with no source, takes the servers' own.
         It goes on past a model that fails, and `wait()` then raises the first error.
         """
         self._check_process()
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
         work, ahead = Work(priority=Priority.BACKGROUND), Ahead()
-        if isinstance(source, str | os.PathLike) and is_plan(source):
+        if source is None and not from_server:
+            raise UsageError("Give a source, a plan's path, or from_server=True.")
+        if source is None or (isinstance(source, str | os.PathLike) and is_plan(source)):
             if selection != Selection():
                 raise UsageError("A plan selects for itself. Give its models their own `layers`.")
-            plan = as_plan(source)
+            plan = Plan() if source is None else as_plan(source)
         elif isinstance(source, str) and is_wildcard(source):
             plan = Plan.of([source], selection)
         else:
             parsed = parse_source(source)
             return Job(work, lambda: self._preload(parsed, selection, work, ahead))
+
+        if source is None:
+            plan = plan.sized(self._tier.books.max_size)  # not all that the cluster ever used
 
         def each(outcome: Outcome, portion: Portion | None) -> None:
             if portion is not None and portion.layers:

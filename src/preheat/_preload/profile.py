@@ -9,12 +9,11 @@ import msgspec
 
 from preheat._cache import Home, Opened
 from preheat._frameworks import Framework, Target
-from preheat._manifest import File
 from preheat._model import OUTSIDE, Use, batches, spans_by_key, start
 from preheat._origins import Reader, Reply, Source
 from preheat._preload.layers import Layer, layers_of, pieces_in, touched
 from preheat._selection import Selection
-from preheat._transfer import Work
+from preheat._transfer import Supply, Work
 
 PHASES = ("waiting", "transfer", "checking", "mapping")
 
@@ -60,20 +59,12 @@ class _Call:
     size: int = 0
 
 
-class _Timed:
-    """A reader or a reply that is itself in all but the methods that a subclass times."""
-
-    def __init__(self, inner: Any) -> None:
-        self._inner = inner
+class _TimedReply:
+    def __init__(self, reply: Reply, call: _Call) -> None:
+        self._inner, self._call = reply, call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
-
-
-class _TimedReply(_Timed):
-    def __init__(self, reply: Reply, call: _Call) -> None:
-        super().__init__(reply)
-        self._call = call
 
     def readinto(self, buffer: memoryview) -> int:
         began = time.perf_counter()
@@ -86,18 +77,28 @@ class _TimedReply(_Timed):
         return count
 
 
-class _TimedReader(_Timed):
-    def __init__(self, reader: Reader, tier: str, calls: list[_Call]) -> None:
-        super().__init__(reader)
-        self._tier, self._calls = tier, calls
+def _listen(supply: Supply) -> list[_Call]:
+    """Each request from now on. The readers stay themselves, since the engine tells them apart."""
+    calls, readers = list[_Call](), supply.readers
 
-    def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        self._calls.append(call := _Call(self._tier))
-        try:
-            return _TimedReply(self._inner.read(revision, file, start, end, timeout=timeout), call)
-        finally:
-            call.ended = time.perf_counter()
-            call.waiting = call.ended - call.began
+    def timed(reader: Reader) -> Reader:
+        tier = (
+            "local" if reader.host == "local" else "origin" if reader is supply.origin else "server"
+        )
+
+        def read(*arguments: Any, **options: Any) -> _TimedReply:
+            calls.append(call := _Call(tier))
+            try:
+                return _TimedReply(type(reader).read(reader, *arguments, **options), call)
+            finally:
+                call.ended = time.perf_counter()
+                call.waiting = call.ended - call.began
+
+        vars(reader)["read"] = read
+        return reader
+
+    vars(supply)["readers"] = lambda file: list(map(timed, readers(file)))
+    return calls
 
 
 def profile(
@@ -110,13 +111,7 @@ def profile(
     def run(opened: Opened) -> Profile:
         layers = layers_of(opened.checkpoint(work), selection, work)
         framework.check(info for layer in layers for _, info in layer.tensors)
-        opening, calls, supply = time.perf_counter() - began, list[_Call](), opened.supply
-        shortcuts = supply.shortcuts
-        supply.origin = _TimedReader(supply.origin, "origin", calls)
-        supply.shortcuts = lambda file: [
-            _TimedReader(reader, "local" if reader.host == "local" else "server", calls)
-            for reader in shortcuts(file)
-        ]
+        opening, calls = time.perf_counter() - began, _listen(opened.supply)
         work.expect(sum(layer.size for layer in layers))
         try:
             rows = [_time(opened, layer, framework, calls, work, verify) for layer in layers]
