@@ -1,4 +1,5 @@
 import errno
+import json
 import os
 
 import numpy as np
@@ -139,6 +140,17 @@ def test_a_selection_aligns_its_tensors_and_may_be_one_file(run, tmp_path):
     assert name == "part.safetensors"
     assert data.endswith(tensors["b"].tobytes() + tensors["a"].tobytes())
     models.assert_same(models.reference({name: data}), tensors)
+
+
+def test_the_order_of_an_index_does_not_change_what_is_written(cache, tmp_path):
+    index = json.loads(FILES["model.safetensors.index.json"])
+    index["weight_map"] = dict(reversed(index["weight_map"].items()))
+    edited = FILES | {"model.safetensors.index.json": json.dumps(index).encode()}
+    first, second = (
+        models.read(cache.export(models.write(files, tmp_path / n), tmp_path / f"{n}2", layers=1))
+        for n, files in (("a", FILES), ("b", edited))
+    )
+    assert first == second
 
 
 def test_a_selection_of_gguf_or_mlc_becomes_safetensors(hub, cache, tmp_path):

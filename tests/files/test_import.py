@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,6 +69,17 @@ def test_once_online_nothing_is_downloaded_again(hub, brought, store, pinned):
     [model], [verified] = cache.list(), cache.verify()
     assert (model.revision, model.complete, verified.level) == (commit, True, "file")
     assert cache._home.store.usage() < 1.1 * before
+
+
+def test_several_processes_may_go_online_at_once(hub, run, cli, brought, cache):
+    commit = hub.add(REPO, FILES)
+    run("import", brought, "--as", SOURCE)
+    for process in [cli.start("pull", SOURCE) for _ in range(4)]:
+        folder, errors = process.communicate(timeout=120)
+        assert (process.returncode, errors) == (0, "")
+        assert models.read(Path(folder.strip())) == FILES
+    assert hub.sent(".safetensors") == 0
+    assert [model.revision for model in cache.list()] == [commit]
 
 
 def test_a_pin_and_a_pulled_folder_outlive_going_online(hub, run, brought, cache):

@@ -63,10 +63,14 @@ def companions(opened: Opened, work: Work) -> list[Draft]:
 
 
 def safetensors(path: str, tensors: Sequence[tuple[Layout, TensorInfo]]) -> Draft:
-    # The widest elements go first, which leaves every tensor aligned.
-    ordered = sorted(tensors, key=lambda pair: -(_formats.dtype_bits(pair[1].dtype) or 0))
+    def place(pair: tuple[Layout, TensorInfo]) -> tuple[int, str, int, str]:
+        """The widest elements go first, which leaves every tensor aligned."""
+        layout, info = pair
+        return -(_formats.dtype_bits(info.dtype) or 0), layout.file.path, info.offset, info.name
+
+    ordered = sorted(tensors, key=place)
     metadata = {"format": "pt"}  # older releases of transformers refuse a file without it
-    for layout in dict.fromkeys(layout for layout, _ in tensors):
+    for layout in dict.fromkeys(layout for layout, _ in ordered):
         if layout.header and _formats.names.suffix(layout.file.path) == ".safetensors":
             metadata |= {k: v for k, v in (layout.header.metadata or {}).items() if type(v) is str}
     head = _formats.safetensors_header([info for _, info in ordered], metadata)

@@ -45,8 +45,7 @@ class Checkpoint:
             raise FormatError(choice.why_not)
         self.supply, self.choice = supply, choice
         self.shards = Shards(supply, choice, work)
-        self.given: set[str] = set()
-        """Keys of the files from which tensors have been handed out."""
+        self.given = supply.given
         self._local = threading.local()  # the call's work, for the architecture's questions
         self._forget_derived()
 
@@ -58,9 +57,13 @@ class Checkpoint:
     def restarting(self, action: Callable[[], T], work: Work) -> T:
         """Run `action`, and again if a file fails its hash under it."""
 
+        # Only the first attempt tells: a later one finds what that one fetched.
+        was_cached: list[bool] = []
+
         def forget(error: DiscardedError) -> None:
             self.forget(error)
-            if work.progress.cached:
+            was_cached.append(work.progress.cached > 0)
+            if was_cached == [True]:
                 warn(f"{error}\nFetching it again. Tensors loaded from it earlier may be wrong.")
 
         return restarting(self.supply, action, forget)
