@@ -197,10 +197,12 @@ def _cleaned(path: str, data: bytes) -> bytes:
     """The libraries take only UTF-8 with no byte order mark, and pass over a damaged config."""
     if path.endswith("config.json") and not isinstance(_formats.parse_json(path, data), dict):
         raise FormatError(f"{path} does not hold a JSON object. Copy it from the model again.")
-    if path.endswith((".json", ".jinja", ".txt")):
-        encoding = json.detect_encoding(data)
+    encoding = json.detect_encoding(data)
+    # Only JSON's encoding can be told without a mark: a vocabulary may start with a zero byte.
+    is_marked = encoding in ("utf-8-sig", "utf-16", "utf-32") and path.endswith((".jinja", ".txt"))
+    if is_marked or (encoding != "utf-8" and path.endswith(".json")):
         with contextlib.suppress(UnicodeError):
-            return data if encoding == "utf-8" else data.decode(encoding).encode()
+            return data.decode(encoding).encode()
     return data
 
 
