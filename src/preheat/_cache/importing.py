@@ -16,7 +16,7 @@ from preheat._model import Use
 from preheat._origins import Origin, Reply, Source, parse_source
 from preheat._origins.source import TEMPLATE, looks_like_file
 from preheat._spans import Spans
-from preheat._transfer import Supply, Work, retrying
+from preheat._transfer import Progress, Supply, Work, retrying
 
 
 class _Brought:
@@ -24,10 +24,11 @@ class _Brought:
 
     host = "local"
 
-    def __init__(self, origin: Origin, files: dict[str, File]) -> None:
-        self._origin, self._files = origin, files
+    def __init__(self, origin: Origin, files: dict[str, File], work: Work) -> None:
+        self._origin, self._files, self._work = origin, files, work
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
+        self._work.count(end - start)  # the engine counts only downloads, and this is as long
         return self._origin.read("", self._files[file.path], start, end, timeout=timeout)
 
 
@@ -53,7 +54,7 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
     brought = _placed(found.files, local, source)
     files = [File(at, f.size, file_key("imported", f.key)) for at, f in sorted(brought.items())]
     snapshot = Snapshot(source.name, "", tuple(files), imported=True)
-    supply = Supply(home.store, snapshot, _Brought(origin, brought), room=home.budget)
+    supply = Supply(home.store, snapshot, _Brought(origin, brought, work), room=home.budget)
     with _Unlisted(home, source.at(""), supply) as unlisted:
         files = filling.whole_files(unlisted, work)
         spare = {file.key: Spans([(0, file.size)]) for file in files}
@@ -96,7 +97,7 @@ def _record(home: Home, source: Source, files: list[File], work: Work) -> Opened
     adoption.expect(home, source, snapshot)
     with Opened(home, asked, home.supply(source, snapshot, home.origin(source))) as opened:
         filling.whole_files(opened, work)
-        opened.used(Use(None, work.progress), ahead=True)
+        opened.used(Use(None, Progress(total=work.progress.total)), ahead=True)
         home.catalog.sync(opened.record, asked)
     if home.catalog.model(opened.id) is None:
         raise StoreError("The cache has no room left to record the import. Free some space.")

@@ -156,5 +156,10 @@ class Opened:
         )
 
     def settle(self, spare: Mapping[str, Spans]) -> None:
-        if self.home.budget is not None and not self.is_local:
+        if self.is_local:
+            return
+        if not spare and self.home.catalog.model(self.id) is None:
+            self.register()  # it was removed, and a model that was still open has fetched more
+        self.home.mend_folders()
+        if self.home.budget is not None:
             self.home.budget.settle(spare)

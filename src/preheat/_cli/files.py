@@ -52,12 +52,13 @@ def import_(
     source: Annotated[
         str, typer.Option("--as", metavar="SOURCE", help="Where it came from: hf://org/name.")
     ],
+    quiet: options.Quiet = False,
     json: options.Json = False,
 ) -> None:
     """Copy files into the cache, so that their source loads with no network."""
     from preheat._cache.importing import import_files
 
-    with watched(False, "") as work:
+    with watched(not quiet, path) as work:
         opened = import_files(Cache()._home, path, parse_source(source), work)
     paths = opened.record.paths
     size = sum(opened.supply.files[path].size for path in paths)
