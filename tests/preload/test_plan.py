@@ -87,6 +87,7 @@ def test_a_plan_means_the_same_however_it_was_saved(read, how):
         ("layers: 8:16", "names: *.mlp.*", 7, "needs quotes"),
         ("share: 0.3", "stage: 0/2", 7, "not both"),
         ("share: 0.3", "whole: true", 7, "takes every file"),
+        ("8:16", "", 7, "`layers` has no value"),
         ("true", "maybe", 9, "true or false"),
         ("share: 0.6", "share:0.6", 4, "space after its colon"),
         ("  - source: s3", "    source: s3", 5, "given twice"),

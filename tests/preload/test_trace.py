@@ -91,6 +91,7 @@ def test_without_sizes_a_model_counts_one(read):
         ("when,what\n1,a\n", "line 1: 'when,what' lacks a time or a model column"),
         ("time,model\n", "no requests"),
         ("time,model\n1,a\n\nsoon,b\n", "line 4: cannot read the time 'soon'"),
+        ("time,model\n# A comment\n#N/A,a\n", "line 3: cannot read the time '#N/A'"),
         ("time,model\nnan,a\n", "line 2: cannot read the time"),
         ("time,model\n2024-02-30 10:00,a\n", "line 2: cannot read the time"),
         ("time,model\n1,a\n2\n", "line 3: the request names no model"),

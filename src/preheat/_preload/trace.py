@@ -25,6 +25,7 @@ _COLUMNS = {
 }
 _UNIT_NAMES = {"sec": "s", "secs": "s", "seconds": "s", "minutes": "min", "hours": "h"}
 _UNIT = rf"[kmgt]i?b|b|bytes|utc|{'|'.join([*UNITS, *_UNIT_NAMES])}"
+_COMMENT = re.compile(r"#+(\s|$)")  # not a spreadsheet's #N/A
 _TOTALS = ("total", "grand total", "sum")
 _FORM = "A trace has the columns time,model and, if you like, size."
 
@@ -133,7 +134,7 @@ def _requests(
     width, time = len(names) or len(columns), columns["time"].position
     for line, row in _rows(name, text, delimiter):
         first = next(filter(None, row))
-        if line <= start or row == names or first.startswith("#"):
+        if line <= start or row == names or _COMMENT.match(first):
             continue
         if first.lower().rstrip(":") in _TOTALS and not any(map(is_time, row[time : time + 1])):
             continue

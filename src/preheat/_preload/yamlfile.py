@@ -130,6 +130,8 @@ def keys_of(node: Node, known: Sequence[str], what: str) -> dict[str, Node]:
                 raise LineError(line_of(key_node), _unknown(typed, known, what))
             if key in own:
                 raise LineError(line_of(key_node), f"`{key}` is given twice. Is a `-` missing?")
+            if value.value == "" and not value.style:
+                raise LineError(line_of(key_node), f"`{key}` has no value. Give one, or remove it.")
             own[key] = value
         found = own | found
     return {key: value for key, value in found.items() if not is_blank(value)}
