@@ -78,8 +78,9 @@ class PreheatWarning(UserWarning):
 class TransientError(OriginError):
     """One request failed in a way that asking again may cure. Private: the engine retries it."""
 
-    def __init__(self, message: str, *, retry_after: float | None = None) -> None:
+    def __init__(self, message: str, *, retry_after: float | None = None, status: int = 0) -> None:
         super().__init__(message)
+        self.is_throttling = status in (429, 503)
         self.retry_after = retry_after
 
 

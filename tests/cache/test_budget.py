@@ -190,3 +190,15 @@ def test_a_bad_setting_shows_the_right_form(monkeypatch, name, value, message):
     monkeypatch.setenv(name, value)
     with pytest.raises(preheat.UsageError, match=message):
         preheat.Cache()
+
+
+@pytest.mark.parametrize("room", [8 * MB + 100_000, 10 * MB])
+def test_a_pull_that_is_refused_evicts_nothing(hub, abc, room):
+    big = add(hub, stack(8, seed=3), "org/big", shards=8)
+    cache = preheat.Cache(max_size=room)
+    folder = cache.pull(abc[0])
+    load(cache, abc[1], layers=range(3))
+    busy = {file.key for file in cache._home.catalog.snapshot(*abc[1].split("@")).files}
+    with cache._home.store.lease(busy), pytest.raises(preheat.NoSpaceError):
+        cache.pull(big)
+    assert folder.exists()

@@ -175,5 +175,9 @@ def test_one_file_loads_without_its_neighbours(request, origin):
     source = f"{place.url}/m/model-00002-of-00002{WEIGHTS}"
     assert_same(load(source), layers_of(stack(), [2, 3]))
     assert_same(load(f"{place.url}/m/{INDEX}"), stack())
+    index = json.loads(models.checkpoint(stack(), 2)[INDEX])
+    index["weight_map"] = {name: f"m/{path}" for name, path in index["weight_map"].items()}
+    place.put({INDEX: json.dumps(index).encode()})
+    assert_same(load(f"{place.url}/{INDEX}"), stack())
     with pytest.raises(preheat.NotFoundError):
         load(f"{place.url}/elsewhere")

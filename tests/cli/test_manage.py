@@ -159,6 +159,7 @@ def test_verify_finds_damage_and_repair_fetches_only_that_block(hub, cache, cli,
         assert models.read(folder) == models.checkpoint(tensors)
 
 
+@pytest.mark.filterwarnings("ignore::preheat.PreheatWarning")
 def test_repair_mends_a_header_and_a_folder_that_lost_a_file(hub, cache):
     files = models.llama()
     hub.add(REPO, files)
@@ -176,3 +177,22 @@ def test_a_repair_that_cannot_fetch_says_so(hub, cache, cli):
     damage(data_files(cache)[0], MB)
     failed = cli("verify", "--repair", env={"PREHEAT_OFFLINE": 1})
     assert (failed.returncode, "offline" in failed.stderr) == (1, True)
+
+
+def test_prune_keeps_a_revision_until_all_that_it_has_is_replaced(hub, cache, cli):
+    asked_by_commit = add(hub, stack(seed=2))
+    load(asked_by_commit)
+    add(hub, stack())
+    load(layers=[0, 1])
+    add(hub, stack(seed=1))
+    load(layers=[1, 2])
+    cli("prune", check=True)
+    assert len(cache.list()) == 3
+    load(layers=0)
+    cli("prune", check=True)
+    assert sorted(model.layers for model in cache.list()) == [[0, 1, 2], [0, 1, 2, 3]]
+
+
+def test_a_size_that_has_lost_its_unit_empties_nothing(cli):
+    refused = cli("prune", "--max-size", "200")
+    assert (refused.returncode, "Write 200GB" in refused.stderr) == (2, True)

@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from preheat._cache.opened import Opened
 from preheat._cache.settings import Settings
 from preheat._cache.verify import Verification, verify
 from preheat._frameworks import Target
-from preheat._model import Model
+from preheat._model import Model, Stream
 from preheat._origins import parse_source
 from preheat._selection import Layers, Names, Selection, Stage
 from preheat._store import Store
@@ -40,6 +40,13 @@ class Cache:
         hf_token: str | None = None,
     ) -> None:
         self._home = Home(Settings.read(path, max_size, policy, servers, offline, hf_token), store)
+        self._store = store
+
+    def __getstate__(self) -> tuple[Settings, Store | None]:
+        return self._home.settings, self._store
+
+    def __setstate__(self, state: tuple[Settings, Store | None]) -> None:
+        self._home, self._store = Home(*state), state[1]
 
     def __repr__(self) -> str:
         return f"<preheat.Cache {self.path}>"
@@ -98,13 +105,13 @@ class Cache:
         def begin(opened: Opened, work: Work) -> tuple[Opened, Iterator[tuple[str, Any]]]:
             return opened, opened.model(target, work)._stream(selection, verify, work)
 
-        def items() -> Iterator[tuple[str, Any]]:
+        def items() -> Generator[tuple[str, Any], None, None]:
             with watched(progress, str(parsed)) as work:
                 opened, rest = self._home.run(parsed, work, lambda opened: begin(opened, work))
                 with opened:
                     yield from rest
 
-        return items()
+        return Stream(items())
 
     def pull(
         self, source: Location, *, verify: bool = False, progress: ProgressOption = None

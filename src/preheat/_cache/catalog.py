@@ -76,11 +76,9 @@ class Catalog:
         ref = self._get(_ref_key(source), _Ref)
         return ref.revisions if ref else ()
 
-    def newest(self) -> set[tuple[str, str]]:
-        """The name and revision that each branch was last seen at."""
-        return {
-            (ref.name, ref.revisions[0]) for _, ref in self._all("refs/", _Ref) if ref.revisions
-        }
+    def branches(self) -> list[tuple[str, tuple[str, ...]]]:
+        """Each branch's snapshot name, and the revisions that it has been seen at, newest first."""
+        return [(ref.name, ref.revisions) for _, ref in self._all("refs/", _Ref) if ref.revisions]
 
     def remember(self, source: Source, snapshot: Snapshot) -> None:
         """Record that `source` resolves to `snapshot`."""

@@ -65,7 +65,14 @@ class Discovery:
         )
 
     def _list(self) -> Sequence[File] | None:
-        return self._ask(lambda timeout: self._origin.list("", recursive=True, timeout=timeout))
+        """An index or a template may lie at the top of a huge bucket: only its own folder then."""
+        source, origin = self._source, self._origin
+        recursive = not source.path or "/" in source.path
+        files = self._ask(lambda timeout: origin.list("", recursive=recursive, timeout=timeout))
+        for index in (file for file in files or () if file.path == source.path):
+            below = [path for path in self._shards(source, origin, index) if "/" in path]
+            return [*(files or ()), *self._stat(below, [p + MANIFEST_SUFFIX for p in below])]
+        return files
 
     def _stat(self, required: Sequence[str], optional: Iterable[str] = ()) -> list[File]:
         needed = set(required)

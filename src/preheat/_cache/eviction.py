@@ -11,6 +11,7 @@ from preheat._cache import folders
 from preheat._cache.history import Request, includes
 from preheat._cache.inventory import Held
 from preheat._demand import policy_named
+from preheat._manifest import BLOCK_SIZE
 from preheat._model import OUTSIDE
 from preheat._spans import Spans
 
@@ -118,9 +119,8 @@ class Eviction:
         kept = Spans(span for spans in (*claims, self._spare.get(key, ())) for span in spans)
         present = model.present(self._files[key])[0]
         staying = (kept & present).size
-        # A writer that died leaves room reserved that no block fills.
-        is_bloated = key not in self._spare and self._sizes[key] > 1.1 * present.size + _TIMED
-        if not kept or staying < present.size or is_bloated:
+        has_slack = key not in self._spare and is_bloated(self._sizes[key], present.size)
+        if not kept or staying < present.size or has_slack:
             step.kept[key] = kept
             step.freed[key] = self._sizes[key] - staying if kept else self._sizes[key]
 
@@ -135,12 +135,17 @@ class Eviction:
             elif holding := self._store.peek(key, self._files[key].size):
                 with contextlib.closing(holding):
                     blocks = [] if holding.ledger.condemned else holding.ledger.blocks_in(kept)
-                    holding.keep_only(blocks)  # which checks each block that it copies
+                    holding.keep_only(blocks, evicting=True)  # which checks what it copies
         for model in gone:
             self._home.catalog.drop(model.record)
         if gone:
             self._home.catalog.sweep({model.record.name for model in gone})
         self._sizes = self._store.sizes()
+
+
+def is_bloated(room: int, present: int) -> bool:
+    """Whether a fetch that was cut short has left enough room reserved to be worth a copy."""
+    return room > 1.1 * present + 2 * BLOCK_SIZE
 
 
 def _rate(requests: list[Request]) -> float:

@@ -117,7 +117,7 @@ def pull(opened: Opened, work: Work, *, verify: bool = False, ahead: bool = Fals
     with store.lease(spare):
         try:
             if opened.supply.room is not None and store.writable:
-                _withdraw_if_stale(opened.supply, folder, files)
+                _unlink_stale(opened.supply, folder, files)
             fill_whole(opened, work, verify=verify)
             _kept(opened, Use(None, work.progress), ahead=ahead)
             folders.publish(store, folder, {f.path: data_of(opened.supply, f) for f in files})
@@ -126,13 +126,14 @@ def pull(opened: Opened, work: Work, *, verify: bool = False, ahead: bool = Fals
     return folder / opened.choice.folder
 
 
-def _withdraw_if_stale(supply: Supply, folder: Path, files: Sequence[File]) -> None:
-    """Links to files that the store has replaced would take the budget's room twice."""
-    if folder.is_dir():
+def _unlink_stale(supply: Supply, folder: Path, files: Sequence[File]) -> None:
+    """Names of files that the store no longer has would take the budget's room twice."""
+    for file in files if folder.is_dir() else ():
         with contextlib.suppress(StoreError):
-            if not folders.stale_links(folder, {f.path: data_of(supply, f) for f in files}):
-                return
-        folders.withdraw(folder)
+            if not folders.stale_links(folder, {file.path: data_of(supply, file)}):
+                continue
+        with contextlib.suppress(OSError):
+            (folder / file.path).unlink()
 
 
 def data_of(supply: Supply, file: File) -> Path | None:

@@ -1,6 +1,7 @@
 """The folders that `pull` gives out: hard links to complete files, under their own names."""
 
 import contextlib
+import filecmp
 import os
 import re
 import shutil
@@ -30,13 +31,22 @@ def pulled_folder(store: FileStore, record: ModelRecord) -> Path | None:
     return None
 
 
-def stale_links(folder: Path, files: Mapping[str, Path | None]) -> list[str]:
-    """The paths in `folder` that are not these files of the store. None is an empty file."""
+def stale_links(
+    folder: Path, files: Mapping[str, Path | None], *, allow_copies: bool = False
+) -> list[str]:
+    """The paths in `folder` that are not these files of the store. None is an empty file.
+
+    A cache that was copied without its hard links has copies, which take reading to tell.
+    """
 
     def is_sound(path: str, data: Path | None) -> bool:
         try:
             status = os.stat(folder / path)
-            return not status.st_size if data is None else os.path.samestat(status, data.stat())
+            if data is None:
+                return not status.st_size
+            if os.path.samestat(status, data.stat()):
+                return True
+            return allow_copies and filecmp.cmp(folder / path, data, shallow=False)
         except OSError:
             return False
 
@@ -45,8 +55,9 @@ def stale_links(folder: Path, files: Mapping[str, Path | None]) -> list[str]:
 
 def publish(store: DiskStore, folder: Path, files: Mapping[str, Path | None]) -> None:
     """Make the folder appear whole, or mend it a file at a time."""
-    stale = stale_links(folder, files)
-    if stale and not store.writable:
+    if not store.writable:
+        if not stale_links(folder, files, allow_copies=True):
+            return
         raise StoreError(
             f"The cache in {store.root} cannot be written ({store.why_read_only}), so no folder "
             "can be made in it. Use `preheat export`, or pull the model where it can."
@@ -63,8 +74,11 @@ def publish(store: DiskStore, folder: Path, files: Mapping[str, Path | None]) ->
             folder.stat()
             disk.sync_path(folder.parent)
             disk.sync_path(store.root)
-            stale = stale_links(folder, files)
-        _link_all(folder, {path: files[path] for path in stale})
+        relink(folder, files)
+
+
+def relink(folder: Path, files: Mapping[str, Path | None]) -> None:
+    _link_all(folder, {path: files[path] for path in stale_links(folder, files)})
 
 
 def _link_all(folder: Path, files: Mapping[str, Path | None]) -> None:

@@ -17,6 +17,7 @@ from preheat._manifest import File, Level, Snapshot
 from preheat._model import OUTSIDE
 from preheat._origins import FileReader, Source, parse_source
 from preheat._spans import Span, Spans
+from preheat._store import DiskMirror
 from preheat._transfer import Supply, Work
 
 if TYPE_CHECKING:
@@ -80,6 +81,21 @@ class Held:
             present = ledger.present if within is None else ledger.present & within
             levels = (ledger.level(*span) for span in present)
             return Spans() if ledger.condemned else present, min(levels, default=max(Level))
+
+    def whole_files(self) -> dict[str, Path | None]:
+        """Where the disk store has each file that is complete. None is an empty one."""
+        found: dict[str, Path | None] = {file.path: None for file in self.files if not file.size}
+        for file in self.files:
+            if file.size and (mirror := self.home.store.peek(file.key, file.size)):
+                with contextlib.closing(mirror):
+                    if isinstance(mirror, DiskMirror) and mirror.complete:
+                        found[file.path] = mirror.path
+        return found
+
+    def mend_folder(self) -> None:
+        if self.folder is not None:
+            with contextlib.suppress(OSError):
+                folders.relink(self.folder, self.whole_files())
 
     def peek(self) -> Opened:
         source = self.source

@@ -26,8 +26,9 @@ def find_strays(store: FileStore, models: Iterable[Held]) -> list[Path]:
     for path in (*leftovers, *unowned):
         with contextlib.suppress(OSError):
             is_old = path.lstat().st_mtime < time.time() - ABANDONED
-            # A live writer whose empty mirror is taken just makes another.
-            is_dead = not is_publishing if path.is_dir() else path.suffix == ".data"
+            # A writer with no lease yet has only an empty mirror to lose, and makes another.
+            is_data = path.suffix == ".data" and not store.is_leased(path.name.partition(".")[0])
+            is_dead = not is_publishing if path.is_dir() else is_data
             if is_old or (is_dead and path not in unowned):
                 strays.append(path)
     return strays

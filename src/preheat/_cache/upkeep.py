@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from preheat._cache import folders
 from preheat._cache.budget import Budget
-from preheat._cache.eviction import Eviction
+from preheat._cache.eviction import Eviction, is_bloated
 from preheat._cache.home import Home
 from preheat._cache.inventory import CachedModel, Held, describe, held_models, last_uses, matching
 from preheat._cache.strays import ABANDONED, find_strays, remove_strays, room_of
@@ -100,10 +100,10 @@ def prune(
         idle = [m for m in models if not m.pinned and not any(map(store.is_leased, m.keys))]
         freed = _sweep(home, models, dry_run=dry_run)
         removal = _remove(home, [m for m in idle if m in doomed], models, dry_run=dry_run)
-        freed += removal.freed
+        rest = [model for model in models if model not in doomed or model not in idle]
+        freed += removal.freed + _deflate(home, rest, dry_run=dry_run)
         if max_size is None or usage - freed <= max_size:
             return removal._replace(freed=freed)
-        rest = [model for model in models if model not in doomed or model not in idle]
         step = Eviction(home, {}, rest).plan(usage - freed - max_size)
         whole = {unit.model.record.id for unit in step.units if unit.is_whole}
         touched = [m for m in rest if m.record.id in whole or not m.keys.isdisjoint(step.kept)]
@@ -121,16 +121,41 @@ def prune(
 
 
 def _old_revisions(home: Home, models: list[Held]) -> set[Held]:
-    """Those that a branch has moved on from. A source's only complete revision is not one."""
-    newest = home.catalog.newest()
-    complete = dict(zip(models, (found.complete for found in describe(home, models)), strict=True))
-    current = [model for model in models if (model.record.name, model.record.revision) in newest]
+    """Those that a branch has moved on from, to a revision of which at least as much is here."""
+    branches = home.catalog.branches()
+    heads = {(name, revisions[0]) for name, revisions in branches}
+    moves = {(name, old, revisions[0]) for name, revisions in branches for old in revisions[1:]}
+    found = dict(zip(models, describe(home, models), strict=True))
+
+    def replaces(new: Held, old: Held) -> bool:
+        if (old.record.name, old.record.revision, new.record.revision) not in moves:
+            return False
+        has, had = found[new], found[old]
+        has_all = has.complete or (not had.complete and set(has.layers) >= set(had.layers))
+        return has.source == had.source and has_all and bool(has.path or not had.path)
+
     return {
         old
-        for old in set(models).difference(current)
-        for new in current
-        if new.record.source == old.record.source and complete[new] >= complete[old]
+        for old in models
+        if (old.record.name, old.record.revision) not in heads
+        and any(replaces(new, old) for new in models)
     }
+
+
+def _deflate(home: Home, models: list[Held], *, dry_run: bool) -> int:
+    """Give back the room that fetches which were cut short had reserved."""
+    store, freed = home.store, 0
+    sizes = store.sizes()
+    for file in {file.key: file for model in models for file in model.files}.values():
+        if file.key in sizes and not store.is_leased(file.key):
+            if (holding := store.peek(file.key, file.size)) is None:
+                continue
+            with contextlib.closing(holding):
+                if is_bloated(sizes[file.key], holding.ledger.present.size):
+                    freed += sizes[file.key] - holding.ledger.present.size
+                    if not dry_run and not holding.ledger.condemned:
+                        holding.keep_only(holding.ledger.blocks(), evicting=True)
+    return freed
 
 
 def _sweep(home: Home, models: list[Held], *, dry_run: bool) -> int:

@@ -1,8 +1,8 @@
 """Hashing what is cached again, and fetching what turns out to be damaged."""
 
 import contextlib
+import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import msgspec
 
@@ -41,25 +41,20 @@ class Verification(msgspec.Struct, frozen=True):
 class _Finding(msgspec.Struct):
     checked: int = 0
     damaged: list[Span] = []
-    data: Path | None = None
 
 
 def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> list[Verification]:
     findings: dict[str, _Finding] = {}  # a file that models share is hashed once
     results = []
     for model in models:
-        for file in model.files:
-            work.tick()
-            if file.key not in findings:
-                findings[file.key] = _check(home, file)
-        found = {file.path: findings[file.key] for file in model.files}
-        damaged = {path: finding.damaged for path, finding in found.items() if finding.damaged}
-        if model.folder is not None:
-            # Its files are the store's own, unless one was replaced or the store's was mended.
-            links = {f.path: found[f.path].data for f in model.files}
-            stale = set(folders.stale_links(model.folder, links))
-            lost = [f for f in model.files if f.path in stale or (f.size and not links[f.path])]
-            damaged = {file.path: [(0, file.size)] for file in lost} | damaged
+        with home.store.lease(model.keys):
+            for file in model.files:
+                work.tick()
+                if file.key not in findings:
+                    findings[file.key] = _check(home, file)
+            found = {file.path: findings[file.key] for file in model.files}
+            damaged = {file.path: [(0, file.size)] for file in _lost_from_folder(model)}
+            damaged |= {path: each.damaged for path, each in found.items() if each.damaged}
         error = _repair(model, findings, work) if damaged and repair else ""
         results.append(
             Verification(
@@ -73,6 +68,15 @@ def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> l
             )
         )
     return results
+
+
+def _lost_from_folder(model: Held) -> list[File]:
+    """A pulled folder's files are the store's own, unless one was deleted or replaced."""
+    if model.folder is None:
+        return []
+    whole = model.whole_files()
+    sound = whole.keys() - folders.stale_links(model.folder, whole, allow_copies=True)
+    return [file for file in model.files if file.path not in sound and model.folder.is_dir()]
 
 
 def level_of(model: Held) -> Level:
@@ -90,13 +94,12 @@ def _check(home: Home, file: File) -> _Finding:
     with contextlib.closing(holding):
         ledger, blocks = holding.ledger, holding.ledger.blocks()
         wrong = blocks if ledger.condemned else holding.damaged(blocks)
-        damaged = list(Spans((block.offset, block.offset + block.size) for block in wrong))
-        data = None
-        if isinstance(holding, DiskMirror):
-            if (size := holding.path.stat().st_size) > file.size:
-                damaged.append((file.size, size))
-            data = holding.path if holding.complete else None
-        return _Finding(ledger.present.size, damaged, data)
+        damaged = list(Spans((b.offset, b.offset + b.size) for b in (*wrong, *holding.bad)))
+        if wrong and not ledger.condemned:
+            holding.denounce(wrong)
+        if isinstance(holding, DiskMirror) and (size := os.fstat(holding.fd).st_size) > file.size:
+            damaged.append((file.size, size))
+        return _Finding(ledger.present.size, damaged)
 
 
 def _repair(model: Held, findings: dict[str, _Finding], work: Work) -> str:
@@ -109,7 +112,7 @@ def _repair(model: Held, findings: dict[str, _Finding], work: Work) -> str:
     }
     try:
         for file, bad in spans.items():
-            if holding := home.store.hold(file.key, file.size):
+            if holding := home.store.hold(file.key, file.size):  # which drops what is denounced
                 with contextlib.closing(holding):
                     if wrong := set(holding.damaged(holding.ledger.blocks_in(bad))):
                         holding.keep_only([b for b in holding.ledger.blocks() if b not in wrong])
@@ -119,6 +122,7 @@ def _repair(model: Held, findings: dict[str, _Finding], work: Work) -> str:
                 filling.pull(opened, work, ahead=True)
             else:
                 opened.restarting(lambda: _refetch(opened, spans, work))
+                opened.settle({})
     except Error as error:
         return str(error)
     return ""

@@ -1,7 +1,6 @@
 """The `preheat` command. Only the module of the command that was asked for is imported."""
 
 import importlib
-import importlib.util
 import os
 import sys
 import warnings
@@ -60,8 +59,6 @@ def build(names: list[str]) -> typer.Typer:
     app.callback()(_root)
     for name in names:
         module, _, attribute = COMMANDS[name].partition(":")
-        if importlib.util.find_spec(f"{__name__}.{module}") is None:  # SCAFFOLD
-            continue
         command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)

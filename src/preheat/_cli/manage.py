@@ -8,11 +8,12 @@ import msgspec
 import typer
 
 from preheat._cache import Cache, CachedModel, Verification, inventory, upkeep
+from preheat._cache.settings import parse_budget
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table, tell
 from preheat._errors import UsageError
 from preheat._origins import parse_source
-from preheat._units import format_age, format_ranges, format_size, parse_age, parse_size
+from preheat._units import format_age, format_ranges, format_size, parse_age
 
 OptionalSource = Annotated[
     str | None, typer.Argument(metavar="[SOURCE]", help="One model. By default, all.")
@@ -101,10 +102,11 @@ def prune(
 ) -> None:
     """Remove leftovers and old revisions and, if asked, models by age or down to a size.
 
-    A revision is old once its branch has moved on to one that is as complete. Pinned models stay.
+    A revision is old once its branch has moved on to one of which as much is cached.
+    Pinned models stay.
     """
     home = Cache()._home
-    size = home.settings.max_size if max_size is None else parse_size(max_size, what="--max-size")
+    size = home.settings.max_size if max_size is None else parse_budget(max_size, what="--max-size")
     age = None if older_than is None else parse_age(older_than)
     removal = upkeep.prune(home, max_size=size, older_than=age, dry_run=dry_run)
     _say_removal(removal, dry_run=dry_run, json=json)

@@ -4,6 +4,7 @@ from preheat._model.checkpoint import Checkpoint, Picked
 from preheat._model.model import Model, TensorSlice
 from preheat._model.reading import Piece, batches, fill, pieces_of, spans_by_key, start
 from preheat._model.shards import HEADER_THREADS
+from preheat._model.streams import Stream
 from preheat._model.use import OUTSIDE, Observer, Use
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "Observer",
     "Picked",
     "Piece",
+    "Stream",
     "TensorSlice",
     "Use",
     "batches",

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Self
 
 from preheat._errors import UsageError
@@ -11,6 +11,7 @@ from preheat._manifest import TensorInfo
 from preheat._model import reading
 from preheat._model.checkpoint import Checkpoint, Picked
 from preheat._model.slices import handed_shape, load_slices
+from preheat._model.streams import Stream
 from preheat._model.use import Observer, Use
 from preheat._selection import Layers, Names, Selection, Stage
 from preheat._spans import Spans
@@ -130,11 +131,11 @@ class Model:
         """`(name, tensor)` in layer order, while the rest arrives. See `preheat.stream`."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
 
-        def items() -> Iterator[tuple[str, Any]]:
+        def items() -> Generator[tuple[str, Any], None, None]:
             with watched(progress, self._source) as work:
                 yield from self._stream(selection, verify, work)
 
-        return items()
+        return Stream(items())
 
     def _load(self, selection: Selection, verify: bool, work: Work) -> dict[str, Any]:
         checkpoint, spare = self._checkpoint, dict[str, Spans]()
@@ -193,7 +194,7 @@ class Model:
                     self._counted = True
                     self._observer.used(Use(None, work.progress))
             finally:
-                if self._checkpoint.supply.room is not None and work.progress.fetched:
+                if work.progress.fetched:
                     self._observer.settle(self._spare())
 
 

@@ -23,4 +23,4 @@ class Observer(Protocol):
         """A request was served."""
 
     def settle(self, spare: Mapping[str, Spans]) -> None:
-        """A call has ended, well or not, and may have left the store over its budget."""
+        """A call has ended, well or not. It may have left the store over its budget."""

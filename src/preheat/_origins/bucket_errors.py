@@ -84,7 +84,7 @@ def explain(error: Exception, what: str, host: str, advice: str) -> Error:
     if status == 404 or isinstance(error, FileNotFoundError):
         return NotFoundError(f"{what} was not found at {host}. Check the bucket and the path.")
     if status in (408, 416, 429) or status >= 500 or code == "RequestTimeout":
-        return TransientError(f"{said}. Try again later.")
+        return TransientError(f"{said}. Try again later.", status=status)
     if status:  # The reply to a HEAD has no body to say which.
         return OriginError(
             f"{said}. Check the bucket's name, the region and the endpoint, and that temporary "

@@ -210,10 +210,11 @@ class Response:
             return NotFoundError(f"{said}: there is no such file. Check the address.")
         if self.status == 429:
             message = f"{said}: too many requests. Try again later."
-            return TransientError(message, retry_after=self._retry_after())
+            return TransientError(message, retry_after=self._retry_after(), status=429)
         if 400 <= self.status < 500 and self.status not in (408, 416, 421, 425, 499):
             return OriginError(f"{said}. Check the address.")
-        return TransientError(f"{said}. Try again later.", retry_after=self._retry_after())
+        message = f"{said}. Try again later."
+        return TransientError(message, retry_after=self._retry_after(), status=self.status)
 
     def broken(self, why: str) -> TransientError:
         """The error for a body that cannot be used. The connection will not be used again."""

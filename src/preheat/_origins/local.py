@@ -80,7 +80,7 @@ class LocalOrigin:
 
     def _file(self, path: str, status: os.stat_result) -> File:
         key = file_key(self._base / path, status.st_size, status.st_mtime_ns, status.st_ino)
-        return File(path, status.st_size, key, modified=status.st_mtime)
+        return File(path, status.st_size, key, version=str(status.st_ino), modified=status.st_mtime)
 
     def _walk(self, recursive: bool) -> Iterator[File]:
         # With each folder go the real paths of those it was reached through. A link to one of

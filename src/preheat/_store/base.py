@@ -71,8 +71,14 @@ class Holding(ABC):
         """Take this generation out of the store. `condemn` tells its other users to stop too."""
 
     @abstractmethod
-    def keep_only(self, blocks: Sequence[Block]) -> None:
-        """Drop every other block, without disturbing a reader. This handle is then spent."""
+    def keep_only(self, blocks: Sequence[Block], *, evicting: bool = False) -> None:
+        """Drop every other block, without disturbing a reader. This handle is then spent.
+
+        Unless it is `evicting`, the others are damaged.
+        """
+
+    def denounce(self, blocks: Sequence[Block]) -> None:  # noqa: B027
+        """Record that these blocks failed their digests, so that no later load takes them."""
 
     def is_current(self) -> bool:
         """Whether this handle, kept from an earlier call, still describes the store."""

@@ -35,6 +35,8 @@ class DiskStore:
         self.files = root / "files"
         self.records = DiskRecords(root / "records")
         self.why_read_only = ""
+        self.unnamed: set[str] = set()
+        """Keys of the damaged files that this object has taken out of pulled folders."""
         marker = b""
         with contextlib.suppress(OSError):
             marker = (root / "format").read_bytes()
@@ -111,12 +113,12 @@ class DiskStore:
             os.close(fd)
             raise
         mirror = DiskMirror(
+            self,
             path,
             fd,
             head or (b"unsound", -1),
             locks=self._locks,
             writable=writable and self.writable,
-            successor=lambda: self.hold(key, size, create=True),
         )
         try:
             if mirror.size == size:
@@ -149,7 +151,7 @@ class DiskStore:
                 data.unlink(missing_ok=True)
 
     def link(self, mirror: DiskMirror, key: str) -> bool:
-        """Give a complete file a second key, at no cost in space. False where links fail."""
+        """Give a file a second key, at no cost in space. False where links fail."""
         path = self._ledger_path(key)
         try:
             self.remove(key)

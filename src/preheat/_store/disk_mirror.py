@@ -2,19 +2,23 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from preheat._errors import NoSpaceError
 from preheat._manifest import Block, Level
 from preheat._spans import Spans
 from preheat._store import journal
-from preheat._store.base import copy_blocks
 from preheat._store.journal import Frame, Kind
 from preheat._store.ledger import ROW, end_of, pack, runs
 from preheat._store.locks import Locks
 from preheat._store.mirror import Mirror
+from preheat._store.rebuild import rebuild, unname
 from preheat._system import disk, machine
+
+if TYPE_CHECKING:
+    from preheat._store.disk import DiskStore
 
 _LEVELS = tuple(Level)
 _TAIL = 64 << 10  # a refresh rarely finds more
@@ -29,13 +33,13 @@ class DiskMirror(Mirror):
 
     def __init__(
         self,
+        store: "DiskStore",
         ledger_path: Path,
         ledger_fd: int,
         head: tuple[bytes, int],
         *,
         locks: Locks,
         writable: bool,
-        successor: Callable[[], "DiskMirror | None"],
     ) -> None:
         """Owns `ledger_fd`. Call `open` next."""
         super().__init__(ledger_path.stem, head[1], -1, ledger_path.parent.parent)
@@ -43,7 +47,7 @@ class DiskMirror(Mirror):
         self.path = data_path(ledger_path, self.generation)
         self.writable = writable
         self._ledger_path, self._ledger_fd = ledger_path, ledger_fd
-        self._locks, self._successor = locks, successor
+        self._store, self._locks = store, locks
         self._position = journal.HEAD.size
         self._mtime = -1  # after the store's last write
         self._last_mark = self._synced = self._checked = 0  # ledger positions
@@ -77,12 +81,16 @@ class DiskMirror(Mirror):
             status.st_mtime_ns == self._mtime or self._locks.is_raised(self.generation)
         )
 
+    @property
+    def is_named(self) -> bool:
+        """Whether this is still the store's generation of the file."""
+        return os.fstat(self._ledger_fd).st_nlink > 0
+
     def is_current(self) -> bool:
         try:
             self.refresh()
-            linked = os.fstat(self._ledger_fd).st_nlink > 0
             sound = not (self.bad or self.ledger.condemned)
-            return self._pid == os.getpid() and linked and sound and self._is_untouched()
+            return self._pid == os.getpid() and self.is_named and sound and self._is_untouched()
         except OSError:
             return False
 
@@ -112,6 +120,9 @@ class DiskMirror(Mirror):
             for row in ROW.iter_unpack(frame.rows)
         ]
         bad = set(self.damaged(doubted)) if doubted else set()
+        for frame in frames:
+            if frame.kind == Kind.DAMAGED:
+                bad.update(Block(*row) for row in ROW.iter_unpack(frame.rows))
         self.bad += bad
         ledger = self.ledger
         for kind, level, start, end, _, _, rows, position in frames:
@@ -187,6 +198,13 @@ class DiskMirror(Mirror):
                     disk.reserve(self.fd, start, end)
             self._record([(Kind.RESERVED, 0, start, end, b"") for start, end in spans])
 
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        # A write could give a file that was cut short its length back, with zeros for its marks.
+        with disk.explained(self.place):
+            if os.fstat(self.fd).st_size != self.size:
+                self.discard(condemn=True)
+        super().write(offset, data)
+
     def mark(self, blocks: Sequence[Block]) -> None:
         self._record(
             [
@@ -230,6 +248,7 @@ class DiskMirror(Mirror):
         if not self.writable:
             return
         if condemn:
+            unname(self._store, self)
             with contextlib.suppress(OSError):
                 self._append([(Kind.CONDEMNED, 0, 0, 0, b"")], -1)
         with disk.explained(self.place), contextlib.suppress(FileNotFoundError):
@@ -237,15 +256,16 @@ class DiskMirror(Mirror):
             if os.path.samestat(self._ledger_path.stat(), os.fstat(self._ledger_fd)):
                 self._ledger_path.unlink()
 
-    def keep_only(self, blocks: Sequence[Block]) -> None:
-        # Unlinked first, so that the files in the store never outgrow the budget.
-        self.discard()
-        with contextlib.suppress(NoSpaceError):
-            new = self._successor() if blocks and self.writable else None
-            if new is not None:
-                with contextlib.closing(new):
-                    if new.begin():
-                        copy_blocks(self, new, [(block.offset, block) for block in blocks])
+    def keep_only(self, blocks: Sequence[Block], *, evicting: bool = False) -> None:
+        if self.writable:
+            if not evicting:
+                unname(self._store, self)
+            rebuild(self._store, self, blocks, evicting)
+
+    def denounce(self, blocks: Sequence[Block]) -> None:
+        self.bad += blocks
+        with contextlib.suppress(OSError):
+            self._append([(Kind.DAMAGED, 0, 0, 0, pack(blocks))], -1)
 
     def close(self) -> None:
         try:

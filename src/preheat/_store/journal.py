@@ -27,6 +27,8 @@ class Kind(enum.IntEnum):
     """The blocks marked before ledger position `end` were hashed again, in this boot."""
     CONDEMNED = 6
     """Some block is wrong."""
+    DAMAGED = 7
+    """The rows no longer have their digests."""
 
 
 class Frame(NamedTuple):

@@ -134,7 +134,7 @@ class KeyedHolding(Holding):
     def discard(self, *, condemn: bool = False) -> None:
         self.keep_only([])
 
-    def keep_only(self, blocks: Sequence[Block]) -> None:
+    def keep_only(self, blocks: Sequence[Block], *, evicting: bool = False) -> None:
         kept = {self._names[block.offset, block.digest] for block in blocks}
         for name in set(self._store.list(self._prefix)) - kept:
             self._store.delete(name)

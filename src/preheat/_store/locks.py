@@ -11,6 +11,8 @@ import errno
 import fcntl
 import hashlib
 import os
+import struct
+import sys
 import threading
 import time
 from collections import Counter
@@ -22,7 +24,7 @@ from preheat._manifest import MAX_FILE_SIZE
 # Offsets: byte 0 is the exclusive lock, ranges lie below _FLAGS, and flags from there on.
 _FLAGS = 1 << 61
 # Making room takes seconds at worst; a holder that takes longer has been stopped.
-_EXCLUSIVE_WAIT = 20.0
+_EXCLUSIVE_WAIT = 15.0
 _POLL = 0.005
 
 _instances: dict[tuple[int, int], "Locks"] = {}
@@ -116,9 +118,10 @@ class Locks:
         with self._mutex:
             if self._flags[offset] > own:
                 return True
-            if not self._lock(fcntl.LOCK_EX, offset, 1):
-                return True
-            self._lock(fcntl.LOCK_SH if self._flags[offset] else fcntl.LOCK_UN, offset, 1)
+        # Asked, not tried: a lock taken as a probe would look like a flag to the next who asks.
+        try:
+            return self._fd is not None and _is_locked(self._fd, offset)
+        except OSError:
             return False
 
     @contextlib.contextmanager
@@ -134,6 +137,16 @@ class Locks:
             if held:
                 self._lock(fcntl.LOCK_UN, 0, 1)
                 room.release()
+
+
+def _is_locked(fd: int, offset: int) -> bool:
+    """Whether another process has a lock on this byte."""
+    if sys.platform == "linux":
+        layout, fields, kind = "hhqqi4x", (fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0), 0
+    else:
+        layout, fields, kind = "qqihh", (offset, 1, 0, fcntl.F_WRLCK, os.SEEK_SET), 3
+    answer = struct.unpack(layout, fcntl.fcntl(fd, fcntl.F_GETLK, struct.pack(layout, *fields)))
+    return bool(answer[kind] != fcntl.F_UNLCK)
 
 
 def _number(name: bytes) -> int:

@@ -77,7 +77,7 @@ class Mirror(Holding):
     def discard(self, *, condemn: bool = False) -> None:
         self.ledger.condemned |= condemn
 
-    def keep_only(self, blocks: Sequence[Block]) -> None:
+    def keep_only(self, blocks: Sequence[Block], *, evicting: bool = False) -> None:
         self.discard()
 
     def read(self, start: int, end: int) -> bytes | None:
@@ -134,7 +134,8 @@ class LocalMirror(Mirror):
         with disk.explained(path):
             super().__init__(file.key, file.size, os.open(path, os.O_RDONLY), path)
             status = os.fstat(self.fd)
-        if status.st_size != file.size or abs(status.st_mtime - file.modified) > 1e-5:
+        is_same = status.st_size == file.size and file.version in ("", str(status.st_ino))
+        if not is_same or abs(status.st_mtime - file.modified) > 1e-5:
             self.close()
             raise ChangedError(f"{path} was changed after it was opened. Open it again.")
         self.generation = file.key.encode()

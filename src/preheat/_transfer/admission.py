@@ -36,7 +36,7 @@ def admit(
         for entry in entries:
             _renew(supply, entry)  # others have reserved since, perhaps for these very blocks
         need = _need(entries)
-        left = room.make(need, spare)
+        left = room.make(need, spare, whole=keep)
         if keep and left < need:
             raise room.refuse(need)
         for entry in entries:

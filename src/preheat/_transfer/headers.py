@@ -96,17 +96,24 @@ def _stored(holding: Holding, file: File) -> Layout | None:
 
     try:
         header = _formats.parse_header(file.path, file.size, need)
-        if header.size > reach:
+        if header.size > reach or _has_rotted(holding, header.size):
             return None
         layout = Layout(file, header, need(header.size)[: header.size])
     except NotCachedError:
         return None
     except FormatError:
-        if holding.complete:
+        if not _has_rotted(holding, len(data)) and holding.complete:
             raise
         return None
     layout.generation, layout.head_level = holding.generation, holding.ledger.level(0, header.size)
     return layout
+
+
+def _has_rotted(holding: Holding, size: int) -> bool:
+    """A header is small and decides what every other byte means, so it is hashed on each use."""
+    if wrong := holding.damaged(holding.ledger.blocks(0, size)):
+        holding.denounce(wrong)
+    return bool(wrong)
 
 
 def _fetch_layout(

@@ -1,10 +1,11 @@
 """A call that runs in the background."""
 
 import contextlib
+import os
 from collections.abc import Callable, Generator
 from typing import Any
 
-from preheat._errors import CancelledError
+from preheat._errors import CancelledError, Error
 from preheat._system.threads import spawn
 from preheat._transfer.work import Progress, Work
 
@@ -15,7 +16,7 @@ class Job:
     def __init__(self, work: Work, action: Callable[[], object]) -> None:
         from concurrent.futures import Future
 
-        self._work = work
+        self._work, self._pid = work, os.getpid()
         self._future: Future[Progress] = Future()
         self._future.set_running_or_notify_cancel()
         spawn(lambda: self._run(action), "job")
@@ -57,6 +58,8 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> Progress:
         """Raises the job's error, or `TimeoutError` while it goes on. Ctrl-C cancels it."""
+        if self._pid != os.getpid() and not self.done():
+            raise Error("A job cannot be carried over a fork. Start it in the child.")
         try:
             return self._future.result(timeout)
         except KeyboardInterrupt:

@@ -44,7 +44,7 @@ class Part:
         if self.mirror.ledger.condemned:
             self.mirror.discard(condemn=True)
             raise DiscardedError(
-                f"Two downloads of {self.file.path} gave different bytes, or one failed its "
-                "hash, so the cached copy was discarded. Load it again.",
+                f"The cached copy of {self.file.path} was discarded: it failed its hash, was cut "
+                "short, or came with different bytes twice. Load it again.",
                 key=self.file.key,
             )

@@ -16,6 +16,8 @@ ATTEMPTS = 5
 """Failures in a row that end a request to an origin that has not worked yet: about 2 s."""
 OUTAGE = 60.0
 """How long to keep asking an origin that was working: a router's restart."""
+THROTTLING = 8.0
+"""How long to keep asking one that says it is busy, as when a whole cluster starts at once."""
 MISMATCHES = 3
 """Times that the same bytes may fail their hash. Chance does not strike three times."""
 FIRST_DELAY, LONGEST_DELAY = 0.15, 4.0
@@ -38,7 +40,8 @@ class Backoff:
         if not self.failures:
             self.since = now
         self.failures += 1
-        if self.failures >= ATTEMPTS and not (patient and now - self.since < OUTAGE):
+        patience = OUTAGE if patient else min(THROTTLING, OUTAGE) if error.is_throttling else 0
+        if self.failures >= ATTEMPTS and now - self.since >= patience:
             raise OriginError(
                 f"{error}\nGave up after {self.failures} attempts. What was fetched stays cached."
             ) from None
