@@ -1,6 +1,7 @@
 import asyncio
 import multiprocessing
 import random
+import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -283,3 +284,8 @@ def test_the_manuals_example(zoo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(docs.examples("docs/preloading.md")[0], {})
     assert capsys.readouterr().out == "18 1.0\n"
+
+
+def test_slow_imports_are_over_before_the_first_request():
+    code = "import sys, preheat; preheat.Pool(1, framework='numpy'); sys.modules['ml_dtypes']"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -51,6 +51,12 @@ def pieces_in(layers: Iterable[Layer]) -> list[Piece]:
     return [Piece.of(layout, infos) for layout, infos in files.items()]
 
 
+def warm_up(framework: Framework, dtypes: Iterable[str]) -> None:
+    """numpy's first bfloat16 array imports ml_dtypes, which can hold the GIL for over a second."""
+    empty = [TensorInfo("", dtype, (0,), 0, 0) for dtype in framework.dtypes.keys() & dtypes]
+    framework.tensors(memoryview(bytearray(1)), 0, empty)
+
+
 def touched(mirror: Mirror, spans: Spans) -> tuple[memoryview, int]:
     """Like `Mirror.view`, for bytes that are present, with each of their pages read in."""
     import numpy as np

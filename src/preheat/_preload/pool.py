@@ -17,6 +17,7 @@ from preheat._frameworks import Target
 from preheat._origins import Source, parse_source
 from preheat._preload import meter
 from preheat._preload.arrival import Ahead, Arrival, CrowdedError
+from preheat._preload.layers import warm_up
 from preheat._preload.plan import Plan, is_plan
 from preheat._preload.runner import Outcome, Run, as_plan
 from preheat._preload.sizing import Portion
@@ -53,6 +54,8 @@ class Pool:
         home, size = (cache or Cache())._home, parse_size(max_size, what="max_size")
         evicts_by = policy_named(policy or home.settings.policy)
         self._tier = Tier(home, Target(framework, device), size, evicts_by, timeout)
+        if framework.strip().lower() in ("numpy", "np"):  # now, rather than under a request
+            warm_up(self._tier.target.framework(), ["BF16"])
         self._meter, self._pid = meter.Meter(), os.getpid()
 
     def __enter__(self) -> Self:

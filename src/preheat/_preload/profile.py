@@ -11,7 +11,7 @@ from preheat._cache import Home, Opened
 from preheat._frameworks import Framework, Target
 from preheat._model import OUTSIDE, Use, batches, spans_by_key, start
 from preheat._origins import Reader, Reply, Source
-from preheat._preload.layers import Layer, layers_of, pieces_in, touched
+from preheat._preload.layers import Layer, layers_of, pieces_in, touched, warm_up
 from preheat._selection import Selection
 from preheat._transfer import Supply, Work
 
@@ -112,6 +112,7 @@ def profile(
         layers = layers_of(opened.checkpoint(work), selection, work)
         framework.check(info for layer in layers for _, info in layer.tensors)
         opening, calls = time.perf_counter() - began, _listen(opened.supply)
+        warm_up(framework, {info.dtype for layer in layers for _, info in layer.tensors})
         work.expect(sum(layer.size for layer in layers))
         try:
             rows = [_time(opened, layer, framework, calls, work, verify) for layer in layers]
