@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from preheat import _cli
-from preheat._cache import sweep
+from preheat._cache.files import sweep
 
 
 class Result(NamedTuple):

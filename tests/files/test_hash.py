@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from blake3 import blake3
 
-from preheat._cache import digests
+from preheat._cache.files import digests
 from tests.files.helpers import MANIFEST, REPO, SOURCE, flipped, hashed, load
 from tests.support import models, tools
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import preheat
-from preheat._cache.importing import import_files
-from preheat._cache.matching import part_sizes
+from preheat._cache.files.importing import import_files
+from preheat._cache.files.matching import part_sizes
 from preheat._errors import PreheatWarning
 from preheat._origins import parse_source
 from preheat._transfer import Work

@@ -4,7 +4,7 @@ import os
 import pytest
 
 import preheat
-from preheat._cache import destination
+from preheat._cache.files import destination
 from tests.files.helpers import REPO, SOURCE, load, size_of
 from tests.support import faults, models
 

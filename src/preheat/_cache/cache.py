@@ -195,7 +195,7 @@ class Cache:
 
         With `link`, the files are read-only hard links into the cache, and take no more space.
         """
-        from preheat._cache.export import export
+        from preheat._cache.files.export import export
 
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
         parsed = parse_source(source)

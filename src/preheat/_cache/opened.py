@@ -93,7 +93,7 @@ class Opened:
         """Before anything is fetched, look for it among the files that were imported."""
         store, may_adopt, self._may_adopt = self.home.store, self._may_adopt, False
         if may_adopt and store.records.get(imports_key(self.source)) and store.writable:
-            from preheat._cache.adoption import adopt
+            from preheat._cache.files.adoption import adopt
 
             adopt(self, work)
 

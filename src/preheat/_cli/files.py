@@ -31,7 +31,7 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a model's own files to a folder, or a selection of it as safetensors."""
-    from preheat._cache.export import export
+    from preheat._cache.files.export import export
 
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
 
@@ -56,7 +56,7 @@ def import_(
     json: options.Json = False,
 ) -> None:
     """Copy files into the cache, so that their source loads with no network."""
-    from preheat._cache.importing import import_files
+    from preheat._cache.files.importing import import_files
 
     with watched(not quiet, path) as work:
         opened = import_files(Cache()._home, path, parse_source(source), work)
@@ -93,8 +93,8 @@ def hash_(
     json: options.Json = False,
 ) -> None:
     """Write a manifest of hashes beside each weights file, which every load then checks."""
-    from preheat._cache.digests import KINDS
-    from preheat._cache.hashing import Weights
+    from preheat._cache.files.digests import KINDS
+    from preheat._cache.files.hashing import Weights
 
     if embed and list_:
         raise UsageError("Give --embed or --list, not both.")
@@ -144,7 +144,7 @@ def split(
     json: options.Json = False,
 ) -> None:
     """Write a model with a layer a file, and print the source that loads it."""
-    from preheat._cache.split import split
+    from preheat._cache.files.split import split
 
     parsed, place = parse_source(source), parse_destination(dest)
     with watched(not quiet, str(parsed)) as work:

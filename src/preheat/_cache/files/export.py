@@ -5,8 +5,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from preheat._cache import drafts, filling
-from preheat._cache.destination import Destination
+from preheat._cache import filling
+from preheat._cache.files import drafts
+from preheat._cache.files.destination import Destination
 from preheat._cache.opened import Opened
 from preheat._errors import NoSpaceError, UsageError, warn
 from preheat._formats.names import name_of

@@ -5,8 +5,9 @@ import hashlib
 import os
 from pathlib import Path
 
-from preheat._cache import adoption, filling
+from preheat._cache import filling
 from preheat._cache.discovery import Discovery
+from preheat._cache.files import adoption
 from preheat._cache.home import Home
 from preheat._cache.opened import Opened
 from preheat._errors import StoreError, UsageError

@@ -13,11 +13,11 @@ import msgspec
 
 from preheat import _formats
 from preheat._cache import filling
-from preheat._cache.digests import ManifestHashes, TensorHashes, compute
+from preheat._cache.files.digests import ManifestHashes, TensorHashes, compute
+from preheat._cache.files.sweep import sweep
 from preheat._cache.home import Home
 from preheat._cache.opened import Opened
 from preheat._cache.settings import Settings
-from preheat._cache.sweep import sweep
 from preheat._errors import ChangedError, Error, FormatError, NotFoundError, UsageError, warn
 from preheat._formats import names
 from preheat._formats.listing import Listing

@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 from blake3 import blake3
 
-from preheat._cache.sweep import sweep, whole
+from preheat._cache.files.sweep import sweep, whole
 from preheat._manifest import BLOCK_SIZE, MANIFEST_VERSION, Block, Manifest, TensorInfo
 from preheat._system.fnv import fnv1a64
 from preheat._system.machine import cores

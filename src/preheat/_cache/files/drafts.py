@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from preheat import _formats
 from preheat._cache import filling
-from preheat._cache.destination import Destination
+from preheat._cache.files.destination import Destination
+from preheat._cache.files.sweep import sweep
 from preheat._cache.opened import Opened
-from preheat._cache.sweep import sweep
 from preheat._formats.names import join
 from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
 from preheat._model import Piece

@@ -7,7 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from preheat import _formats
-from preheat._cache import folders, matching
+from preheat._cache import folders
+from preheat._cache.files import matching
 from preheat._cache.inventory import Held, held_models
 from preheat._cache.opened import Opened, choose, imports_key, model_id
 from preheat._errors import Error, FormatError, NotCachedError, StoreError, warn

@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from preheat import _formats
-from preheat._cache import drafts
-from preheat._cache.destination import Destination
-from preheat._cache.drafts import Draft
-from preheat._cache.export import weights_name
+from preheat._cache.files import drafts
+from preheat._cache.files.destination import Destination
+from preheat._cache.files.drafts import Draft
+from preheat._cache.files.export import weights_name
 from preheat._cache.opened import Opened
 from preheat._errors import Error, FormatError, UsageError
 from preheat._manifest import TensorInfo

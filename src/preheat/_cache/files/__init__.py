@@ -1,0 +1,1 @@
+"""Files in and out: export, import, split and hash."""
