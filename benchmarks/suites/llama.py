@@ -1,16 +1,16 @@
 """llama.cpp on two RPC workers with warm caches: through the stub and the relay, and stock."""
 
 import os
-import re
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 from functools import cache
 
 from benchmarks import runners
 from benchmarks.harness import Result, Runner, Timing, TrialError, case, speedup
 from benchmarks.runners import REPO
-from tests.llama.cluster import Worker, completion, stock_tokens
+from tests.llama.cluster import END, Worker, completion, stock_tokens, tokens_in
 from tests.llama.models import write_model
 from tests.support.servers import require
 
@@ -90,7 +90,7 @@ def loading(name, command, tokens):
 
     def check(started):
         process, first = started
-        return first + process.communicate()[0] == tokens and process.returncode == 0
+        return tokens_in(first + process.communicate()[0]) == tokens and process.returncode == 0
 
     return Runner(name, run, check)
 
@@ -118,6 +118,21 @@ def llama_gigabit(bench):
         yield reload(bench, "1 Gbit", *prefixes, at_least=4, headline=True)
 
 
+def seconds_a_token(command, env, tokens):
+    """From the prompt's echo to the last token."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    command = [*command, "-n", str(TIMED_TOKENS)]
+    with subprocess.Popen(command, env=os.environ | env, bufsize=0, **pipes) as process:
+        output, start = process.stdout.read(1), time.perf_counter()
+        while END not in output and (more := process.stdout.read(1 << 16)):
+            output += more
+        seconds = time.perf_counter() - start
+        process.stdout.read()
+    if process.returncode or tokens_in(output) != tokens:
+        raise TrialError(f"{command}: it failed, or its tokens are wrong")
+    return seconds / TIMED_TOKENS
+
+
 @case
 def llama_token(bench):
     """What the relay adds to each token, with two workers and a model too small to hide it."""
@@ -127,10 +142,6 @@ def llama_token(bench):
     with cluster(bench, model) as (*commands, env):
         for _ in range(bench.rounds):
             for timing, command in zip(timings, commands, strict=True):
-                done = call(*command, "-n", str(TIMED_TOKENS), env=os.environ | env)
-                if done.stdout != tokens:
-                    raise TrialError(f"{timing.name}: its tokens are wrong")
-                each = re.search(rb": +eval time = .*\( *([0-9.]+) ms per token", done.stderr)
-                timing.samples.append(float(each[1]) / 1000)
+                timing.samples.append(seconds_a_token(command, env, tokens))
     added = (timings[0].seconds - timings[1].seconds) * 1000
     yield Result("llama.cpp: what the relay adds to a token", added, "ms", timings)

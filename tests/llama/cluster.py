@@ -1,6 +1,7 @@
 """Real llama.cpp programs: workers, and a run that prints tokens."""
 
 import contextlib
+import re
 import shlex
 import socket
 import subprocess
@@ -10,6 +11,14 @@ from tests.support.servers import Daemon, require
 
 # Greedy, on one thread, so that equal weights give equal tokens.
 SAMPLING = shlex.split("-p a -n 12 --temp 0 -no-cnv --no-warmup -c 256 -t 1 --ignore-eos")
+# llama-completion can exit before its printing thread has finished. It does wait for that thread
+# before it changes colour to ask for input, of which there is none. So the tokens end there.
+SAMPLING += ["--interactive", "--simple-io", "--color", "on"]
+END = b"\x1b[1m\x1b[32m"
+
+
+def tokens_in(output):
+    return re.sub(rb"\x1b\[[0-9]+m", b"", output.partition(END)[0])
 
 
 class Worker(Daemon):
@@ -43,7 +52,8 @@ def stock_tokens(model, *arguments):
     command = completion("-m", model, "-fit", "off", *arguments)
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=120)
     assert done.returncode == 0, done.stderr.decode(errors="replace")
-    return done.stdout
+    assert END in done.stdout
+    return tokens_in(done.stdout)
 
 
 class Listener:
@@ -74,14 +84,14 @@ class Listener:
 
 
 class Tap(Listener):
-    """Stands for a worker, and counts what it is sent. `version` replaces the one it greets with.
+    """Stands for a worker or a server, and counts the bytes. `version` replaces a worker's own.
 
     After `limit` bytes it hangs up, as a worker that died would.
     """
 
     def __init__(self, worker, *, version=None, limit=None):
         self._port, self._version, self._limit = worker.port, version, limit
-        self.sent = 0
+        self.sent = self.got = 0
         super().__init__(self._pass)
 
     def _pass(self, client):
@@ -105,6 +115,7 @@ class Tap(Listener):
                 hello[8:11], self._version = version, None  # llama.cpp itself gets the real one
             client.sendall(hello)
             while data := worker.recv(1 << 20):
+                self.got += len(data)
                 client.sendall(data)
         with contextlib.suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)

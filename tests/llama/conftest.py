@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from preheat import _cli
-from tests.llama.cluster import Worker, completion, stock_tokens
+from tests.llama.cluster import Worker, completion, stock_tokens, tokens_in
 from tests.llama.models import tensors_of, write_model
 
 
@@ -97,7 +97,7 @@ class Commands:
                 patch.setenv(name, str(value))
             _cli.main()
         out, err = self._capture.readouterr()
-        done = Done(ended.value.code or 0, out, err.decode(errors="replace"))
+        done = Done(ended.value.code or 0, tokens_in(out), err.decode(errors="replace"))
         assert done.status == status, done.err
         return done
 

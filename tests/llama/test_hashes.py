@@ -4,10 +4,13 @@ import os
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from tests.llama.cluster import Tap, completion
 from tests.llama.conftest import Model
+from tests.support.preheat_server import PreheatServer
+from tests.support.scene import until
 
 SPLIT = ("--tensor-split", "1,1")
 
@@ -57,6 +60,25 @@ def test_hashes_from_the_workers_seeds(llama, hub, large, workers):
     llama.seed(source, workers, "--write-hashes", "{}/hashes.json")
     files = [word for it in workers for word in ("--hashes", it.folder / "hashes.json")]
     assert_light(llama, hub, source, large, workers, *files)
+
+
+def learnt(server):
+    """How many tensors it has hashed: it does that behind its replies."""
+    paths = server.cache.glob("records/learnt/[0-9a-f]*")
+    return sum(len(msgspec.msgpack.decode(path.read_bytes()).get("fnv1a64", ())) for path in paths)
+
+
+def test_hashes_that_a_server_learnt(llama, hub, large, workers, tmp_path):
+    source = large.publish(hub)
+    with PreheatServer(tmp_path / "server", env={"HF_ENDPOINT": hub.url}) as server:
+        llama.seed(source, workers, env={"PREHEAT_SERVERS": server.url})
+        assert hub.sent(".gguf") < 1.01 * large.path.stat().st_size
+        until(lambda: learnt(server) >= len(large.tensors) - 1)
+        with Tap(server) as tap:
+            env = {"PREHEAT_SERVERS": f"http://{tap.address}"}
+            assert_light(
+                llama, hub, source, large, workers, env=env, fetched=lambda: hub.sent() + tap.got
+            )
 
 
 def test_hashes_that_the_relay_learnt(llama, hub, large, workers):
@@ -112,6 +134,20 @@ def test_a_file_of_hashes_fits_a_copy_of_the_model_elsewhere(llama, hub, model, 
     files = [word for it in workers for word in ("--hashes", it.folder / "hashes.json")]
     assert llama.run(model.publish(hub), workers, own=[*SPLIT, *files]).out == model.tokens
     assert hub.sent(".gguf") < 0.1 * model.path.stat().st_size
+
+
+def test_writing_hashes_adds_to_a_file_of_them_and_spares_any_other(
+    llama, hub, model, workers, tmp_path
+):
+    source, path = model.publish(hub), tmp_path / "hashes.json"
+    path.write_text("notes")
+    llama.on(workers[0], "seed", source, "--write-hashes", path, status=2)
+    assert path.read_text() == "notes"
+    path.unlink()
+    llama.seed(source, workers, "--write-hashes", path)
+    hub.reset()
+    llama.run(source, workers, own=[*SPLIT, "--hashes", path])
+    assert hub.sent(".gguf") < 0.05 * model.path.stat().st_size
 
 
 def test_a_file_of_hashes_is_checked_before_anything_runs(llama, models, model, workers, tmp_path):

@@ -196,8 +196,8 @@ def seed(
     limit = None if max_size is None else parse_size(max_size, what="--max-size")
     if read.command and not any(word.startswith("-") for word in arguments or ()):
         raise UsageError(f"Seed takes one source, and {shown(read.command[0])} is a second.")
-    if write_hashes is not None and (write_hashes.is_dir() or not write_hashes.parent.is_dir()):
-        raise UsageError(f"--write-hashes needs a file in a folder that exists: {write_hashes}")
+    if write_hashes is not None:
+        records.to_replace(write_hashes)
     folder = Folder(default_path(os.environ))
     with (
         watched(not quiet, str(parsed)) as work,
@@ -206,7 +206,8 @@ def seed(
         share = share_of(weights, selection, read, places, address)
         done = seeding.seed(folder, weights, share, max_size=limit, ram=ram)
     if write_hashes is not None:
-        disk.replace(write_hashes, records.encode(done.record))
+        record = done.record.merged(records.to_replace(write_hashes))
+        disk.replace(write_hashes, records.encode(record))
     removed = [claim.record.source for claim in done.evicted]
     if json:
         sizes = {"tensors": len(share), "size": done.size, "written": done.written}

@@ -54,8 +54,8 @@ class Hashes:
         if layout.header is not None and (embedded := layout.header.embedded):
             found.append(Known(f"the header of {layout.file.path}", embedded, bound=False))
         for known in found:
-            if known is None or known.doubtful:
-                continue
+            if known is None or (known.doubtful and not known.bound):
+                continue  # the file is newer than its manifest
             for info in layout.tensors:
                 if fnv := known.manifest.fnv1a64.get(info.name):
                     digest = _published_digest(known, info.offset, info.offset + info.size)

@@ -10,7 +10,7 @@ from typing import Annotated
 import msgspec
 from blake3 import blake3
 
-from preheat._errors import FormatError
+from preheat._errors import FormatError, UsageError
 from preheat._formats.jsonfile import convert, parse_json
 from preheat._manifest import BLOCK_SIZE, MAX_HEADER_SIZE
 from preheat._system.fnv import fnv1a64
@@ -77,6 +77,16 @@ def parse(path: str, data: bytes) -> Record:
 def read(path: Path) -> Record:
     with path.open("rb") as file:
         return parse(str(path), file.read(MAX_HEADER_SIZE + 1))
+
+
+def to_replace(path: Path) -> Record | None:
+    """The record that is at a path already, if any. Any other file there is refused."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise UsageError(f"--write-hashes needs a file in a folder that exists: {path}")
+    try:
+        return read(path) if path.exists() and path.stat().st_size else None
+    except FormatError:
+        raise UsageError(f"{path} exists, and is not a file of hashes. Name another.") from None
 
 
 def joined(digests: list[bytes]) -> str:
