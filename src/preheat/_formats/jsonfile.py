@@ -29,7 +29,7 @@ def parse_json(path: str, data: bytes) -> Any:
     except DECODE_ERRORS:
         pass
     # The standard parser knows lines, and reads the NaN and Infinity that configs hold.
-    text = _decode(data)
+    text = decode_text(data)
     try:
         value = json.loads(text)
         msgspec.json.encode(value)  # refuses half a surrogate pair, which no name may hold
@@ -73,13 +73,14 @@ def repeated_key(data: bytes, *, same_value: bool) -> str | None:
         return seen
 
     try:
-        json.loads(_decode(data), object_pairs_hook=build)
+        json.loads(decode_text(data), object_pairs_hook=build)
     except (ValueError, RecursionError):
         return None
     return found[0] if found else None
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
+    """Text in any usual encoding, with plain line ends and no padding at its end."""
     encoding: str = json.detect_encoding(data)
     if encoding.startswith("utf-8"):
         data = data.removeprefix(b"\xef\xbb\xbf")

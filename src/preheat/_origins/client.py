@@ -134,6 +134,12 @@ class Response:
         is_redirect = location and self.status in (301, 302, 303, 307, 308)
         return self.resolve(location) if is_redirect else None
 
+    @property
+    def next_page(self) -> str | None:
+        """Where a listing goes on, if its `Link` header says that it does."""
+        link = re.search(r'(?i)<([^<>]*)>[^<>]*\brel="?next\b', self.header("Link"))
+        return self.resolve(link[1]) if link else None
+
     def resolve(self, link: str) -> str:
         """The URL that a link in a header leads to; empty if it is none."""
         try:

@@ -26,7 +26,6 @@ from preheat._origins.source import COMMIT, Source
 _T = TypeVar("_T")
 _REFUSALS = (401, 403, 404)
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_NEXT = re.compile(r"<([^<>]*)>[^<>]*\brel=\"?next\b", re.IGNORECASE)
 
 
 class _Revision(msgspec.Struct):
@@ -109,9 +108,9 @@ class HubOrigin:
             check_count(len(seen), self._source.base)
             rows, response = self._get(url, list[_Row], "the listing", revision, timeout)
             yield from rows
-            if not (link := _NEXT.search(response.header("Link"))):
+            if (following := response.next_page) is None:
                 return
-            url = response.resolve(link[1])
+            url = following
         raise OriginError(
             f"The pages of {self._repo}'s listing at {self.host} run in a loop. Check HF_ENDPOINT."
         )

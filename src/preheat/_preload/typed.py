@@ -4,7 +4,7 @@ import os
 import re
 
 from preheat._errors import FormatError, NotFoundError, UsageError
-from preheat._formats.jsonfile import _decode
+from preheat._formats.jsonfile import decode_text
 from preheat._formats.sniff import impostor
 from preheat._units import format_size, shown
 
@@ -17,8 +17,9 @@ def read_text(path: str | os.PathLike[str], what: str, limit: int) -> str:
     name = os.fspath(path)
     try:
         with open(os.path.expanduser(name), "rb") as file:
-            is_large = os.fstat(file.fileno()).st_size > limit
-            data = b"" if is_large else file.read(limit + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            is_large = size > limit
+            data = b"" if is_large else file.read(-1 if size else limit + 1)
     except FileNotFoundError:
         raise NotFoundError(f"The {what} {name} does not exist. Check the path.") from None
     except OSError as error:
@@ -27,7 +28,7 @@ def read_text(path: str | os.PathLike[str], what: str, limit: int) -> str:
         raise FormatError(f"{name} is too large for a {what}. The limit is {format_size(limit)}.")
     if data.startswith(_WORKBOOKS):
         raise FormatError(f"{name} is a workbook or an archive, not a {what}. Save it as text.")
-    text = _decode(data).replace("\ufeff", "").replace("\u200b", "")
+    text = decode_text(data).replace("\ufeff", "").replace("\u200b", "")
     if not text.strip():
         raise FormatError(f"The {what} {name} is empty.")
     if wrong := impostor(name, data, len(data), f"a {what}"):

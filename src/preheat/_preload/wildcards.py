@@ -15,7 +15,6 @@ from preheat._formats import families, names
 from preheat._manifest import MAX_HEADER_SIZE
 from preheat._origins import Source, hub_settings, parse_source
 from preheat._origins.client import Client
-from preheat._origins.hub import _NEXT
 from preheat._transfer import Work, retrying
 
 MAX_MATCHES = 1000
@@ -92,12 +91,11 @@ def _repos(home: Home, owner: str, pattern: re.Pattern[str], work: Work) -> list
         with client.request("GET", url, what=what, timeout=timeout) as response:
             if response.status != 200:
                 raise response.failure()
-            link = _NEXT.search(response.header("Link"))
             try:
                 rows = msgspec.json.decode(response.read(MAX_HEADER_SIZE), type=list[_Repo])
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 raise OriginError(f"{response.host} does not list {what}. Name each.") from None
-            return rows, response.resolve(link[1]) if link else ""
+            return rows, response.next_page or ""
 
     repos: set[str] = set()
     for _ in range(_MOST_PAGES):
