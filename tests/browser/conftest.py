@@ -9,7 +9,9 @@ from tests.support import tools
 def page():
     tools.require(WEBLLM.exists(), "WebLLM is not installed: run scripts/tools webllm")
     with launch() as browser:
-        yield browser.new_page()
+        page = browser.new_page()
+        page.set_default_timeout(120_000)  # for a loaded machine
+        yield page
 
 
 @pytest.fixture

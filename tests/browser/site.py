@@ -45,7 +45,8 @@ START = """async ([module, name, args, options]) => {
 def launch():
     from playwright.sync_api import sync_playwright
 
-    # No name resolves, so nothing that Chromium does of its own accord leaves this machine.
+    # No name resolves, so Chromium cannot call home. No flag stops its check for an IPv6 route,
+    # which connects a UDP socket and sends nothing.
     rules = f"MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     flags = [f"--host-resolver-rules={rules}", "--no-proxy-server", "--disable-quic"]
     flags += ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]

@@ -52,6 +52,27 @@ def test_shards_come_in_parallel(site, hub):
     assert sum(request.path.endswith(".bin") for request in hub.requests) == 5
 
 
+def test_callers_of_one_model_take_turns(site, hub, files):
+    twice = """async (name) => {
+        const {preload} = await import("/preheat.js");
+        await Promise.all([preload(name), preload(name)]);
+    }"""
+    site.page.evaluate(twice, REPO)
+    assert hub.sent(".bin") == 3 * SHARD
+
+
+def test_verify_finds_later_damage(site, files):
+    site("preload", REPO)
+    damage = """async (url) => {
+        const cache = await caches.open("webllm/model");
+        const good = await cache.match(url);
+        await cache.put(url, new Response((await good.bytes()).reverse(), good));
+    }"""
+    site.page.evaluate(damage, site.folder() + SECOND)
+    assert site("preload", REPO, verify=True)["fetched"] == SHARD
+    assert site.holds(files)
+
+
 def test_an_old_index_serves_a_new_webllm(site, hub):
     files = model(manifest="ndarray-cache.json")
     hub.add(REPO, files)
@@ -69,26 +90,38 @@ def test_a_revision_and_a_folder(site, hub):
     ("fault", "copies"),
     [
         (faults.drop(), 1),
-        (faults.stall(), 1),
         (faults.status(503, body=b""), 1),
         (faults.flip(), 2),
         (faults.page(padded=True), 2),
     ],
-    ids=["cut", "stall", "503", "wrong byte", "error page"],
+    ids=["cut", "503", "wrong byte", "error page"],
 )
 def test_a_fault_is_retried(site, hub, files, fault, copies):
     rule = hub.fail(fault, path=SECOND)
-    result = site("preload", REPO, timeout=1500)
+    result = site("preload", REPO)
     assert rule.hits == 1
     assert site.holds(files)
     assert result["fetched"] == result["size"] + (copies - 1) * SHARD
 
 
-def test_a_resume_that_is_answered_whole_starts_again(site, hub, files):
-    hub.fail(faults.stall(seconds=0.3), path=SECOND)
-    rule = hub.fail(faults.ignore_range(), path=SECOND, after=1)
-    site("preload", REPO)
+def test_a_silent_server_is_asked_again(site, hub, files):
+    rule = hub.fail(faults.stall(), path=SECOND)
+    site("preload", REPO, timeout=1000)
     assert rule.hits == 1
+    assert site.holds(files)
+
+
+def test_a_resume_that_is_answered_whole_starts_again(site, hub, files):
+    hub.fail(faults.combine(faults.flip(), faults.stall(SHARD - 1)), path=SECOND)
+    hub.fail(faults.ignore_range(), path=SECOND, after=1)
+    site.start("preload", REPO)
+    site.wait_for_progress(3 * SHARD - 1)
+    hub.down()
+    hub.up()
+    site.finish()
+    asked = [request.range for request in hub.requests if request.file == SECOND]
+    assert len(asked) == 2
+    assert asked[1][0] > SHARD // 2
     assert site.holds(files)
 
 
@@ -197,6 +230,7 @@ def test_bad_input_is_named(site, hub, files):
     hub.add("org/plain", {"config.json": b"{}"})
     hub.add("org/elsewhere", index(dataPath="../other/x.bin"))
     hub.add("org/short", index(nbytes=5))
+    hub.add("org/text", index(nbytes=str(SHARD)))
     hub.add("org/lacking", index(dataPath="gone.bin"))
     hub.add("org/private", files, private="secret")
     for target, options, message in [
@@ -207,6 +241,7 @@ def test_bad_input_is_named(site, hub, files):
         ("org/plain", {}, "not-found: There is no MLC model"),
         ("org/elsewhere", {}, "corrupt: .*not a file beside it"),
         ("org/short", {}, "corrupt: .*says 5"),
+        ("org/text", {}, "corrupt: .*no valid nbytes"),
         ("org/lacking", {}, "not-found: .*has no gone.bin"),
         ("org/private", {}, "denied: .*401"),
     ]:

@@ -39,11 +39,11 @@ def test_webllm_loads_through_it_with_and_without_the_module(site, hub, serve):
 def test_a_download_outlives_the_server(site, hub, serve):
     hub.add(REPO, files := model(shards=1, size=12_000_000))
     server = serve("--public", "*")
-    hub.hold_after(9_000_000)
+    rule = hub.fail(faults.stall(), path="*.bin", at=11_000_000, times=None)
     site.start("preload", REPO, retries=30)
     site.wait_for_progress(1_000_000)
     server.kill()
-    hub.release()
+    rule.times = 0
     server.start()
     assert site.finish()["missing"] == []
     assert site.holds(files)

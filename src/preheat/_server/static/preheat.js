@@ -35,11 +35,12 @@ export class PreheatError extends Error {
 export async function preload(model, options = {}) {
   return change(model, options, async (job) => {
     const [held] = await survey(job.store, job.url);
+    const willDo = held?.complete && !job.verify;
     let plan;
     try {
-      plan = await planFromServer(held?.complete ? { ...job, ...GLANCE } : job);
+      plan = await planFromServer(willDo ? { ...job, ...GLANCE } : job);
     } catch (error) {
-      if (error.code !== "network" || !held?.complete || job.verify) throw error;
+      if (error.code !== "network" || !willDo) throw error;
       console.warn(`Using the cached ${job.url}. ${error.message}`);
       return { url: job.url, size: held.size, fetched: 0, missing: [], unchecked: held.files };
     }
@@ -236,9 +237,11 @@ function shardsOf(name, bytes) {
     const { records } = parse(bytes);
     if (!records?.length) throw new Error("it lists no shards");
     return records.map(({ dataPath, nbytes, md5sum }) => {
-      if (!/^[^/\\?#%:]*[^/\\?#%:.\s]$/.test(dataPath.trimStart()) || !(nbytes >= 0)) {
-        throw new Error(`${JSON.stringify(dataPath)} is not a file beside it, or has no size`);
+      const shown = JSON.stringify(dataPath);
+      if (typeof dataPath !== "string" || !/^(?!\s)[^/\\?#%:]*[^/\\?#%:.\s]$/.test(dataPath)) {
+        throw new Error(`${shown} is not a file beside it`);
       }
+      if (!Number.isInteger(nbytes) || nbytes < 0) throw new Error(`${shown} has no valid nbytes`);
       return { name: dataPath, size: nbytes, hash: hashOf("md5", md5sum) };
     });
   } catch (error) {
