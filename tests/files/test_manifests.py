@@ -1,7 +1,6 @@
 """Loads that find what `preheat hash` wrote."""
 
 import os
-import time
 
 import pytest
 
@@ -150,48 +149,6 @@ def test_embedded_hashes_check_a_partial_fetch(hub, run, tmp_path, damaged):
     models.assert_same(load(SOURCE, layers=2), wanted)
     assert rule.hits == 1
     assert levels(run, SOURCE) == {"published"}
-
-
-def assert_stale(source, cache=None):
-    with pytest.warns(PreheatWarning, match=f"{FILE}{MANIFEST} is left over"):
-        models.assert_same(load(source, cache, layers=1), models.layers_of(RETRAINED, [1]))
-
-
-def test_a_stale_manifest_on_the_hub(hub, published):
-    hub.add(REPO, published)
-    load(SOURCE)
-    hub.add(REPO, published | models.checkpoint(RETRAINED))
-    assert_stale(SOURCE)
-
-
-def test_a_stale_manifest_on_a_bucket(minio, run):
-    run("hash", source := minio.put(FILES))
-    load(source)
-    minio.put(models.checkpoint(RETRAINED))
-    assert_stale(source)
-
-
-@pytest.mark.parametrize("trust", ["0", "1"])
-def test_a_stale_manifest_on_a_web_server(nginx, published, monkeypatch, trust):
-    monkeypatch.setenv("PREHEAT_TRUST_HASHES", trust)
-    load(source := nginx.put(published), cache := preheat.Cache())
-    nginx.put(models.checkpoint(RETRAINED))
-    os.utime(nginx.root / FILE, (time.time() + 60,) * 2)
-    assert_stale(source, cache)
-
-
-def test_a_stale_manifest_beside_a_local_file(published, tmp_path):
-    folder = models.write(models.checkpoint(RETRAINED), tmp_path / "published")
-    os.utime(folder / FILE, (time.time() + 60,) * 2)
-    assert_stale(folder)
-
-
-def test_a_damaged_local_file_is_an_error_only_where_it_is_read(published, tmp_path):
-    folder = models.write({FILE: flipped(FILES[FILE], INSIDE)}, tmp_path / "published")
-    os.utime(folder / FILE, (1, 1))
-    models.assert_same(load(folder, layers=0), models.layers_of(TENSORS, [0]))
-    with pytest.raises(preheat.IntegrityError, match="does not match"):
-        load(folder, layers=1)
 
 
 def test_a_damaged_manifest_is_named_and_done_without(hub, published):

@@ -71,7 +71,7 @@ def _compare(entry: Entry, holding: Holding, known: Known) -> list[Block]:
             continue
         if expected.digest == block.digest:
             right.append(expected)
-        elif not known.doubtful:
+        elif not (known.doubtful and known.bound):  # a server's first use is no better than ours
             wrong.append(block)
     for level in (Level.FILE, Level.PUBLISHED):
         if same := Spans((b.offset, b.offset + b.size) for b in right if b.level == level):

@@ -3,8 +3,6 @@
 from preheat._errors import IntegrityError, warn
 from preheat._manifest import Block, File, Manifest
 
-_AGAIN = "Run `preheat hash` on the file again, or delete the manifest."
-
 
 class Known:
     """One file's digests, from a manifest."""
@@ -17,7 +15,7 @@ class Known:
         self.bound = bound
         """They are of this very file, so a block with such a digest needs no fetching."""
         self.doubtful = doubtful
-        """They may be of an older file, so an origin that keeps disagreeing is believed."""
+        """There is a sign that they may not be the origin's, such as a file that is newer."""
         self.blocks = {block.offset: block for block in manifest.blocks}
 
     def get(self, offset: int, size: int) -> Block | None:
@@ -25,38 +23,35 @@ class Known:
         return block if block is not None and block.size == size else None
 
     def overrule(self, file: File, got: Block) -> None:
-        """The origin keeps giving other bytes for a block: set the digests aside, or raise."""
-        want = self.blocks.get(got.offset)
-        if want is None:
-            return
-        if not self.doubtful:
+        """The origin keeps giving other bytes for a block: raise, or set the digests aside."""
+        if (want := self.blocks.get(got.offset)) is not None:
             raise IntegrityError(
-                f"{file.path} does not match {self.name}: bytes {got.offset} to "
-                f"{got.offset + got.size} have the BLAKE3 hash {got.digest.hex()[:16]}…, not "
-                f"{want.digest.hex()[:16]}…, each time they are read.\n"
-                "The file is damaged at its origin or on the way"
-                + ("." if self.bound else ", or it was replaced without running `preheat hash`.")
+                f"{mismatch(file, self.name, got, want)}\n"
+                "The file is damaged at its origin or on the way."
             )
-        self.blocks = {}
-        _set_aside(self.name, file, "its hashes differ, and the file is newer")
 
 
-def _set_aside(name: str, file: File, why: str) -> None:
-    warn(f"{name} is left over from an older {file.path} ({why}), and is not used. {_AGAIN}")
+def mismatch(file: File, name: str, got: Block, want: Block) -> str:
+    return (
+        f"{file.path} does not match {name}: bytes {got.offset} to {got.offset + got.size} have "
+        f"the BLAKE3 hash {got.digest.hex()[:16]}…, not {want.digest.hex()[:16]}…, each time they "
+        "are read."
+    )
 
 
-def judge(file: File, beside: File, manifest: Manifest, *, trust_unbound: bool) -> Known | None:
-    """What the manifest that lies beside a file is worth. None, with a warning, if it is stale."""
+def set_aside(name: str, file: File, why: str, command: str = "`preheat hash`") -> None:
+    warn(
+        f"{name} is left over from an older {file.path} ({why}), and is not used. "
+        f"Run {command} on the file again."
+    )
+
+
+def binding(file: File, manifest: Manifest) -> tuple[bool | None, str]:
+    """Whether a manifest is of this very file, or None if it does not say; and by what."""
     if manifest.size != file.size:
-        same, evidence = False, "size"
-    elif manifest.sha256 and file.checksum.startswith("sha256:"):
-        same, evidence = file.checksum == f"sha256:{manifest.sha256}", "SHA-256"
-    elif manifest.etag and file.etag:
-        same, evidence = manifest.etag.strip('"') == file.etag.strip('"'), "ETag"
-    else:
-        newer = file.modified > beside.modified > 0
-        return Known(beside.path, manifest, bound=trust_unbound and not newer, doubtful=newer)
-    if not same:
-        _set_aside(beside.path, file, f"it records another {evidence}")
-        return None
-    return Known(beside.path, manifest, bound=True)
+        return False, "size"
+    if manifest.sha256 and file.checksum.startswith("sha256:"):
+        return file.checksum == f"sha256:{manifest.sha256}", "SHA-256"
+    if manifest.etag and file.etag:
+        return manifest.etag.strip('"') == file.etag.strip('"'), "ETag"
+    return None, ""

@@ -3,13 +3,14 @@
 import threading
 from collections import Counter
 
-from preheat._errors import DiscardedError
-from preheat._manifest import File
+from preheat._errors import DiscardedError, IntegrityError
+from preheat._manifest import Block, File
 from preheat._origins import Reader
 from preheat._spans import Spans
 from preheat._store import Mirror
 from preheat._transfer.hashes import Known
 from preheat._transfer.layout import Layout
+from preheat._transfer.staleness import Unbound
 
 
 class Part:
@@ -39,6 +40,16 @@ class Part:
         if not self.layout.checksums or not (self.wanted | ledger.present).covers(0, size):
             return False
         return not self.mirror.complete or bool(ledger.unproven(ledger.present))
+
+    def overrule(self, got: Block) -> None:
+        """The origin keeps giving this block, against the digest that is known for it."""
+        try:
+            if self.known is not None:
+                self.known.overrule(self.file, got)
+        except IntegrityError:
+            if isinstance(self.known, Unbound) and self.known.bound:
+                self.mirror.discard(condemn=True)  # blocks taken on trust may be an older file's
+            raise
 
     def raise_if_condemned(self) -> None:
         if self.mirror.ledger.condemned:

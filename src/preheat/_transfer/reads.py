@@ -10,12 +10,13 @@ from preheat._errors import (
     NotCachedError,
     warn,
 )
-from preheat._manifest import MANIFEST_SUFFIX, MAX_HEADER_SIZE, File
+from preheat._manifest import MANIFEST_SUFFIX, MAX_HEADER_SIZE, File, Manifest
 from preheat._spans import Spans
 from preheat._transfer import retry
 from preheat._transfer.fetch import Fetch, Want
-from preheat._transfer.hashes import Known, judge
+from preheat._transfer.hashes import Known, binding, set_aside
 from preheat._transfer.layout import Layout
+from preheat._transfer.staleness import Unbound
 from preheat._transfer.supply import Supply
 from preheat._transfer.work import Work
 from preheat._units import format_size
@@ -88,13 +89,23 @@ def _read_beside(supply: Supply, file: File, work: Work) -> Known | None:
         known = None
         try:
             manifest = read_file(supply, beside, work, _formats.parse_manifest)
-            known = judge(file, beside, manifest, trust_unbound=supply.trust_unbound)
+            known = _judge(supply, file, beside, manifest)
         except FormatError as error:
             warn(f"{error}\n{file.path} is loaded without it.")
         except NotCachedError:
             pass
         supply.known.setdefault(file.path, known)
     return supply.known.get(file.path)
+
+
+def _judge(supply: Supply, file: File, beside: File, manifest: Manifest) -> Known | None:
+    same, evidence = binding(file, manifest)
+    if same is None:
+        return Unbound(supply, file, manifest, beside)
+    if same:
+        return Known(beside.path, manifest, bound=True)
+    set_aside(beside.path, file, f"it records another {evidence}")
+    return None
 
 
 def read_hashes(supply: Supply, layout: Layout, spans: Spans, work: Work) -> Known | None:
@@ -119,11 +130,8 @@ def _read_published(supply: Supply, layout: Layout, spans: Spans, work: Work) ->
         supply.give(holding)
     known = _read_beside(supply, file, work)
     if known is None and header is not None:
-        name = "the hashes in its own header"
         if header.embedded is not None:
-            known = supply.known[file.path] = Known(
-                name, header.embedded, bound=supply.trust_unbound
-            )
+            known = supply.known[file.path] = Unbound(supply, file, header.embedded, None)
         elif header.stale_hashes:
             supply.warn_once(
                 file.path,

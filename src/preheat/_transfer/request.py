@@ -225,5 +225,5 @@ class Request:
         error = IntegrityError(f"It sent wrong bytes for {part.file.path}.")
         if not self.transfer.fall_back(part, reader, error):
             part.mismatches[got.offset] += 1
-            if part.mismatches[got.offset] >= retry.MISMATCHES and part.known is not None:
-                part.known.overrule(part.file, got)
+            if part.mismatches[got.offset] >= retry.MISMATCHES:
+                part.overrule(got)

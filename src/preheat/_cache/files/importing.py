@@ -53,7 +53,10 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
     origin = home.origin(local)
     found = Discovery(local, origin, home.store, lambda ask: retrying(ask, work), work).snapshot()
     brought = _placed(found.files, local, source)
-    files = [File(at, f.size, file_key("imported", f.key)) for at, f in sorted(brought.items())]
+    files = [
+        File(at, f.size, file_key("imported", f.key), modified=f.modified)
+        for at, f in sorted(brought.items())
+    ]
     snapshot = Snapshot(source.name, "", tuple(files), imported=True)
     supply = Supply(home.store, snapshot, _Brought(origin, brought, work), room=home.budget)
     with _Unlisted(home, source.at(""), supply) as unlisted:
