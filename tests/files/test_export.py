@@ -178,3 +178,32 @@ def test_a_bad_destination_is_named(hub, run, tmp_path):
     assert "is a file" in run("export", SOURCE, tmp_path / "file", code=2).err
     assert "Cannot write to" in run("export", SOURCE, tmp_path / "file" / "sub", code=1).err
     assert "local folder" in run("export", SOURCE, "s3://bucket/x", code=2).err
+
+
+@pytest.mark.parametrize("dest", ["m", "m/model.safetensors"])
+def test_a_selection_never_replaces_its_own_source(run, tmp_path, dest):
+    folder = models.write(files := models.llama(), tmp_path / "m")
+    done = run("export", folder, tmp_path / dest, "--layers", 0, "--force", code=2)
+    assert "source's own" in done.err
+    assert models.read(folder) == files
+
+
+def test_one_file_is_replaced_only_when_asked(run, tmp_path):
+    folder, one = models.write(models.llama(), tmp_path / "m"), tmp_path / "one.safetensors"
+    run("export", folder, one, "--layers", 0)
+    assert "--force" in run("export", folder, one, "--layers", 1, code=1).err
+    run("export", folder, one, "--layers", 1, "--force")
+    models.assert_same(load(one), load(folder, layers=1))
+
+
+@pytest.mark.parametrize("link", [False, True])
+def test_a_file_name_gets_a_file_and_not_a_folder(hub, cache, tmp_path, link):
+    hub.add(REPO, files := models.gguf_llama() | {"README.md": b"A model."})
+    assert cache.export(SOURCE, tmp_path / "a.gguf", link=link).read_bytes() == files["model.gguf"]
+
+
+def test_shards_are_joined_in_one_file_but_never_in_a_gguf(cache, tmp_path):
+    folder = models.write(models.llama(shards=3), tmp_path / "m")
+    models.assert_same(load(cache.export(folder, tmp_path / "all.safetensors")), load(folder))
+    with pytest.raises(preheat.UsageError, match="exported only whole"):
+        cache.export(folder, tmp_path / "all.gguf")

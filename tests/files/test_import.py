@@ -212,3 +212,9 @@ def test_bad_arguments_are_named(run, brought):
     assert "loads as it is" in run("import", brought, "--as", brought, code=2).err
     assert "use `pull`" in run("import", SOURCE, "--as", SOURCE, code=2).err
     assert "nowhere" in run("import", "nowhere/model", "--as", SOURCE, code=1).err
+
+
+def test_a_missing_shard_is_said_to_be_missing_from_the_folder(run, tmp_path):
+    folder = models.write(models.llama(shards=2), tmp_path / "part")
+    (folder / "model-00002-of-00002.safetensors").unlink()
+    assert f"is missing from {folder}" in run("import", folder, "--as", SOURCE, code=1).err

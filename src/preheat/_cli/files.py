@@ -18,7 +18,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace files that are the
 
 def export(
     source: options.Source,
-    dest: Annotated[str, typer.Argument(metavar="DEST", help="The folder to write to.")],
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="A folder, or one weights file.")],
     layers: options.Layers = None,
     stage: options.Stage = None,
     names: options.Names = None,

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from preheat._cache import filling
@@ -10,9 +9,11 @@ from preheat._cache.files import drafts
 from preheat._cache.files.destination import Destination
 from preheat._cache.opened import Opened
 from preheat._errors import NoSpaceError, UsageError, warn
-from preheat._formats.names import name_of
+from preheat._formats.names import has_header, name_of, suffix
+from preheat._manifest import File
 from preheat._model import Use, fill, pieces_of
 from preheat._origins import Source, parse_destination
+from preheat._origins.source import TEMPLATE
 from preheat._selection import Selection
 from preheat._spans import Spans
 from preheat._store import DiskStore
@@ -31,32 +32,52 @@ def export(
     force: bool = False,
 ) -> Path:
     """Returns `dest`. A file there with other contents is replaced only with `force`."""
-    place = parse_destination(dest)
-    if place.scheme != "local" or place.path:
-        raise UsageError("Export to a local folder. `preheat split` writes a layer a file.")
+    place, lone = _place(dest)
+    is_original = selection.is_all and (not lone or _only_file(opened, lone, work) is not None)
+    if lone and not is_original and suffix(lone) != _SUFFIX:
+        raise UsageError(
+            f"Cannot write {lone}: a GGUF file is exported only whole, from a source that is one "
+            f"GGUF file. Give a folder, or a name that ends in {_SUFFIX}."
+        )
     if link:
-        _check_linkable(opened, selection)
-    result, lone = Path(place.base), ""
-    if not selection.is_all and result.suffix == _SUFFIX and not result.is_dir():
-        place, lone = replace(place, base=str(result.parent)), result.name
+        _check_linkable(opened, is_original=is_original)
     to = Destination(place, work, force=force)
     files = filling.whole_files(opened, work)
     spare = {} if opened.is_local else {f.key: Spans([(0, f.size)]) for f in files}
     try:
         with opened.home.store.lease(spare if selection.is_all else ()):
-            if selection.is_all:
-                others = opened.restarting(lambda: _whole(opened, to, work, link=link))
+            if is_original:
+                others = opened.restarting(lambda: _whole(opened, to, lone, work, link=link))
             else:
                 others = opened.restarting(lambda: _selected(opened, selection, to, lone, work))
     finally:
         opened.settle(spare)
     if others and not lone:
         _warn_of_others(place, others)
-    return result
+    return Path(place.base, lone)
 
 
-def _check_linkable(opened: Opened, selection: Selection) -> None:
-    if not selection.is_all:
+def _place(dest: str | os.PathLike[str]) -> tuple[Source, str]:
+    """The folder to write to, and the file's name if `dest` is that of one weights file."""
+    folder, name = os.path.split(dest)
+    if not has_header(name) or TEMPLATE in name or os.path.isdir(os.path.expanduser(dest)):
+        place, name = parse_destination(dest), ""
+    else:
+        place = parse_destination(folder or ".")
+    if place.scheme != "local" or place.path:
+        raise UsageError("Export to a local folder. `preheat split` writes a layer a file.")
+    return place, name
+
+
+def _only_file(opened: Opened, name: str, work: Work) -> File | None:
+    """The model's weights file, if it has just one, in the format that `name` says."""
+    paths = opened.checkpoint(work).shards.paths
+    is_one = len(paths) == 1 and suffix(paths[0]) == suffix(name)
+    return opened.supply.files[paths[0]] if is_one else None
+
+
+def _check_linkable(opened: Opened, *, is_original: bool) -> None:
+    if not is_original:
         raise UsageError("A selection is written as a new file, so it cannot be linked.")
     if opened.is_local or not isinstance(opened.home.store, DiskStore):
         raise UsageError("Only files in the disk store can be linked. Export a copy instead.")
@@ -75,16 +96,18 @@ def _may_keep(opened: Opened) -> bool:
     return not opened.is_local and isinstance(store, DiskStore) and store.writable
 
 
-def _whole(opened: Opened, to: Destination, work: Work, *, link: bool) -> list[str]:
-    files = filling.whole_files(opened, work)
-    others = to.check({drafts.name_in_folder(opened, file): file.size for file in files})
+def _whole(opened: Opened, to: Destination, lone: str, work: Work, *, link: bool) -> list[str]:
+    only = _only_file(opened, lone, work) if lone else None
+    files = [only] if only else filling.whole_files(opened, work)
+    names = [lone or drafts.name_in_folder(opened, file) for file in files]
+    others = to.check({name: file.size for name, file in zip(names, files, strict=True)})
     if link or _may_keep(opened):
         with contextlib.nullcontext() if link else contextlib.suppress(NoSpaceError):
             filling.fill_whole(opened, work)
     if link:
         with to.writing(0), to.explained():
-            for file in files:
-                staged = to.staged(drafts.name_in_folder(opened, file))
+            for name, file in zip(names, files, strict=True):
+                staged = to.staged(name)
                 if data := filling.data_of(opened.supply, file):
                     os.link(data, staged)
                     with contextlib.suppress(OSError):  # it may be another user's
@@ -92,7 +115,8 @@ def _whole(opened: Opened, to: Destination, work: Work, *, link: bool) -> list[s
                 else:
                     staged.touch(0o444)
     else:
-        drafts.write(opened.supply, drafts.originals(opened, files, work), to, work)
+        new = drafts.originals(opened, files, work)
+        drafts.write(opened.supply, [new[0]._replace(path=lone)] if lone else new, to, work)
     opened.used(Use(None, work.progress))
     return others
 
@@ -103,6 +127,7 @@ def _selected(
     picked = opened.checkpoint(work).pick(selection, work)
     tensors = [(layout, info) for layout, infos in picked.files.items() for info in infos]
     new = [drafts.safetensors(lone or weights_name(opened), tensors)]
+    _spare_source(opened, Path(to.place.base, new[0].path))
     if not lone:
         new += drafts.companions(opened, work)
     others = to.check({draft.path: draft.size for draft in new})
@@ -112,6 +137,15 @@ def _selected(
     drafts.write(opened.supply, new, to, work)
     opened.used(Use(picked.layers, work.progress))
     return others
+
+
+def _spare_source(opened: Opened, target: Path) -> None:
+    """Not even `force` lets a part of a model take the place of the whole."""
+    local = opened.supply.local
+    for path in opened.record.paths:
+        with contextlib.suppress(OSError):
+            if local and target.samefile(local(opened.supply.files[path])):
+                raise UsageError(f"{target} is one of the source's own files. Export elsewhere.")
 
 
 def weights_name(opened: Opened) -> str:

@@ -57,7 +57,8 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
         File(at, f.size, file_key("imported", f.key), modified=f.modified)
         for at, f in sorted(brought.items())
     ]
-    snapshot = Snapshot(source.name, "", tuple(files), imported=True)
+    # Under the folder's name, which is where a message about a missing file has to point.
+    snapshot = Snapshot(local.name, "", tuple(files), imported=True)
     supply = Supply(home.store, snapshot, _Brought(origin, brought, work), room=home.budget)
     with _Unlisted(home, source.at(""), supply) as unlisted:
         files = filling.whole_files(unlisted, work)
