@@ -60,6 +60,11 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     imported: bool = False
     """Brought by hand, and not yet compared with the origin."""
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether the hub left hashes out, as it does for a login that may not read the files."""
+        return any(file.blob and not file.checksum for file in self.files)
+
 
 class TensorInfo(msgspec.Struct, frozen=True, gc=False):
     """Where a tensor lies in its file, and what it holds."""

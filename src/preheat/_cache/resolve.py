@@ -105,7 +105,7 @@ class Resolver:
             commit = within(seconds, lambda: self._briefly(lambda t: origin.commit(timeout=t)))
         except TimeoutError:
             raise OriginError(f"{origin.host} did not answer in {seconds:.0f} s.") from None
-        if commit == cached.revision and not cached.imported:
+        if commit == cached.revision and not (cached.imported or cached.is_masked):
             return cached
         return self._fresh(self._patiently, commit)
 
@@ -124,7 +124,7 @@ class Resolver:
 
     def _at_commit(self, commit: str, ask: Ask) -> Snapshot:
         snapshot = self._catalog.snapshot(self._source.name, commit)
-        if snapshot is None or snapshot.imported:
+        if snapshot is None or snapshot.imported or snapshot.is_masked:
             files = ask(lambda timeout: self._origin.list(commit, recursive=True, timeout=timeout))
             snapshot = Snapshot(self._source.name, commit, tuple(files or ()))
         return snapshot

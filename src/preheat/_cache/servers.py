@@ -13,11 +13,11 @@ import msgspec
 from preheat._cache.history import Request
 from preheat._cache.servers_fleet import Fleet
 from preheat._cache.servers_route import Route
-from preheat._errors import Error, NotFoundError, OriginError, warn
+from preheat._errors import AccessError, Error, NotFoundError, OriginError, warn
 from preheat._manifest import Snapshot, file_key, fingerprint
 from preheat._origins import Source
 from preheat._origins.listing import collect
-from preheat._origins.server import PEER_HEADER, PENDING, RefusedError, Server, rank, token_setting
+from preheat._origins.server import PENDING, RefusedError, Server, rank, token_setting
 from preheat._origins.server_reads import PATIENCE, Watch
 from preheat._origins.source import FINGERPRINT
 from preheat._store import FileStore
@@ -54,7 +54,7 @@ class Servers:
         """With `own_id`, these are a server's peers, and it is one of them."""
         self._urls, self._store, self._own_id = urls, store, own_id
         token = token_setting("PREHEAT_TOKEN") if urls else ""
-        self._headers = {"Authorization": token and f"Bearer {token}", PEER_HEADER: own_id}
+        self._headers = {"Authorization": token and f"Bearer {token}"}
         self._refusers: defaultdict[str, set[Server]] = defaultdict(set)
         """By snapshot name: who could not resolve it last time."""
 
@@ -68,7 +68,7 @@ class Servers:
         return bool(self._urls) and source.scheme != "local" and not is_secret
 
     def ranked(self, key: str) -> list[Watch]:
-        """Whom to ask, in order. A peer asks only those that rank above itself."""
+        """Whom to ask, in order. A peer asks only those above itself, so no wait is circular."""
         floor = rank(self._own_id, key) if self._own_id else b""
         ranks = {watch: rank(watch.server.id, key) for watch in self._fleet.up()}
         return sorted((w for w in ranks if ranks[w] > floor), key=ranks.__getitem__, reverse=True)
@@ -110,7 +110,12 @@ class Servers:
         while True:
             response = server.request("GET", "snapshot", query, what=f"the files of {source}")
             if response.status != PENDING:
-                return server.decode(response, lambda body: _parse_resolved(source, body))
+                resolved = server.decode(response, lambda body: _parse_resolved(source, body))
+                if resolved.snapshot.is_masked:  # this machine's own login may see the hashes
+                    raise AccessError(
+                        f"{source.name} is gated. Log in on the server {server.host}."
+                    )
+                return resolved
             response.discard()
             work.check()
             if time.monotonic() > deadline:

@@ -113,8 +113,7 @@ class Fleet:
         for server, thread in threads.items():
             thread.join(max(began + waits[server] - time.monotonic(), 0))
             if thread.is_alive() and not server.id:
-                server.why = "It does not answer."
-                self._save(server)
+                server.fail("It does not answer.", costly=True)
 
     def _ask(self, server: Server) -> None:
         began = time.monotonic()

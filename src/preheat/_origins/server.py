@@ -30,11 +30,10 @@ API = 1
 DEFAULT_PORT = 7070
 DIGEST_HEADER = "X-Preheat-Digest"
 CACHE_HEADER = "X-Preheat-Cache"
-PEER_HEADER = "X-Preheat-Peer"
 PENDING = 202
 """The server is waiting for its origin: ask again."""
-TIMEOUT = 5.0
-"""A working server starts every reply within 3 s, whatever its origin does."""
+TIMEOUT = 6.0
+"""A working server starts every reply within 4.5 s, whatever its origin does."""
 
 # A server that cost time or sent wrong bytes is left alone for this long.
 _REST = 60.0

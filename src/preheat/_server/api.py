@@ -16,11 +16,10 @@ from preheat._errors import ChangedError
 from preheat._manifest import MAX_FILE_SIZE, File, Manifest
 from preheat._model import Picked
 from preheat._origins import Source
-from preheat._origins.server import PEER_HEADER
 from preheat._selection import Selection
 from preheat._server.access import remote_source
 from preheat._server.delivery import Delivery, asked_span
-from preheat._server.replies import Refusal, json_reply, no_entry
+from preheat._server.replies import Refusal, json_reply, no_entry, small_body
 from preheat._server.served import Served
 from preheat._server.service import Service
 from preheat._server.shelf import PendingError
@@ -62,9 +61,6 @@ async def snapshot(service: Service, request: web.Request) -> web.Response:
 
 async def file(service: Service, request: web.Request) -> web.StreamResponse:
     served, file = await _file(service, request)
-    if PEER_HEADER in request.headers and service.fills.waits_on_peer(file):
-        # Its blocks are claimed by a fetch that may be waiting for the very peer that is asking.
-        raise Refusal(409, "The servers' --peers lists differ.", "request")
     delivery = Delivery(service, request, stock=False)
     delivery.wire.response.headers["ETag"] = f'"{file.key}"'
     return await delivery.file(served, file, asked_span(request, file.size, (file.key,)))
@@ -155,7 +151,7 @@ async def _note(service: Service, use: _Use) -> None:
 
 
 async def uses(service: Service, request: web.Request) -> web.Response:
-    use = msgspec.json.decode(await request.read(), type=_Use)
+    use = msgspec.json.decode(await small_body(request), type=_Use)
     source = remote_source(use.source)
     service.access.admit(request, source)
     if "Origin" in request.headers or any(not -1 <= a < b < 1 << 20 for a, b in use.layers or ()):
@@ -171,7 +167,7 @@ async def demand(service: Service, request: web.Request) -> web.Response:
         policy, sizes, now = Demand(), dict[tuple[str, Runs | None], int](), time.time()
         for use in service.home.history.read():
             if not use.ahead:
-                policy.record((use.source, use.layers), use.time)
+                policy.record((use.source, use.layers), use.time, use.weight)
                 sizes[use.source, use.layers] = use.size
         found = [Wish(*item, policy.share([item], now), size) for item, size in sizes.items()]
         found = [wish for wish in found if trusted or _is_public(service, wish.source)]

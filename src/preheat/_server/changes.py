@@ -20,7 +20,7 @@ from preheat._server import uploads
 from preheat._server.access import remote_source
 from preheat._server.aliases import aliased
 from preheat._server.api import layer_number, parameter
-from preheat._server.replies import Handler, Refusal, json_reply
+from preheat._server.replies import Handler, Refusal, json_reply, small_body
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
 from preheat._system import disk
@@ -141,7 +141,7 @@ class Changes:
         return await asyncio.shield(run())
 
     async def _post_model(self, request: web.Request) -> web.Response:
-        model = msgspec.json.decode(await request.read(), type=_Model)
+        model = msgspec.json.decode(await small_body(request), type=_Model)
         source = self._name(model.source)
         files = [uploads.file_of(file.path, file.size, file.sha256) for file in model.files]
         pinned = await self._change(lambda: uploads.publish(self._home, source, files))
@@ -164,7 +164,7 @@ class Changes:
         return json_reply({"freed": await self._change(lambda: uploads.remove(self._home, source))})
 
     async def _post_preload(self, request: web.Request) -> web.Response:
-        asked = msgspec.json.decode(await request.read(), type=_Preload)
+        asked = msgspec.json.decode(await small_body(request), type=_Preload)
         self._service.access.admit(request, source := remote_source(asked.source))
         selection = Selection.of(
             layers=asked.layers, stage=asked.stage, names=asked.names, stack=asked.stack

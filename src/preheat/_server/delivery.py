@@ -24,7 +24,7 @@ from preheat._spans import Span, Spans
 from preheat._transfer import Work, retry
 
 # How long the headers wait for a first byte or an error. An origin that refuses connections is
-# given up in about 2 s; stock clients wait 10 s, and Preheat's own 5.
+# given up in about 2 s; stock clients wait 10 s, and Preheat's own 6.
 _STOCK_START, _START = 4.0, 2.5
 _RANGE = re.compile(r"bytes=\s*([0-9]{0,19})-([0-9]{0,19})\s*", re.IGNORECASE)
 

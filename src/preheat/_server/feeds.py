@@ -46,10 +46,6 @@ class Feed(Protocol):
     def close(self) -> None: ...
 
 
-def _changed(file: File) -> DiscardedError:
-    return DiscardedError(f"The cached copy of {file.path} was discarded.", key=file.key)
-
-
 class Kept:
     """From the store, as a shared fill puts them there."""
 
@@ -60,7 +56,8 @@ class Kept:
         self._fills, self._of, self._file = fills, (served, supply, file), file
         self._at, self._end = span
         self._span = (0, file.size) if whole else span
-        self._priority = Priority.READ_AHEAD if span[1] - span[0] > _WINDOW else Priority.FOREGROUND
+        is_long = self._span[1] - self._span[0] > _WINDOW
+        self._priority = Priority.READ_AHEAD if is_long else Priority.FOREGROUND
         self._waiting_since = time.monotonic()
         self._urgent: Fill | None = None
         self.copy, self.checksums = b"", list[str]()
@@ -76,8 +73,11 @@ class Kept:
             fill.future.result()
         if (view := fill.view) is not None:
             self.copy, self.checksums = self.copy or view.generation, fill.checksums
+            if view.ledger.condemned and not fill.future.done():
+                return None  # the fill is about to say why
             if view.generation != self.copy or view.ledger.condemned:
-                raise _changed(self._file)
+                key = self._file.key
+                raise DiscardedError(f"The cached {self._file.path} was discarded.", key=key)
         return view
 
     def poll(self, at: int) -> tuple[View, int] | None:

@@ -13,7 +13,7 @@ from preheat._server.threads import in_thread
 from preheat._server.view import View
 from preheat._spans import Span, Spans
 from preheat._store import Mirror
-from preheat._transfer import Priority, Supply, Work, retry
+from preheat._transfer import Priority, Progress, Supply, Work, retry
 
 _LINGER = 60.0  # a fill goes on this long without a reader: one that was cut off will be back
 _SPOILT_FOR = 60.0  # a file that keeps failing its hash is refused this long, or clients never stop
@@ -40,11 +40,15 @@ class Fill:
         self.checksums: list[str] = []
         self.view: View | None = None
         """Set once it has begun. Its ledger shows what has arrived."""
-        self.asks_peer = False
         self.wanted_at = time.monotonic()
         self._mirror: Mirror | None = None
-        self.work = Work(lambda _: self._mirror and self._mirror.refresh(), priority)
+        self.work = Work(self._refresh, priority)
         self.future = in_thread(self._run)
+
+    def _refresh(self, _: Progress) -> None:
+        """Learn of the blocks that other fills have brought, even while this one is queued."""
+        if self._mirror is not None:
+            self._mirror.refresh()
 
     def _run(self) -> None:
         try:
@@ -60,7 +64,6 @@ class Fill:
     def _fetch(self) -> None:
         served, supply, file, work = self.served, self.supply, self.file, self.work
         spans = Spans([self.span])
-        self.asks_peer = bool(supply.relay and supply.relay.readers(file))
         if not self.passing:
             self._check_room(spans)
         served.register(file, work)
@@ -85,10 +88,14 @@ class Fill:
 
     def _check_room(self, spans: Spans) -> None:
         """Raise before anything is evicted for bytes that will not be kept."""
-        home = self.served.home
+        home, relay = self.served.home, self.supply.relay
         if (budget := home.budget) is not None:
             budget.check({self.file.key: spans})
-            if self.asks_peer and home.store.usage() + spans.size > budget.max_size:
+            if (
+                relay
+                and relay.readers(self.file)
+                and home.store.usage() + spans.size > budget.max_size
+            ):
                 raise NoSpaceError("A copy of a peer's file is not worth evicting for.")
 
 
@@ -135,9 +142,6 @@ class Fills:
         count, when, message = self._failures.get(file.key, (0, 0.0, ""))
         if count >= retry.MISMATCHES and time.monotonic() - when < _SPOILT_FOR:
             raise IntegrityError(message)
-
-    def waits_on_peer(self, file: File) -> bool:
-        return any(fill.asks_peer and fill.file.key == file.key for fill in self.running)
 
     async def stop(self, *, idle: float = _LINGER) -> None:
         """Cancel those that no one has wanted for `idle` seconds."""

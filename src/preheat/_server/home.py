@@ -58,5 +58,5 @@ class ServerHome(Home):
         self, source: Source, snapshot: Snapshot, origin: Origin, *, offline: bool = False
     ) -> Supply:
         supply = super().supply(source, snapshot, origin, offline=offline)
-        supply.origin = Metered(origin, self.meter)
+        supply.origin = Metered(origin, self.meter, source)
         return supply

@@ -12,7 +12,7 @@ from preheat._manifest import File
 from preheat._origins import Source, parse_source
 from preheat._server.aliases import as_commit
 from preheat._server.delivery import Delivery, asked_span
-from preheat._server.replies import Refusal, json_reply, no_entry
+from preheat._server.replies import Refusal, json_reply, no_entry, small_body
 from preheat._server.served import Served
 from preheat._server.service import Service
 from preheat._server.threads import finishes, in_thread
@@ -134,7 +134,7 @@ class _Paths(msgspec.Struct):
 
 
 async def _paths(service: Service, request: web.Request, served: Served, _: str) -> web.Response:
-    body = await request.read()
+    body = await small_body(request)
     paths: Sequence[str] = parse_qs(body.decode(errors="replace")).get("paths", [])
     if "json" in request.content_type:
         paths = msgspec.json.decode(body, type=_Paths).paths

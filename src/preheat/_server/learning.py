@@ -131,7 +131,7 @@ class Learning:
 
     def sweep(self) -> None:
         """Forget the files of models that are gone."""
-        if (records := list(self._store.records.list(_PREFIX))) and self._store.writable:
+        if records := list(self._store.records.list(_PREFIX)):
             keys = {key for model in held_models(self._home) for key in model.keys}
             for record in records:
                 if record.removeprefix(_PREFIX) not in keys:

@@ -6,7 +6,7 @@ import time
 
 from preheat._errors import TransientError
 from preheat._manifest import File
-from preheat._origins import Reader, Reply
+from preheat._origins import Reader, Reply, Source
 
 _STEP = 0.02  # seconds' worth in one read, so that the line sees no bursts
 
@@ -18,6 +18,8 @@ class Meter:
         self.total = 0
         self.dropped_at = -math.inf
         """When a body last broke off: a link that was working may soon be again."""
+        self.open: dict[Reply, tuple[Source, File]] = {}
+        """The replies that are being read, for a client or for a preload."""
         self.most = max(int(rate * _STEP), 1) if rate else None
         self._rate = rate
         self._free_at = 0.0
@@ -37,12 +39,13 @@ class Meter:
 class Metered:
     """A `Reader`."""
 
-    def __init__(self, reader: Reader, meter: Meter) -> None:
+    def __init__(self, reader: Reader, meter: Meter, source: Source) -> None:
         self.host = reader.host
-        self._reader, self._meter = reader, meter
+        self._reader, self._meter, self._source = reader, meter, source
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         reply = self._reader.read(revision, file, start, end, timeout=timeout)
+        self._meter.open[reply] = self._source, file
         return _MeteredReply(reply, self._meter)
 
 
@@ -64,6 +67,7 @@ class _MeteredReply:
         return count
 
     def close(self) -> None:
+        self._meter.open.pop(self._reply, None)
         self._reply.close()
 
     def abort(self) -> None:

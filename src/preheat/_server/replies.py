@@ -1,5 +1,6 @@
 """JSON replies, refusals, and what each of the library's errors becomes."""
 
+import asyncio
 import re
 from collections.abc import Awaitable, Callable
 
@@ -12,6 +13,7 @@ from preheat._origins.server import DIGEST_HEADER
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
+_BODY_SECONDS = 30.0  # or a client that never ends its request would keep a connection for ever
 _ON_THE_SERVER = (
     "This is the Preheat server's own login: a client's token is never passed on. Log in on the "
     "server with `hf auth login`, or set HF_TOKEN there, and restart it."
@@ -65,6 +67,11 @@ def refusal_for(error: errors.Error) -> Refusal:
     if "HF_TOKEN" in message:
         message += f" {_ON_THE_SERVER}"
     return Refusal(status, message, kind, {"X-Error-Code": code} if code else None)
+
+
+async def small_body(request: web.Request) -> bytes:
+    async with asyncio.timeout(_BODY_SECONDS):
+        return await request.read()
 
 
 def json_reply(

@@ -18,13 +18,11 @@ from preheat._origins.urls import Place, place_of
 from preheat._server.app import App
 from preheat._server.options import Options, is_loopback
 from preheat._server.service import Service
-from preheat._server.threads import in_thread
 from preheat._system import disk
 
 _DRAIN = 25.0  # Kubernetes kills a pod 30 s after it has asked it to stop
 _IDLE = 75.0  # longer than clients keep an idle connection, so that they are the ones to close it
 _TICK = 1.0
-_SWEEP_EVERY = 3600.0
 _BACKLOG = 1024
 _DESCRIPTORS = 65536
 
@@ -61,7 +59,7 @@ async def _serve(options: Options, on_ready: Callable[[Service, str], object]) -
         if options.host in ("", "0.0.0.0", "::"):
             place = place._replace(host=socket.gethostname())
         _refuse_own_endpoint(options, place)
-        signals: asyncio.Queue[int] = asyncio.Queue()
+        signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         keeper = asyncio.create_task(_keep_house(service, app, runner))
@@ -82,14 +80,10 @@ async def _serve(options: Options, on_ready: Callable[[Service, str], object]) -
 
 
 async def _keep_house(service: Service, app: App, runner: web.AppRunner) -> None:
-    swept = -_SWEEP_EVERY
     while True:
         _close_idle(app, runner)
         await service.tidy()
         app.changes.tidy()
-        if time.monotonic() - swept >= _SWEEP_EVERY:
-            swept = time.monotonic()
-            in_thread(service.learning.sweep)
         await asyncio.sleep(_TICK)
 
 

@@ -28,6 +28,8 @@ class Served:
         route = home.peers.route(self.source)
         self.peered = replace(self.direct, relay=route) if route else self.direct
         """For stock clients, who cannot go to a file's own server themselves."""
+        self.branches: dict[str, Source] = {}
+        """Those that have resolved to it."""
         self._layouts: dict[str, Layout] = {}
         self._models: dict[str, Opened | None] = {}
 
@@ -89,7 +91,11 @@ class Served:
             )
         if file.path not in record.paths:
             record = msgspec.structs.replace(record, paths=(*record.paths, file.path))
-        self.home.catalog.add(record, self.source, snapshot)
+        catalog = self.home.catalog
+        catalog.add(record, self.source, snapshot)
+        for branch in list(self.branches.values()):
+            if not catalog.revisions(branch):  # swept while no model needed it
+                catalog.remember(branch, snapshot)
         return record
 
     @staticmethod

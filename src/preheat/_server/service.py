@@ -1,6 +1,7 @@
 """The parts of a running server, which its routes share."""
 
 import contextlib
+import math
 import time
 
 import msgspec
@@ -9,6 +10,7 @@ from preheat._cache.history import Request
 from preheat._cache.inventory import Held, held_models
 from preheat._errors import Error
 from preheat._manifest import File
+from preheat._origins import Source
 from preheat._server.access import Access
 from preheat._server.exposure import Exposure
 from preheat._server.fills import Fill, Fills
@@ -23,6 +25,7 @@ from preheat._server.view import View
 from preheat._transfer import Priority, Work
 
 _ONE_USE = 30.0  # a client's requests for one model, this close together, are one use of it
+_SWEEP_EVERY = 600.0
 
 
 class Service:
@@ -34,8 +37,9 @@ class Service:
         self.fills = Fills(self._filled)
         self.exposure = Exposure(home.store)
         self.learning = Learning(home)
-        self.metrics = Metrics(home, lambda: len({f.file.key for f in list(self.fills.running)}))
+        self.metrics = Metrics(home, lambda: len(self.transfers()))
         self.is_draining = False
+        self._swept = -math.inf
         self._noted: dict[tuple[str, ...], float] = {}
 
     def _filled(self, fill: Fill) -> None:
@@ -65,15 +69,34 @@ class Service:
         if self._noted.setdefault((client, served.snapshot.name, file.key), now) == now:
             in_thread(note)
 
+    def transfers(self) -> list[tuple[Source, File]]:
+        """The files that are being fetched, each once. Any thread may ask."""
+        found = [(fill.served.source, fill.file) for fill in list(self.fills.running)]
+        found += list(self.home.meter.open.values())
+        return list({file.key: (source, file) for source, file in found}.values())
+
+    def _sweep(self) -> None:
+        """Forget what no model needs, and get within a budget that was lowered. This blocks."""
+        home = self.home
+        if home.store.writable:
+            if home.budget is not None:
+                home.budget.settle({})
+            self.learning.sweep()
+            with home.store.exclusive():
+                home.catalog.sweep()
+
     def models(self, *, trusted: bool) -> list[Held]:
         """The cached models that a client may know of. This blocks."""
         return [m for m in held_models(self.home) if trusted or self.access.is_public(m.source)]
 
     async def tidy(self) -> None:
-        """Called every few seconds."""
+        """Called every second."""
         for key, when in list(self._noted.items()):
             if time.monotonic() - when > _ONE_USE:
                 del self._noted[key]
+        if time.monotonic() - self._swept >= _SWEEP_EVERY:
+            self._swept = time.monotonic()
+            in_thread(self._sweep)
         await self.fills.stop()
 
 

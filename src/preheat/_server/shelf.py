@@ -105,8 +105,10 @@ class Shelf:
     def _serve(self, source: Source, snapshot: Snapshot) -> Served:
         key = snapshot.name, snapshot.revision
         served = self._served.get(key)
-        if served is None or served.snapshot.imported != snapshot.imported:
+        if served is None or served.snapshot != snapshot:
             served = Served(self._home, source, snapshot)
+        if not source.is_pinned:
+            served.branches[source.revision] = source
         return _keep(self._served, key, served, _SNAPSHOTS)
 
     def forget(self) -> None:

@@ -1,5 +1,6 @@
 """The status page. It has no script, and every name in it is escaped."""
 
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -9,14 +10,16 @@ from aiohttp import web
 
 import preheat
 from preheat._cache import inventory
+from preheat._manifest import File
 from preheat._model import OUTSIDE
-from preheat._server.fills import Fill
+from preheat._origins import Source
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
+from preheat._spans import Spans
 from preheat._units import format_age, format_ranges, format_size, printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
-_MOST_MODELS, _MOST_CELLS = 200, 256
+_MOST_MODELS, _MOST_CELLS, _CELLS = 200, 256, 48
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --dim: #777f88; --on: #e2622b }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
@@ -39,8 +42,7 @@ async def page(service: Service, request: web.Request) -> web.Response:
     trusted = access.is_trusted(request, basic=True)
     if not trusted and (service.options.token or not service.options.public):
         raise access.denial('Basic realm="Preheat: any name, and the token as the password"')
-    fills = [f for f in service.fills.running if trusted or access.is_public(f.served.source)]
-    text = await in_thread(lambda: _render(service, fills, trusted=trusted))
+    text = await in_thread(lambda: _render(service, trusted=trusted))
     headers = {"Content-Security-Policy": _POLICY}
     return web.Response(text=text, content_type="text/html", headers=headers)
 
@@ -49,11 +51,16 @@ def _text(value: object) -> str:
     return escape(printable(str(value)))
 
 
-def _render(service: Service, fills: list[Fill], *, trusted: bool) -> str:
+def _render(service: Service, *, trusted: bool) -> str:
     home, metrics = service.home, service.metrics
     models = service.models(trusted=trusted)
     pairs = list(zip(models, inventory.describe(home, models), strict=True))
     pairs.sort(key=lambda pair: -pair[1].last_used)
+    transfers = [
+        _transfer(service, source, file)
+        for source, file in sorted(service.transfers(), key=lambda pair: pair[1].path)
+        if trusted or service.access.is_public(source)
+    ]
     budget = f"of {format_size(home.budget.max_size)}" if home.budget else "no budget"
     evicted = format_size(home.budget.evicted if home.budget else 0)
     cards = (
@@ -77,7 +84,7 @@ def _render(service: Service, fills: list[Fill], *, trusted: bool) -> str:
         f"<style>{_STYLE}</style><h1>Preheat <small>{preheat.__version__}</small></h1><dl>"
         + "".join(f"<div><dt>{a}</dt><dd>{b}<small>{c}</small></dd></div>" for a, b, c in cards)
         + "</dl><h2>Transfers</h2>"
-        + _table(("File", "Progress", "Rate"), _transfers(fills), "Nothing is being fetched.")
+        + _table(("File", "Cached"), transfers, "Nothing is being fetched.")
         + "<h2>Models</h2>"
         + _table(
             ("Source", "Layers here", "Size", "Last used"),
@@ -103,31 +110,24 @@ def _bar(cells: Iterable[bool], caption: str) -> str:
     return f'<div class="bar">{marks}</div><small>{caption}</small>'
 
 
-def _transfers(fills: list[Fill]) -> Iterable[tuple[str, ...]]:
-    by_file: dict[tuple[str, str], list[Fill]] = {}
-    for fill in fills:
-        by_file.setdefault((fill.served.source.base, fill.file.path), []).append(fill)
-    for (base, path), group in sorted(by_file.items()):
-        size, cells = group[0].file.size, 48
-        views = [fill.view for fill in group if fill.view is not None]
-        present = max((view.ledger.present for view in views), key=lambda s: s.size, default=None)
-        marks = (
-            bool(present and present.within(at := i * size // cells, at + 1)) for i in range(cells)
-        )
-        caption = f"{format_size(present.size if present else 0)} of {format_size(size)}"
-        rate = sum(fill.work.progress.rate for fill in group)
-        yield (
-            f"{_text(path)}<br><small>{_text(base)}</small>",
-            _bar(marks, "passing through" if group[0].passing else caption),
-            f"{format_size(rate)}/s",
-        )
+def _transfer(service: Service, source: Source, file: File) -> tuple[str, ...]:
+    present = Spans()
+    if holding := service.home.store.peek(file.key, file.size):
+        with contextlib.closing(holding):
+            present = holding.ledger.present
+    middles = ((2 * cell + 1) * file.size // (2 * _CELLS) for cell in range(_CELLS))
+    caption = f"{format_size(present.size)} of {format_size(file.size)}"
+    return (
+        f"{_text(file.path)}<br><small>{_text(source.base)}</small>",
+        _bar((present.covers(at, at + 1) for at in middles), caption),
+    )
 
 
 def _model(held: inventory.Held, model: inventory.CachedModel) -> tuple[str, ...]:
     known = sorted((held.contents.layers.keys() | held.contents.unknown) - {OUTSIDE})
     here = set(model.layers)
     if known:
-        caption = f"{len(here)} of {len(known)}" + (f": {format_ranges(here)}" if here else "")
+        caption = f"{len(here)} of {len(known)}" + (f" ({format_ranges(here)})" if here else "")
         layers = _bar((layer in here for layer in known[:_MOST_CELLS]), caption)
     else:
         layers = _bar([model.complete], "all of it" if model.complete else "in part")

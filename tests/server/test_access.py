@@ -1,0 +1,208 @@
+"""Tokens, public sources, what may be fetched, and what the server shows of itself."""
+
+import base64
+import html
+
+import pytest
+
+import preheat
+from preheat._server.options import Options
+from tests.server.helpers import add, download_together, llama, serve, shared_server
+from tests.support import models
+
+__all__ = ["serve"]
+pair, hub, server = shared_server(
+    "--public", "open/*", PREHEAT_TOKEN="read", PREHEAT_WRITE_TOKEN="write", HF_TOKEN="hf_server"
+)
+
+
+def routes(repo):
+    query = f"?source=hf://{repo}&path=model.safetensors&layer=0"
+    hubs = ("", "/revision/main", "/tree/main", "/refs")
+    return [
+        f"/{repo}/resolve/main/model.safetensors",
+        *(f"/api/models/{repo}{rest}" for rest in hubs),
+        *(f"/v1/{route}{query}" for route in ("snapshot", "file", "manifest", "layer")),
+    ]
+
+
+def options(**given):
+    defaults = dict.fromkeys(("alias", "allow", "public"), ()) | dict.fromkeys(("cert", "key"))
+    defaults |= {"host": "127.0.0.1", "port": 0, "peers": "", "limit_rate": None}
+    return Options.read(**defaults | given)
+
+
+def test_all_that_gives_or_names_weights_needs_the_token(hub, server):
+    repo = add(hub, llama(), private="hf_server")
+    for path in (*routes(repo), "/"):
+        assert [server.get(path, token=token).status for token in (None, "wrong")] == [401, 401]
+    assert not hub.requests
+    for path in (*routes(repo), "/"):
+        reply = server.get(path, token="read")
+        assert (reply.status, "Access-Control-Allow-Origin" in reply.headers) == (200, False)
+    assert {request.headers["Authorization"] for request in hub.requests} == {"Bearer hf_server"}
+    for path in ("/v1/models", "/v1/demand"):
+        assert repo in server.get(path, token="read").data.decode()
+    for path in ("/v1/models", "/v1/demand", "/metrics", "/healthz", "/preheat.js"):
+        reply = server.get(path, headers={"Host": "10.1.2.3:7070"})
+        assert (reply.status, repo in reply.data.decode()) == (200, False)
+    password = {"Authorization": f"Basic {base64.b64encode(b'me:read').decode()}"}
+    assert [server.get(path, headers=password).status for path in ("/", routes(repo)[0])] == [
+        200,
+        401,
+    ]
+
+
+def test_clients_give_the_token(hub, server, tmp_path, monkeypatch, nowhere):
+    repo = add(hub, files := llama())
+    monkeypatch.setenv("HF_TOKEN", "read")
+    assert download_together([server], repo, tmp_path) == [files]
+    monkeypatch.setenv("HF_ENDPOINT", nowhere)
+    with (
+        pytest.warns(UserWarning, match="token"),
+        pytest.raises(preheat.AccessError, match="token"),
+    ):
+        preheat.Cache(servers=server.url).pull(repo)
+    monkeypatch.setenv("PREHEAT_TOKEN", "read")
+    assert models.read(preheat.Cache(servers=server.url).pull(repo)) == files
+
+
+def test_public_sources_need_no_token_and_have_cors(hub, server):
+    hub.add("open/model", llama())
+    site = {"Origin": "https://app.example"}
+    for path in routes("open/model"):
+        reply = server.get(path, headers=site)
+        assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (200, "*")
+        asked = server.request("OPTIONS", path, headers=site)
+        assert "Range" in asked.headers["Access-Control-Allow-Headers"]
+    absent = server.get("/open/model/resolve/main/absent", headers=site)
+    exposed = set(absent.headers["Access-Control-Expose-Headers"].split(", "))
+    assert {
+        "ETag",
+        "Content-Range",
+        "Content-Length",
+        "X-Repo-Commit",
+        "X-Error-Code",
+        "Link",
+    } <= exposed
+    closed = server.request("OPTIONS", "/org/closed/resolve/main/x", headers=site)
+    assert "Access-Control-Allow-Origin" not in closed.headers
+
+
+def test_writing_needs_the_write_token(server):
+    for method, route in (
+        *(("PUT", "uploads"), ("POST", "models"), ("PUT", "layer"), ("DELETE", "models")),
+        *(("POST", "preloads"), ("GET", "preloads/1"), ("DELETE", "preloads/1")),
+    ):
+        for token in (None, "read"):
+            assert (
+                server.request(method, f"/v1/{route}?source=hf://open/a", token=token).status == 401
+            )
+
+
+def test_it_reads_only_the_hub_and_what_is_allowed(hub, serve, tmp_path):
+    for repo in ("web/allowed", "web/other"):
+        hub.add(repo, llama())
+    allowed, other = hub.plain_url("web/allowed"), hub.plain_url("web/other")
+    server, local = serve("--allow", allowed), models.write(llama(), tmp_path / "local")
+    for source in (
+        *(other, f"{allowed}-too", f"{allowed}/../../other/files", f"{allowed}/%2e%2e/x.gguf"),
+        *(
+            f"{allowed}/a%252F..%252Fx.gguf",
+            f"{allowed}/x.gguf?next=1",
+            f"{allowed}/{{layer_id}}.gguf",
+        ),
+        *(str(local), f"file://{local}", ".", "s3://bucket/model"),
+    ):
+        assert server.get("/v1/snapshot", fields={"source": source}).status in (400, 403), source
+    assert not hub.requests
+    for path, status in (("config.json", 200), ("../../other/files/config.json", 404)):
+        assert server.get("/v1/file", fields={"source": allowed, "path": path}).status == status
+
+    # With no token, a web page must not get in by a rebound name or from its own site.
+    path = f"/{add(hub, llama())}/resolve/main/config.json"
+    for headers, status in (
+        ({"Host": f"localhost:{server.port}"}, 200),
+        ({"Host": "rebound.example"}, 403),
+        ({"Origin": "https://app.example"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+    ):
+        assert {server.get(it, headers=headers).status for it in (path, "/", "/v1/models")} == {
+            status
+        }
+    assert server.request("DELETE", "/v1/models?source=hf://org/a").status == 403
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"host": "0.0.0.0"}, "PREHEAT_TOKEN"),
+        ({"host": ""}, "PREHEAT_TOKEN"),
+        ({"alias": ["s3://models"]}, "NAME=PREFIX"),
+        ({"alias": ["a=s3://x/", "a=s3://y/"]}, "same name"),
+        ({"alias": ["a=/srv/models"]}, "local paths never"),
+        ({"allow": ["https://user:secret@host/"]}, "password"),
+        ({"peers": "ftp://a"}, "--peers"),
+        ({"limit_rate": "50Mbit"}, "bits"),
+        ({"limit_rate": "0"}, "no limit"),
+        ({"key": "key.pem"}, "--cert"),
+    ],
+)
+def test_options_that_are_refused(given, message):
+    with pytest.raises(preheat.UsageError, match=message):
+        options(**given)
+
+
+def test_another_address_is_allowed_with_a_token_or_a_pattern(monkeypatch):
+    assert options(host="0.0.0.0", public=["org/*"]).public == ("hf://org/*",)
+    monkeypatch.setenv("PREHEAT_TOKEN", "t")
+    assert options(host="0.0.0.0", limit_rate="5 MB/s").rate == 5_000_000
+
+
+def test_a_start_that_fails_says_why(server, cli, tmp_path):
+    for flags, status, message in (
+        (["--port", server.port], 1, "Choose another --port"),
+        (["--port", 0, "--cert", tmp_path / "absent.pem"], 2, "absent.pem"),
+    ):
+        done = cli("serve", *flags)
+        assert (done.returncode, message in done.stderr) == (status, True), done.stderr
+
+
+def test_it_prints_the_settings_for_clients_but_no_token(server):
+    for line in (f"HF_ENDPOINT={server.url}", f"PREHEAT_SERVERS={server.url}", "HF_TOKEN="):
+        assert line in server.log
+    assert "=read" not in server.log
+
+
+def test_metrics_count_hits_and_misses(hub, server):
+    hub.add("open/counted", {"a.bin": b"m" * 5000})
+    names = ("requests_total", "served_bytes_total", "load_seconds_count")
+
+    def counts():
+        found = [server.metric(f"preheat_{n}", result=r) for n in names for r in ("hit", "miss")]
+        return [*found, server.metric("preheat_origin_bytes_total")]
+
+    before = counts()
+    for _ in range(3):
+        server.get("/open/counted/resolve/main/a.bin")
+    assert [b - a for a, b in zip(before, counts(), strict=True)] == [
+        2,
+        1,
+        10_000,
+        5000,
+        2,
+        1,
+        5000,
+    ]
+
+
+def test_the_status_page_shows_layers_and_names_stay_text(hub, server):
+    path = "<img src=x onerror=alert(1)>.gguf"
+    hub.add("org/markup", {path: models.gguf_llama(seed=21)["model.gguf"], "b.gguf": b"other"})
+    server.get("/org/markup/resolve/main/" + path.replace(" ", "%20"), token="read")
+    repo = add(hub, llama(layers=6))
+    server.get(f"/v1/layer?source=hf://{repo}&layer=4", token="read")
+    page = server.get("/", token="read").data.decode()
+    assert "1 of 6 (4)" in page
+    assert html.escape(path) in page
+    assert "<img" not in page
