@@ -1,6 +1,7 @@
 """Time Preheat and its peers in turn, on loopback, and print medians against the targets."""
 
 import argparse
+import compileall
 import importlib
 import json
 import os
@@ -58,6 +59,8 @@ def main():
     for module in pkgutil.iter_modules(suites.__path__):
         importlib.import_module(f"{suites.__name__}.{module.name}")
     arguments = parse_arguments()
+    # As pip does for every package that it installs, though not for a checkout.
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     closed, port = wire.reserve()
     with closed, Scratch(prefix="benchmark-", dir=arguments.folder.resolve()) as folder:

@@ -5,13 +5,15 @@ import itertools
 import tempfile
 from pathlib import Path
 
+import pytest
 from blake3 import blake3
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from preheat._manifest import BLOCK_SIZE, Block, File, Header, Level, TensorInfo
 from preheat._spans import Spans
-from preheat._store import DiskStore
+from preheat._store import DiskStore, journal
+from preheat._store.ledger import ROW
 from preheat._transfer import Layout
 from preheat._transfer.entry import Entry
 
@@ -94,6 +96,21 @@ def test_a_ledger_cut_or_damaged_anywhere_marks_only_what_was_written(puts, data
             for block in mirror.ledger.blocks():
                 assert mirror.read(block.offset, block.offset + 100) == content[block.offset // 100]
                 assert block.level <= levels[block.offset]
+
+
+@pytest.mark.parametrize(
+    ("level", "end", "offset", "length"),
+    [(3, 4, 0, 4), (0, 5, 0, 4), (0, 4, 1 << 63, 4), (0, 4, 0, (1 << 32) - 1)],
+)
+def test_an_impossible_frame_with_a_true_crc_marks_nothing(tmp_path, level, end, offset, length):
+    store = DiskStore(tmp_path)
+    with contextlib.closing(store.hold(KEY, 4, create=True)) as mirror:
+        row = ROW.pack(offset, length, blake3(bytes(4)).digest())
+        frame = journal.Frame(journal.Kind.BLOCKS, level, 0, end, b"old boot", -1, row)
+        with (store.files / f"{KEY}.ledger").open("ab") as ledger:
+            ledger.write(journal.encode(mirror.generation, frame))
+    with contextlib.closing(store.hold(KEY, 4, create=True)) as mirror:
+        assert not mirror.ledger.present
 
 
 def test_two_writers_that_disagree_discard_the_generation(tmp_path):

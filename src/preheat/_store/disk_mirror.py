@@ -20,7 +20,8 @@ from preheat._system import disk, machine
 if TYPE_CHECKING:
     from preheat._store.disk import DiskStore
 
-_LEVELS = tuple(Level)
+# An enum's members take long to look up, for a loop over every frame.
+_BLOCKS, _SYNCED, _CHECKED, _DAMAGED = Kind.BLOCKS, Kind.SYNCED, Kind.CHECKED, Kind.DAMAGED
 _TAIL = 64 << 10  # a refresh rarely finds more
 
 
@@ -99,15 +100,16 @@ class DiskMirror(Mirror):
         if len(data) == _TAIL:
             data = os.pread(self._ledger_fd, os.fstat(self._ledger_fd).st_size, self._position)
         frames, self._position = journal.decode(self.generation, data, self._position)
+        frames = [frame for frame in frames if frame.fits(self.size)]
         for frame in frames:
-            if frame.kind == Kind.CHECKED:
+            if frame.kind == _CHECKED:
                 self._mtime = frame.mtime
                 if frame.boot == machine.boot_id():
                     self._checked = max(self._checked, frame.end)
-            elif frame.kind == Kind.SYNCED:
+            elif frame.kind == _SYNCED:
                 self._synced = max(self._synced, frame.end)
-            else:
-                self._mtime = max(self._mtime, frame.mtime)
+            elif frame.mtime > self._mtime:
+                self._mtime = frame.mtime
         return frames
 
     def _apply(self, frames: list[Frame], *, doubt_all: bool = False) -> bool:
@@ -120,27 +122,33 @@ class DiskMirror(Mirror):
             for row in ROW.iter_unpack(frame.rows)
         ]
         bad = set(self.damaged(doubted)) if doubted else set()
-        for frame in frames:
-            if frame.kind == Kind.DAMAGED:
-                bad.update(Block(*row) for row in ROW.iter_unpack(frame.rows))
+        for rows in [frame.rows for frame in frames if frame.kind == _DAMAGED]:
+            bad.update(Block(*row) for row in ROW.iter_unpack(rows))
         self.bad += bad
-        ledger = self.ledger
-        for kind, level, start, end, _, _, rows, position in frames:
-            if kind == Kind.BLOCKS:
-                self._last_mark = position
+        ledger, marks = self.ledger, list[tuple[int, int, int, bytes]]()
+        for frame in frames:
+            kind, level, rows = frame.kind, frame.level, frame.rows
+            start, end = frame.start, frame.end
+            if kind == _BLOCKS:
+                self._last_mark = frame.position
                 if not bad:
-                    ledger.add(start, end, _LEVELS[level], rows)
+                    marks.append((start, end, level, rows))
                     continue
-                for run in runs(
-                    b for row in ROW.iter_unpack(rows) if (b := Block(*row)) not in bad
-                ):
-                    ledger.add(run[0].offset, end_of(run), _LEVELS[level], pack(run))
+                sound = (b for row in ROW.iter_unpack(rows) if (b := Block(*row)) not in bad)
+                marks += [(run[0].offset, end_of(run), level, pack(run)) for run in runs(sound)]
             elif kind == Kind.VOUCHED:
-                ledger.vouch(start, end, _LEVELS[level])
+                ledger.add_all(marks)
+                marks = []
+                ledger.vouch(start, end, Level(level))
             elif kind == Kind.RESERVED:
                 ledger.reserved.add(start, end)
             elif kind == Kind.CONDEMNED:
                 ledger.condemned = True
+        if len(marks) == 1:
+            start, end, level, rows = marks[0]
+            ledger.add(start, end, Level(level), rows)
+        elif marks:
+            ledger.add_all(marks)
         return bool(doubted)
 
     def refresh(self) -> None:

@@ -3,14 +3,18 @@
 import enum
 import struct
 import zlib
-from typing import NamedTuple
 
+import msgspec
+
+from preheat._manifest import Level
 from preheat._store.ledger import ROW
 
 _MAGIC = b"PREHEAT1"
 HEAD = struct.Struct("<8s8sQ")  # magic, generation, the file's size
 _FRAME = struct.Struct("<8sBBxxIQQ8sq")  # generation, kind, level, rows, start, end, boot, mtime
 _CRC = struct.Struct("<I")
+_RESIDUE = 0x2144DF1C  # the CRC-32 of any bytes with their own CRC-32 after them
+_HIGHEST = max(Level)
 FRAME_SIZE = _FRAME.size + _CRC.size
 
 
@@ -31,7 +35,10 @@ class Kind(enum.IntEnum):
     """The rows no longer have their digests."""
 
 
-class Frame(NamedTuple):
+_RANGES = Kind.RESERVED  # the last kind whose start and end are the file's offsets
+
+
+class Frame(msgspec.Struct, frozen=True, gc=False):
     kind: int
     level: int
     start: int
@@ -40,6 +47,10 @@ class Frame(NamedTuple):
     mtime: int
     rows: bytes = b""
     position: int = 0
+
+    def fits(self, size: int) -> bool:
+        """Whether it can be about a file of this size. A CRC shows only that it was written so."""
+        return self.level <= _HIGHEST and (self.start <= self.end <= size or self.kind > _RANGES)
 
 
 def encode_head(generation: bytes, size: int) -> bytes:
@@ -55,9 +66,12 @@ def decode_head(data: bytes) -> tuple[bytes, int] | None:
 
 
 def encode(generation: bytes, frame: Frame) -> bytes:
-    kind, level, start, end, boot, mtime, rows, _ = frame
-    body = _FRAME.pack(generation, kind, level, len(rows) // ROW.size, start, end, boot, mtime)
-    return body + rows + _CRC.pack(zlib.crc32(rows, zlib.crc32(body)))
+    kind, level, start, end, boot, mtime, rows, _ = msgspec.structs.astuple(frame)
+    body: bytes = _FRAME.pack(
+        generation, kind, level, len(rows) // ROW.size, start, end, boot, mtime
+    )
+    body += rows
+    return body + _CRC.pack(zlib.crc32(body))
 
 
 def decode(generation: bytes, data: bytes, position: int) -> tuple[list[Frame], int]:
@@ -67,14 +81,14 @@ def decode(generation: bytes, data: bytes, position: int) -> tuple[list[Frame], 
     the very end may still be being written, so the next read starts before it.
     """
     frames = []
-    at = used = 0
-    while (at := data.find(generation, at)) >= 0 and at + FRAME_SIZE <= len(data):
+    at, used, last = 0, 0, len(data) - FRAME_SIZE
+    while 0 <= (at := data.find(generation, at)) <= last:
         _, kind, level, count, start, end, boot, mtime = _FRAME.unpack_from(data, at)
-        stop = at + _FRAME.size + count * ROW.size
-        if data[stop : stop + _CRC.size] != _CRC.pack(zlib.crc32(data[at:stop])):
+        stop = at + FRAME_SIZE + count * ROW.size
+        if stop > len(data) or zlib.crc32(data[at:stop]) != _RESIDUE:
             at += 1
             continue
-        rows = data[at + _FRAME.size : stop]
+        rows = data[at + _FRAME.size : stop - _CRC.size]
         frames.append(Frame(kind, level, start, end, boot, mtime, rows, position + at))
-        at = used = stop + _CRC.size
+        at = used = stop
     return frames, position + used

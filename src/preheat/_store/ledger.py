@@ -56,6 +56,20 @@ class Ledger:
         if level:
             self.vouch(start, end, level)
 
+    def add_all(self, marks: Sequence[tuple[int, int, int, bytes]]) -> None:
+        """`add` for each. A large file has thousands, which a warm load has to get through."""
+        added = Spans([mark[:2] for mark in marks])
+        if added.size != sum([mark[1] - mark[0] for mark in marks]) or added & self.present:
+            for start, end, level, rows in marks:
+                self.add(start, end, Level(level), rows)
+            return
+        self._runs += [(start, end, rows) for start, end, _, rows in marks]
+        for span in added:
+            self.present.add(*span)
+        for floor, spans in self._at_least.items():
+            for span in Spans([mark[:2] for mark in marks if mark[2] >= floor]):
+                spans.add(*span)
+
     def vouch(self, start: int, end: int, level: Level) -> None:
         """Raise the level of the blocks in `start:end` that are present now."""
         for floor, spans in self._at_least.items():

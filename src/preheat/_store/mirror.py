@@ -81,6 +81,8 @@ class Mirror(Holding):
         self.discard()
 
     def read(self, start: int, end: int) -> bytes | None:
+        if end > max(start, self.size):
+            return None
         parts = []
         with disk.explained(self.place):
             while start < end:
