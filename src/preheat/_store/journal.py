@@ -67,10 +67,10 @@ def decode_head(data: bytes) -> tuple[bytes, int] | None:
 
 def encode(generation: bytes, frame: Frame) -> bytes:
     kind, level, start, end, boot, mtime, rows, _ = msgspec.structs.astuple(frame)
-    body: bytes = _FRAME.pack(
+    body = _FRAME.pack(
         generation, kind, level, len(rows) // ROW.size, start, end, boot, mtime
     )
-    body += rows
+    body += bytes(rows)
     return body + _CRC.pack(zlib.crc32(body))
 
 
