@@ -1,13 +1,19 @@
 import pytest
 
-from tests.browser.site import WEBLLM, Site, launch
-from tests.support import tools
+from tests.browser.site import Site, launch
+from tests.support import namespace
+
+
+def pytest_ignore_collect(collection_path):
+    """Outside a namespace, only the file that makes one runs. Inside, all but that one do."""
+    if collection_path.match("test_*.py"):
+        return (collection_path.stem == "test_in_namespace") == namespace.is_inside() or None
+    return None
 
 
 # Not for the session: Playwright keeps an event loop running, which would stop asyncio.run.
 @pytest.fixture(scope="package")
 def page():
-    tools.require(WEBLLM.exists(), "WebLLM is not installed: run scripts/tools webllm")
     with launch() as browser:
         page = browser.new_page()
         page.set_default_timeout(120_000)  # for a loaded machine

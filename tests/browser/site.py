@@ -8,7 +8,7 @@ from importlib.resources import files as resources
 import numpy as np
 import pytest
 
-from tests.support import models, tools
+from tests.support import models, namespace, tools
 from tests.support.wire import Reply
 
 WEBLLM = tools.TOOLS / "webllm/node_modules/@mlc-ai/web-llm/lib/index.js"
@@ -41,16 +41,25 @@ START = """async ([module, name, args, options]) => {
 }"""
 
 
+def require_programs():
+    """Returns Chromium's path."""
+    tools.require(WEBLLM.exists(), "WebLLM is not installed: run scripts/tools webllm")
+    return tools.require("chromium")
+
+
 @contextlib.contextmanager
 def launch():
+    if not namespace.is_inside():
+        raise RuntimeError(
+            "Chromium is started where there is only loopback. Run the whole of tests/browser, "
+            "or put `python -m tests.support.namespace` before your command."
+        )
     from playwright.sync_api import sync_playwright
 
-    # No name resolves, so Chromium cannot call home. No flag stops its check for an IPv6 route,
-    # which connects a UDP socket and sends nothing.
     rules = f"MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     flags = [f"--host-resolver-rules={rules}", "--no-proxy-server", "--disable-quic"]
     flags += ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
-    program = tools.require("chromium")
+    program = require_programs()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=flags)
         with contextlib.closing(browser):

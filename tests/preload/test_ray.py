@@ -3,24 +3,16 @@
 import importlib.metadata
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import tools
+from tests.support import namespace, tools
 
 # `ray_cluster.shut_in` was checked against this release's source. Check it again for another.
 CHECKED = "2.61."
-# With its own process ids, every Ray process ends when the script does.
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-# The mounts are the namespace's own. They turn DNS off, which Ray would ask once as it starts.
-SCRIPT = """
-mount --bind "$2/nsswitch.conf" /etc/nsswitch.conf && mount --bind /dev/null /etc/resolv.conf &&
-"$0" link set lo up && "$1" -m tests.preload.ray_cluster "$2"
-"""
 
 
 @pytest.fixture(scope="module")
@@ -30,16 +22,9 @@ def seen():
     except importlib.metadata.PackageNotFoundError:
         version = ""
     tools.require(version.startswith(CHECKED), f"Ray {CHECKED}* is not installed")
-    ip = tools.require("ip", "iproute2 is not installed")
-    if (
-        not tools.find("unshare")
-        or subprocess.run([*UNSHARE, "true"], capture_output=True).returncode
-    ):
-        pytest.skip("network namespaces cannot be made here")
     with tempfile.TemporaryDirectory(prefix="ray") as folder:  # a socket's path has to be short
-        Path(folder, "nsswitch.conf").write_text("hosts: files\n")
-        done = subprocess.run(
-            [*UNSHARE, "sh", "-c", SCRIPT, ip, sys.executable, folder],
+        done = namespace.run(
+            [sys.executable, "-m", "tests.preload.ray_cluster", folder],
             cwd=Path(__file__).parents[2],
             env=os.environ | {"RAY_TMPDIR": folder},
             capture_output=True,
