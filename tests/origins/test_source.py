@@ -130,6 +130,10 @@ def test_a_missing_path_is_not_taken_for_a_repo(text):
         ("host.test/a.bin?token=SECRET", "scheme"),
         ("me:SECRET@host.test/a.bin", "scheme"),
         ("https://host/a\nSECRET", "control character"),
+        ("hf://org/name@caf\udce9", "UTF-8"),
+        ("s3://b/caf\udce9", "UTF-8"),
+        ("https://host/a.bin?token=SECRET\udce9", "UTF-8"),
+        ("./\ud800/../a", "UTF-8"),
         pytest.param("a" * 100_000, "characters long", id="long"),
     ],
 )

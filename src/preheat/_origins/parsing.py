@@ -109,7 +109,21 @@ def _clean(text: str | os.PathLike[str]) -> str:
         raise UsageError(f"The source is empty. {_FORMS}")
     if re.search(r"[\x00-\x1f\x7f]", typed):
         raise UsageError(f"The source holds a line break or another control character. {_FORMS}")
+    if re.search(r"[\ud800-\udc7f\udd00-\udfff]", typed):  # these stand for no byte
+        raise _not_text()
     return typed
+
+
+def _not_text() -> UsageError:
+    return UsageError(
+        "The source is not valid UTF-8. Check the encoding of the script or terminal it came from."
+    )
+
+
+def _require_text(text: str) -> None:
+    """Only a local path may hold bytes that are not UTF-8."""
+    if re.search(r"[\udc80-\udcff]", text):
+        raise _not_text()
 
 
 def _from_url(scheme: str, rest: str) -> Source:
@@ -169,6 +183,7 @@ def _remote_path(path: str) -> str:
 
 
 def _hub(text: str) -> Source:
+    _require_text(text)
     text, variant = split_variant(re.sub(r"\?\w+=.*", "", text).lstrip("/"))
     parts = text.split("/")
     _refuse_other_repos(parts)
@@ -224,6 +239,7 @@ def _hub_source(name: str, revision: str, path: str, variant: str) -> Source:
 
 
 def _bucket(scheme: Scheme, text: str) -> Source:
+    _require_text(text)
     text, revision, variant = split_marks(text)
     bucket, _, key = text.partition("/")
     if ":" in bucket or re.search(r"\?.*=", text) or ("@" in bucket and scheme != "az"):
@@ -239,6 +255,7 @@ def _bucket(scheme: Scheme, text: str) -> Source:
 
 
 def _web(scheme: str, text: str) -> Source:
+    _require_text(text)
     text, revision = split_pin(text)
     place = place_of(f"{scheme}://{text}")
     if place is None:
