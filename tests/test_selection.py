@@ -1,3 +1,4 @@
+import fnmatch
 import itertools
 import pickle
 import re
@@ -471,6 +472,64 @@ def test_no_other_cut_has_a_smaller_largest_stage(case):
     )
     assert largest(architecture.stages(world)) == best
     assert model(dict(sorted(sizes.items())), **options).stages(world) == architecture.stages(world)
+
+
+def layer_in(name):
+    return int(name.split(".")[1]) if name.startswith("h.") else None
+
+
+@given(models(), st.data())
+def test_layers_give_those_layers_and_nothing_else(case, data):
+    sizes, options, _ = case
+    architecture = model(sizes, **options)
+    asked = data.draw(st.lists(st.sampled_from(architecture.layers), min_size=1))
+    chosen = select(architecture, layers=asked)
+    assert sorted(chosen) == sorted(name for name in sizes if layer_in(name) in asked)
+    assert chosen == [name for name in select(architecture) if name in chosen]
+    assert chosen == sorted(chosen, key=layer_in)
+
+
+@given(st.integers(1, 12), st.integers(0, 14), st.integers(0, 14), st.integers(1, 4))
+def test_a_range_means_what_it_does_in_python_or_is_refused(count, start, stop, step):
+    architecture, wanted = model(plain(range(count))), range(start, stop, step)
+    for form in (wanted, slice(start, stop, step), list(wanted), ",".join(map(str, wanted))):
+        if wanted and wanted[-1] < count:
+            assert select(architecture, layers=form) == plain(wanted)
+        else:
+            with pytest.raises(UsageError):
+                select(architecture, layers=form)
+
+
+@given(models(), st.data())
+def test_stages_cut_anywhere_cover_every_tensor(case, data):
+    sizes, options, _ = case
+    architecture = model(sizes, **options)
+    layers = architecture.layers
+    edges = sorted({layers[0], layers[-1] + 1, *data.draw(st.sets(st.sampled_from(layers)))})
+    covered = set()
+    for run in itertools.starmap(range, itertools.pairwise(edges)):
+        stage = select(architecture, stage=run)
+        assert set(map(layer_in, stage)) - {None} == set(run) & set(layers)
+        covered.update(stage)
+    assert covered == set(sizes)
+
+
+GLOBS = ["*", "h.*", "*.a", "*.experts.*", "h.?.*", "h.[12]*", "*.weight", "lm_head.weight"]
+
+
+@given(models(), st.lists(st.sampled_from(GLOBS), min_size=1, max_size=3), st.data())
+def test_names_narrow_any_selection_as_fnmatch_would(case, globs, data):
+    sizes, options, world = case
+    architecture = model(sizes, **options)
+    stages = [{"stage": (rank, world)} for rank in range(world)]
+    part = data.draw(st.sampled_from([{}, {"layers": architecture.layers[0]}, *stages]))
+    matches = [set(fnmatch.filter(sizes, glob)) for glob in globs]
+    wanted = [name for name in select(architecture, **part) if any(name in m for m in matches)]
+    if wanted and all(matches):
+        assert select(architecture, names=globs, **part) == wanted
+    else:
+        with pytest.raises(NotFoundError):
+            select(architecture, names=globs, **part)
 
 
 @given(st.integers(2, 200), st.data())
