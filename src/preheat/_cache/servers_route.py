@@ -22,14 +22,18 @@ class Route:
         self._forgiven: set[str] = set()
 
     def readers(self, file: File) -> list[Reader]:
-        return [self._reader(watch) for watch in self._ranked(file.key)]
+        return [self._reader(watch, file) for watch in self._ranked(file.key)]
 
-    def _reader(self, watch: Watch) -> ServerReader:
-        def on_reply(file: File, is_hit: bool) -> None:
+    def _query(self, file: File) -> dict[str, str]:
+        query = {"source": str(self._source), "path": file.path, "key": file.key}
+        return query | {"wait": "hash"} if file.key in self._forgiven else query
+
+    def _reader(self, watch: Watch, file: File) -> ServerReader:
+        def on_reply(is_hit: bool) -> None:
             givers = self._givers.setdefault(file.key, {})
             givers[watch.server] = is_hit and givers.get(watch.server, True)
 
-        return ServerReader(watch, self._source, on_reply)
+        return ServerReader(watch, self._query(file), on_reply)
 
     def known(self, file: File) -> Known | None:
         if file.checksum and file.size <= BLOCK_SIZE and not _formats.has_header(file.path):
@@ -41,7 +45,7 @@ class Route:
 
     def _ask(self, server: Server, file: File) -> Known | None:
         name = f"the manifest on {server.host}"
-        query = {"source": str(self._source), "path": file.path, "key": file.key}
+        query = self._query(file)
         try:
             response = server.request("GET", "manifest", query, what=f"{file.path}'s manifest")
             if response.status != 200:
@@ -65,7 +69,7 @@ class Route:
         self._known.pop(file.key, None)
         givers = self._givers.pop(file.key, {})
         if file.key not in self._forgiven and not all(givers.values()):
-            # It passed on what its origin sent, and will have found the fault itself by now.
+            # It passed on what its origin sent, and its own hash will show it the fault.
             self._forgiven.add(file.key)
             return True
         for server in givers:

@@ -4,7 +4,7 @@ import functools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from preheat._errors import Error, OriginError, TransientError
 from preheat._manifest import File
@@ -12,7 +12,6 @@ from preheat._origins import ranges
 from preheat._origins.base import Reply
 from preheat._origins.client import Response
 from preheat._origins.server import CACHE_HEADER, PENDING, RefusedError, Server
-from preheat._origins.source import Source
 from preheat._system.threads import spawn
 
 PATIENCE = 90.0
@@ -74,21 +73,20 @@ class Watch:
 
 
 class ServerReader:
-    """A `Reader` of one source's files on one server."""
+    """A `Reader` of one file on one server."""
 
     def __init__(
-        self, watch: Watch, source: Source, on_reply: Callable[[File, bool], object]
+        self, watch: Watch, query: Mapping[str, str], on_reply: Callable[[bool], object]
     ) -> None:
-        """`on_reply` is told of each file that is read, and whether the server had the bytes."""
+        """`query` names the file. `on_reply` is told whether the server had the bytes."""
         self.host = watch.server.host
-        self.watch, self._source, self._on_reply = watch, source, on_reply
+        self.watch, self._query, self._on_reply = watch, query, on_reply
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         return _Resuming(self.watch, functools.partial(self._open, file), start, end)
 
     def _open(self, file: File, start: int, end: int) -> tuple[Reply, bool]:
-        server, hits = self.watch.server, []
-        query = {"source": str(self._source), "path": file.path, "key": file.key}
+        server, query, hits = self.watch.server, self._query, []
 
         def send(headers: dict[str, str]) -> Response:
             deadline = time.monotonic() + PATIENCE
@@ -102,7 +100,7 @@ class ServerReader:
             raise RefusedError(f"{server.host} is still waiting for its origin.")
 
         reply = ranges.read_range(send, file, start, end, pin=False)
-        self._on_reply(file, hits[-1])
+        self._on_reply(hits[-1])
         return reply, hits[-1]
 
 

@@ -24,8 +24,9 @@ from preheat._server.served import Served
 from preheat._server.service import Service
 from preheat._server.shelf import PendingError
 from preheat._server.threads import finishes, in_thread
+from preheat._server.view import View
 from preheat._spans import Span
-from preheat._transfer import Work
+from preheat._transfer import Priority, Work
 
 _WAIT = 2.0  # for an origin, before the client is told to ask again
 _LEARNING_WAIT = 0.5  # a manifest waits this long for hashes that are being worked out
@@ -51,7 +52,19 @@ async def _file(service: Service, request: web.Request) -> tuple[Served, File]:
         raise no_entry(f"{served.source} has no file {path}.", served.snapshot.revision)
     if request.query.get("key", file.key) != file.key:
         raise ChangedError(f"The server knows another {path} of {served.source}.")
+    if request.query.get("wait") == "hash":
+        await _settled(service, served, file)
     return served, file
+
+
+async def _settled(service: Service, served: Served, file: File) -> None:
+    """Until a copy that is all here has passed its hash, or has been discarded."""
+    view = await in_thread(lambda: View.of(served.home.store, file))
+    if view is not None and view.awaits_hash:
+        whole = 0, file.size
+        fill = service.fills.join(served, served.direct, file, whole, Priority.READ_AHEAD, 0)
+        if not await finishes(fill.future, _WAIT):
+            raise PendingError
 
 
 async def snapshot(service: Service, request: web.Request) -> web.Response:

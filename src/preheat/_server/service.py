@@ -21,7 +21,6 @@ from preheat._server.options import Options
 from preheat._server.served import Served
 from preheat._server.shelf import Shelf
 from preheat._server.threads import in_thread
-from preheat._server.view import View
 from preheat._transfer import Priority, Work
 
 _ONE_USE = 30.0  # a client's requests for one model, this close together, are one use of it
@@ -50,7 +49,7 @@ class Service:
         if fill.is_whole:
             if self.exposure.has(file.key, view.generation):
                 in_thread(lambda: self.exposure.clear(file.key, view.generation))
-        elif fill.checksums and _awaits_hash(view):
+        elif fill.checksums and view.awaits_hash:
             self.fills.join(served, served.direct, file, (0, file.size), Priority.READ_AHEAD, 0)
         self.learning.schedule(served, file)
 
@@ -98,7 +97,3 @@ class Service:
             self._swept = time.monotonic()
             in_thread(self._sweep)
         await self.fills.stop()
-
-
-def _awaits_hash(view: View) -> bool:
-    return view.ledger.present.covers(0, view.size) and not view.is_proven

@@ -30,6 +30,10 @@ class View:
         """Whether all of the file is here, and has passed a published hash."""
         return self.ledger.level(0, self.size) >= Level.FILE
 
+    @property
+    def awaits_hash(self) -> bool:
+        return self.ledger.present.covers(0, self.size) and not self.is_proven
+
     def read(self, start: int, end: int) -> bytes:
         data = os.pread(self.file.fileno(), end - start, start)
         if len(data) < end - start:
