@@ -13,6 +13,7 @@ from tests.support.preheat_server import PreheatServer
 from tests.support.scene import until
 
 SPLIT = ("--tensor-split", "1,1")
+TRUSTING = "Trusting the hashes in"
 
 
 def copy_of(model, folder):
@@ -33,6 +34,7 @@ def assert_light(llama, hub, source, model, workers, *own, env=(), fetched=None)
     assert fetched() - before - kept < most
     assert blocks(os.environ["PREHEAT_CACHE"]) - kept < most
     assert first.sent + second.sent < most
+    return done
 
 
 def test_hashes_in_a_manifest(llama, hub, large, workers, tmp_path):
@@ -41,7 +43,7 @@ def test_hashes_in_a_manifest(llama, hub, large, workers, tmp_path):
     source = model.publish(hub)
     llama.seed(source, workers)
     hub.reset()
-    assert_light(llama, hub, source, large, workers)
+    assert TRUSTING not in assert_light(llama, hub, source, large, workers).err
     assert len(hub.requests) < 15  # it is bound to the file, so nothing is sampled
 
 
@@ -51,7 +53,7 @@ def test_hashes_in_the_header(llama, hub, large, workers, tmp_path):
     llama.seed("hf://org/model", workers)
     assert_light(llama, hub, "hf://org/model", large, workers)
     hub.reset()
-    llama.run("hf://org/model", workers)
+    assert f"{TRUSTING} the header of model.gguf" in llama.run("hf://org/model", workers).err
     assert hub.sent(".gguf") == 0  # the samples are taken once
 
 
@@ -118,6 +120,42 @@ def test_a_retrained_file_that_kept_the_old_embedded_hashes_is_refused(
     done = llama.run("hf://org/model", workers, status=1)
     assert "does not match" in done.err
     assert done.out == b""
+
+
+def test_unbound_hashes_are_named_until_they_are_accepted_or_bound(llama, hub, model, workers):
+    llama.seed(model, workers, "--write-hashes", path := workers[0].folder / "hashes.json")
+    source, own = model.publish(hub), [*SPLIT, "--hashes", path]
+    accepted = llama.run(source, workers, own=own, env={"PREHEAT_TRUST_HASHES": 1})
+    assert TRUSTING not in accepted.err
+    assert f"{TRUSTING} {path} for 38 of the tensors" in llama.run(source, workers, own=own).err
+    assert "were sent 0 B" in llama.run(source, workers, own=[*own, "--verify"]).err
+    hub.reset()
+    bound = llama.run(source, workers, own=own)
+    assert TRUSTING not in bound.err
+    assert (bound.out, hub.sent(".gguf")) == (model.tokens, 0)
+
+
+def patched(llama, hub, model, workers, folder, where):
+    """Publish a file with old embedded hashes and one byte changed, for workers with the old."""
+    llama.preheat("hash", "--embed", model, old := folder / "hashed.gguf")
+    llama.seed(old, workers)
+    data, tensor = bytearray(old.read_bytes()), model.tensors["blk.1.ffn_up.weight"]
+    data[data.index(tensor) + int(where * len(tensor)) + 2] ^= 1
+    hub.add("org/model", {"model.gguf": bytes(data)})
+    return "hf://org/model"
+
+
+@pytest.mark.parametrize("where", [0, 0.5])
+def test_a_change_that_spares_a_tensors_end_is_found(llama, hub, model, workers, tmp_path, where):
+    source = patched(llama, hub, model, workers, tmp_path, where)
+    assert llama.run(source, workers, status=1).out == b""
+
+
+def test_hashes_that_verify_has_refuted_are_not_trusted_again(llama, hub, model, workers, tmp_path):
+    source = patched(llama, hub, model, workers, tmp_path, 0.25)
+    assert TRUSTING in llama.run(source, workers).err
+    assert "does not match" in llama.run(source, workers, own=[*SPLIT, "--verify"], status=1).err
+    assert llama.run(source, workers, status=1).out == b""
 
 
 def test_a_file_of_hashes_from_another_version_is_refused(llama, model, retrained, workers):

@@ -44,6 +44,10 @@ def test_a_prompt_and_a_wrapper_keep_their_own_words():
     assert (given.command, given.gpu_layers) == (command[:6], None)
 
 
+def test_the_verb_of_the_single_binary_belongs_to_the_program():
+    assert options.read(["llama", "serve", "-c", "9"], {}).first_argument == 2
+
+
 def test_a_named_class_is_read_as_c_reads_it():
     [override] = read("-ot", r"blk\.[[:digit:]]+\.ffn=CPU").overrides
     assert override.regex.search("blk.12.ffn_up.weight")

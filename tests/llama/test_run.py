@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from preheat._llama import protocol, stub
+from preheat._llama import audit, protocol, stub
 from preheat._llama import workers as probing
 from preheat._system.fnv import fnv1a64
 from tests.llama.cluster import Listener, Tap, completion
@@ -31,14 +31,43 @@ def hidden(*arguments):
     return ["sh", "-c", f'exec "$@" {" ".join(arguments)}', "sh", *completion()]
 
 
+@pytest.fixture
+def unaudited(monkeypatch):
+    """As where the program's real arguments cannot be read: on macOS, or in a container."""
+    monkeypatch.setattr(audit, "_PROCESSES", Path("/nonexistent"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    ("script", "cause"),
+    [
+        ('exec "$@" -ngl 0', "keeps 'blk.0.attn_k.weight' and 37 more off the workers"),
+        ('"$@" --device none; exit 0', "keeps 'blk.0.attn_k.weight' and 37 more"),
+        ('LLAMA_ARG_OVERRIDE_TENSOR=^output.w=CPU "$@"', "keeps 'output.weight' off"),
+        ('LLAMA_ARG_RPC={} "$@"', "directly"),
+    ],
+)
+def test_options_that_a_script_hides_stop_the_program_before_it_loads(
+    llama, model, workers, script, cause
+):
+    command = ["sh", "-c", script.format(workers[0].address), "sh", *completion()]
+    done = llama(*words(model, workers, *command), status=1)
+    assert cause in done.err
+    assert "before it loaded anything" in done.err
+    assert done.out == b""
+    assert not workers[0].entries()
+
+
+@pytest.mark.usefixtures("unaudited")
 def test_nothing_is_computed_if_a_stubbed_tensor_stays_on_the_main_host(llama, model, workers):
     done = llama(*words(model, workers, *hidden("-ot", "blk.2.ffn_up=CPU")), status=1)
-    assert "did not send 'blk.2.ffn_up.weight' to a worker" in done.err
+    assert "keeps 'blk.2.ffn_up.weight' off the workers" in done.err
     assert model.tokens.startswith(done.out)
     assert len(done.out) <= 4  # the prompt's echo
     assert not leftovers()
 
 
+@pytest.mark.usefixtures("unaudited")
 def test_a_run_that_used_no_worker_at_all_fails(llama, model, workers):
     done = llama(*words(model, workers, *hidden("-ngl", "0")), status=1)
     assert "Whatever it printed is wrong" in done.err
@@ -140,6 +169,8 @@ def test_without_proc_the_stub_has_names_until_the_run_ends(llama, model, worker
         (["-m", "other.gguf"], {}, "-m names a model"),
         ([], {"LLAMA_ARG_HF_REPO": "org/other"}, "LLAMA_ARG_HF_REPO names a model"),
         ([], {"LLAMA_ARG_RPC": "127.0.0.1:1"}, "Give one"),
+        (["--gpt-oss-20b-default", "--offline"], {}, "--gpt-oss-20b-default names a model"),
+        (["--override-kv", "a=int:1,llama.block_count=int:2"], {}, "depend on llama.block_count"),
         (["-sm", "tensor"], {}, "--split-mode tensor"),
         (["-ot", "exps=RPC0[elsewhere:1]"], {}, "the workers have only RPC0["),
         (["-dev", "RPC2"], {}, "the workers have only RPC0, RPC1"),

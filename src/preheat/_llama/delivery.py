@@ -10,7 +10,7 @@ from preheat._errors import warn
 from preheat._formats.rules import quote
 from preheat._llama import protocol, records
 from preheat._llama.hashes import Hashes
-from preheat._llama.weights import Tensor, Weights
+from preheat._llama.weights import Sample, Tensor, Weights
 from preheat._llama.wire import Closed, Wire
 from preheat._system.threads import spawn
 
@@ -115,8 +115,7 @@ class Courier:
 
     def _offer_known(self, orders: Sequence[Order]) -> list[Order]:
         """Returns those that the worker still lacks."""
-        hashes = self._load.hashes
-        known = [order for order in orders if self._has_cache and hashes.get(order.tensor)]
+        known = [order for order in orders if self._has_cache and self._is_named(order.tensor)]
         had: list[Order] = []
         for first in range(0, len(known), _ROUND):
             had += self._offer(known[first : first + _ROUND])
@@ -124,34 +123,40 @@ class Courier:
         taken = set(had)
         return [order for order in orders if order not in taken]
 
+    def _is_named(self, tensor: Tensor) -> bool:
+        entry = self._load.hashes.get(tensor)
+        return entry is not None and (entry.is_proven or not self._load.verify)
+
     def _offer(self, orders: Sequence[Order]) -> list[Order]:
         """Have the worker load these from its cache. Returns those that it held, whole."""
         wire, hashes = self._wire, self._load.hashes
-        tails: dict[Order, bytes] = {}
+        wanted = {order: hashes.samples(order.tensor) for order in orders}
+        found: dict[Order, list[bytes]] = {}
         for mark in _MARKS:
-            wire.send(b"".join(self._requests(order, mark) for order in orders))
+            wire.send(b"".join(self._requests(order, mark, wanted[order]) for order in orders))
             marked = []
             for order in orders:
-                hit, tail = wire.reply(1)[0], wire.reply(order.tensor.tail_size)
-                if hit and tail[-1] == mark[-1]:
+                hit = wire.reply(1)[0]
+                taken = [bytes(wire.reply(size)) for _, size in wanted[order]]
+                if hit and taken[-1][-1] == mark[-1]:
                     marked.append(order)
                 elif hit:
-                    tails[order] = bytes(tail)
+                    found[order] = taken
             if not (orders := marked):
                 break
         for order in orders:
             self._report(order, "cut short")
-        good = hashes.confirm({order.tensor: tail for order, tail in tails.items()})
-        return [order for order in tails if order.tensor in good and self._is_intact(order)]
+        good = hashes.confirm({order.tensor: taken for order, taken in found.items()})
+        return [order for order in found if order.tensor in good and self._is_intact(order)]
 
-    def _requests(self, order: Order, mark: bytes) -> bytes:
+    def _requests(self, order: Order, mark: bytes, samples: Sequence[Sample]) -> bytes:
         tensor, record = order
         return b"".join(
             [
                 protocol.set_tensor(record, tensor.size - len(mark), len(mark), cache=False),
                 mark,
                 protocol.set_tensor_hash(record, self._load.hashes[tensor].fnv1a64),
-                protocol.get_tensor(record, tensor.size - tensor.tail_size, tensor.tail_size),
+                *(protocol.get_tensor(record, *sample) for sample in samples),
             ]
         )
 
@@ -186,7 +191,7 @@ class Courier:
             for tensor, data in stream:
                 known = hashes.get(tensor)
                 # The worker may hold it all the same, under a name that was not known or trusted.
-                is_new = self._has_cache and not (known and known.sure)
+                is_new = self._has_cache and not (known and known.is_proven)
                 if is_new:
                     hashes.learn(tensor, records.entry_of(data))
                 for order in waiting[tensor]:

@@ -1,21 +1,22 @@
 """What is known of the names of one model's tensors in a worker's cache, and how surely.
 
 A retrained file has the old size and header, and a worker may hold the old tensors. So a name that
-is not bound to this very file counts only once a sample of the tensor has matched the source.
+is not bound to this very file counts only once samples of the tensor have matched the source, and
+stays unbound, wherever it is written, until the tensor's own bytes have given it.
 """
 
 import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
 
-from preheat._errors import FormatError, IntegrityError, StoreError, UsageError
+from preheat._errors import FormatError, IntegrityError, StoreError, UsageError, warn
 from preheat._formats.rules import quote
 from preheat._llama import records
 from preheat._llama.records import Entry, Record
-from preheat._llama.weights import Tensor, Weights
+from preheat._llama.weights import Sample, Tensor, Weights
 from preheat._manifest import BLOCK_SIZE
 from preheat._model import HEADER_THREADS
 from preheat._system.threads import parallel
@@ -33,18 +34,29 @@ class Hashes:
         self._whence: dict[str, str] = {}
         self._lock = threading.Lock()
         self._unsaved = self._refuted = False
+        self._sampled: set[str] = set()
+        self._takes_unbound = self._stored(self._refuted_key) is None
         if learnt := self._learnt():
             self.add(learnt, "this host's cache", only_sure=True)
-        if len(self._entries) < len(weights.tensors):
+        if sum(entry.is_proven for entry in self._entries.values()) < len(weights.tensors):
             parallel(self._add_published, weights.files, HEADER_THREADS)
 
     @property
     def _record_key(self) -> str:
         return f"llama/{self._weights.key}"
 
+    @property
+    def _refuted_key(self) -> str:
+        return f"{self._record_key}-refuted"
+
+    def _stored(self, key: str) -> bytes | None:
+        with contextlib.suppress(StoreError):
+            return self._weights.supply.store.records.get(key)
+        return None
+
     def _learnt(self) -> Record | None:
-        with contextlib.suppress(FormatError, StoreError):
-            if data := self._weights.supply.store.records.get(self._record_key):
+        with contextlib.suppress(FormatError):
+            if data := self._stored(self._record_key):
                 return records.parse(self._record_key, data)
         return None
 
@@ -59,16 +71,19 @@ class Hashes:
             for info in layout.tensors:
                 if fnv := known.manifest.fnv1a64.get(info.name):
                     digest = _published_digest(known, info.offset, info.offset + info.size)
-                    sure = known.bound or supply.trust_unbound
-                    self._offer(info.name, Entry(fnv, info.size, digest, sure), known.name)
+                    self._offer(info.name, Entry(fnv, info.size, digest, known.bound), known.name)
 
     def _offer(self, name: str, entry: Entry, whence: str) -> None:
         tensor, old = self._weights.tensors.get(name), self._entries.get(name)
-        if tensor and tensor.size == entry.size and (old is None or entry.sure > old.sure):
+        if not tensor or tensor.size != entry.size or not (entry.is_proven or self._takes_unbound):
+            return
+        if old is None or entry.weight > old.weight:
             self._entries[name], self._whence[name] = entry, whence
+        elif entry.fnv1a64 == old.fnv1a64 and not old.bound:
+            self._whence[name] = whence  # where the cache had it from
 
     def add(self, record: Record, whence: str, *, only_sure: bool = False) -> None:
-        bound = record.key == self._weights.key or self._weights.supply.trust_unbound
+        bound = record.key == self._weights.key
         for name, entry in record.tensors.items():
             if entry.sure or not only_sure:
                 fresh = msgspec.structs.replace(entry, sure=entry.sure and bound, seeded=False)
@@ -89,25 +104,52 @@ class Hashes:
     def __getitem__(self, tensor: Tensor) -> Entry:
         return self._entries[tensor.name]
 
-    def confirm(self, tails: Mapping[Tensor, bytes]) -> set[Tensor]:
-        """Of tensors that were found under their names with these ends, those that are right."""
-        good = {tensor for tensor in tails if self[tensor].sure}
-        # An end that is all padding would match any version.
-        telling = [t for t, tail in tails.items() if t not in good and len(set(tail)) > 1]
-        for tensor, tail in zip(telling, self._weights.tails(telling), strict=True):
-            if tail == tails[tensor]:
-                self._entries[tensor.name] = msgspec.structs.replace(self[tensor], sure=True)
-                self._unsaved = True
+    def _is_trusted(self, tensor: Tensor) -> bool:
+        return self[tensor].sure or self._weights.supply.trust_unbound
+
+    def samples(self, tensor: Tensor) -> list[Sample]:
+        """What `confirm` needs of an entry. The last is its end."""
+        return [tensor.tail] if self._is_trusted(tensor) else tensor.samples
+
+    def confirm(self, found: Mapping[Tensor, Sequence[bytes]]) -> set[Tensor]:
+        """Of tensors that were found under their names with these samples, those that are right."""
+        good = {tensor for tensor in found if self._is_trusted(tensor)}
+        # Samples that are all padding would match any version.
+        telling = [t for t in found if t not in good and len(set(b"".join(found[t]))) > 1]
+        real = iter(self._weights.sample([(t, sample) for t in telling for sample in t.samples]))
+        for tensor in telling:
+            if [next(real) for _ in tensor.samples] == found[tensor]:
+                if not (entry := self[tensor]).sure:
+                    entry = msgspec.structs.replace(entry, sure=True, bound=False)
+                    self._entries[tensor.name], self._unsaved = entry, True
                 good.add(tensor)
+        self._sampled.update(tensor.name for tensor in good if not self[tensor].is_proven)
         return good
+
+    def warn_of_unbound(self) -> None:
+        """One line, if any entry was taken on its samples alone."""
+        if self._sampled and not self._weights.supply.trust_unbound:
+            whence = " and ".join(sorted({self._whence[name] for name in set(self._sampled)}))
+            warn(
+                f"Trusting the hashes in {whence} for {len(self._sampled)} of the tensors: they "
+                "are not bound to this file, and only samples were compared with it. To bind them, "
+                "publish a manifest (`preheat hash`) or use `preheat llama run --verify` once. "
+                "PREHEAT_TRUST_HASHES=1 accepts them as they are."
+            )
+
+    def refute(self) -> None:
+        """Some hashes are not of this file, whatever samples say: take no unbound ones again."""
+        self._refuted = True
+        store = self._weights.supply.store
+        with contextlib.suppress(StoreError):
+            store.records.delete(self._record_key)
+            store.records.put(self._refuted_key, b"1")
 
     def learn(self, tensor: Tensor, entry: Entry) -> None:
         """Take what the tensor's own bytes gave. Raises if that shows other names to be stale."""
         old = self.get(tensor)
         if old is not None and old.fnv1a64 != entry.fnv1a64:
-            self._refuted = True
-            with contextlib.suppress(StoreError):
-                self._weights.supply.store.records.delete(self._record_key)
+            self.refute()
             raise IntegrityError(
                 f"{quote(tensor.name)} of {self._weights.source} has the FNV hash {entry.fnv1a64}, "
                 f"but {self._whence.get(tensor.name, 'an earlier read')} gives {old.fnv1a64}. "

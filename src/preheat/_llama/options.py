@@ -49,7 +49,12 @@ _OTHER_MODEL = ("MODEL", "SHARD", "MODEL_URL", "DOCKER_REPO", "HF_REPO")
 # What follows these is the user's own text, even where it looks like a flag.
 _TAKE_TEXT = re.compile(
     r"-p|-r|-a|-sys|--(system-|reverse-)?prompt|--in-(pre|suf)fix|--alias|--api-key|--grammar"
+    r"|--override-kv"
 )
+# Each of these sets a model of the hub, which llama.cpp would load instead of the stub.
+_PRESET = re.compile(r"--(embd|fim|gpt-oss|vision)-[\w.-]+-(default|spec)")
+# Placement is worked out from these keys as the header has them.
+_SHAPING_KEY = re.compile(r"general\.architecture(?==)|[\w.-]+\.(block_count|nextn_predict_layers)")
 _TRUE = ("on", "enabled", "true", "1")
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps"
 _DENSE = r"\.ffn_(up|down|gate)\."
@@ -121,6 +126,8 @@ class Options:
                 self.main_gpu = _whole(value)
             case "FIT":
                 self.fit = value in _TRUE
+            case "OVERRIDE_KV" if found := _SHAPING_KEY.search(value):
+                raise ValueError(f"the layers' places depend on {found[0]}, so change the file")
             case _ if key in _OTHER_MODEL:
                 raise UsageError(
                     f"{where} names a model, but Preheat gives the program the model that SOURCE "
@@ -148,10 +155,14 @@ def read(command: Sequence[str], environ: Mapping[str, str], *, program: bool = 
     arguments = iter(command[first:])
     for argument in arguments:
         flag = argument.replace("_", "-") if argument.startswith("--") else argument
-        if flag not in _BY_FLAG:
+        if _PRESET.fullmatch(flag):
+            options.apply("HF_REPO", "", argument)
+        elif flag not in _BY_FLAG:
             options.command.append(argument)
             if _TAKE_TEXT.fullmatch(flag) and (text := next(arguments, None)) is not None:
                 options.command.append(text)
+                if flag == "--override-kv":
+                    options.apply("OVERRIDE_KV", text, argument)
         elif (given := "1" if _BY_FLAG[flag] == "CPU_MOE" else next(arguments, None)) is None:
             raise UsageError(f"{argument} needs a value.")
         else:
@@ -159,11 +170,18 @@ def read(command: Sequence[str], environ: Mapping[str, str], *, program: bool = 
     return options
 
 
+def is_llama(program: str) -> bool:
+    return bool(re.fullmatch(r"llama(-[\w-]+)?", Path(program).name))
+
+
 def _first_argument(command: Sequence[str]) -> int:
     """What precedes llama.cpp's program, as in `numactl -m 0 llama-server`, is not its own."""
     for index, word in enumerate(command):
-        if re.fullmatch(r"llama(-[\w-]+)?", Path(word).name):
-            return index + 1
+        if is_llama(word):
+            has_verb = (
+                Path(word).name == "llama" and "".join(command[index + 1 : index + 2]).isalpha()
+            )
+            return index + 1 + has_verb  # as in `llama serve`
         if word in _BY_FLAG and word != "-m":
             break
     return min(1, len(command))

@@ -19,7 +19,8 @@ _DEVICE = re.compile(r"(^|[,=])RPC[0-9]+($|[,[])")
 class Plan:
     weights: Weights
     options: Options
-    workers: list[str]
+    workers: Mapping[str, Sequence[int]]
+    """The free memory of each one's devices."""
     devices: list[Device]
     """Those that share the layers."""
     split: list[float]
@@ -35,7 +36,6 @@ class Plan:
         workers: Mapping[str, Sequence[int]],
         environ: Mapping[str, str],
     ) -> "Plan":
-        """`workers` has the free memory of each one's devices."""
         remote = placement.rpc_devices(workers)
         split, single = options.split or [], options.split_mode == "none"
         # Workers come first in llama.cpp's order, so the host's own devices may not matter.
@@ -60,11 +60,16 @@ class Plan:
         placed = placement.place(weights.tensors, weights.metadata, layers, options, remote)
         placed.local.update(name for name, t in weights.tensors.items() if not can_stub(t))
         names_devices = options.devices is not None or not any(split) or single
-        return cls(weights, options, list(workers), devices, pinned, names_devices, placed)
+        return cls(weights, options, workers, devices, pinned, names_devices, placed)
 
     @property
     def stubbed(self) -> set[str]:
         return self.placement.remote.keys() - self.placement.local
+
+    @property
+    def due(self) -> set[str]:
+        """What has to be on a worker before anything is computed."""
+        return self.stubbed - self.placement.optional
 
     def command(self, model: str, ports: Mapping[str, str]) -> list[str]:
         """The user's command, for a stub and the relay's `ports`, with nothing left to chance."""

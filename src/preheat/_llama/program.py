@@ -105,6 +105,10 @@ class Program:
         status = process.wait()
         return status if status >= 0 else 128 - status
 
+    @property
+    def pid(self) -> int | None:
+        return self._process and self._process.pid
+
     def kill(self) -> None:
         """From any thread."""
         self._killed = True

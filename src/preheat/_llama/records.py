@@ -26,8 +26,19 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     """Of its blocks' digests end to end, where they are known."""
     sure: bool = True
     """False if it may be of another version of the file."""
+    bound: bool = True
+    """False if only samples of the tensor have shown it to be of this version."""
     seeded: bool = False
     """`seed` put it into the folder that holds this record."""
+
+    @property
+    def is_proven(self) -> bool:
+        return self.sure and self.bound
+
+    @property
+    def weight(self) -> int:
+        """Of two names for one tensor, the one with more prevails."""
+        return self.sure + self.is_proven
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -47,11 +58,10 @@ class Record(msgspec.Struct, frozen=True):
         tensors = dict(older.tensors)
         for name, entry in self.tensors.items():
             old = tensors.get(name, entry)
+            tensors[name] = best = entry if entry.weight >= old.weight else old
             if old.fnv1a64 == entry.fnv1a64:
-                digest, sure = entry.blake3 or old.blake3, entry.sure or old.sure
-                entry = Entry(entry.fnv1a64, entry.size, digest, sure, entry.seeded or old.seeded)
-            if entry.sure or not old.sure:
-                tensors[name] = entry
+                digest, seeded = entry.blake3 or old.blake3, entry.seeded or old.seeded
+                tensors[name] = msgspec.structs.replace(best, blake3=digest, seeded=seeded)
         return msgspec.structs.replace(self, tensors=tensors)
 
 

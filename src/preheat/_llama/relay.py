@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping
 from typing import Self
 
 from preheat._errors import Error
@@ -31,7 +31,7 @@ def misplaced(names: set[str], outcome: str) -> PlacementError:
     first = min(names)
     more = f" and {len(names) - 1} more" if len(names) > 1 else ""
     return PlacementError(
-        f"llama.cpp did not send {quote(first)}{more} to a worker, and the main host does not "
+        f"llama.cpp keeps {quote(first)}{more} off the workers, and the main host does not "
         f"have their data. {outcome}\nGive every option that places tensors after `--`, where "
         "Preheat sees it, not inside a script. To keep a tensor on the main host, add "
         "`-ot 'NAME=CPU'`."
@@ -39,14 +39,23 @@ def misplaced(names: set[str], outcome: str) -> PlacementError:
 
 
 class Relay:
-    """A loopback port for each worker. `failed` is called on the first error."""
+    """A loopback port for each worker. `failed` is called on the first error.
+
+    `audit` gets the ports, and may raise, before the first client has its greeting answered.
+    """
 
     def __init__(
-        self, addresses: Sequence[str], stub: Stub, load: Load, failed: Callable[[], object]
+        self,
+        addresses: Collection[str],
+        stub: Stub,
+        load: Load,
+        *,
+        audit: Callable[[Mapping[str, str]], object],
+        failed: Callable[[], object],
     ) -> None:
         self.stub, self.load = stub, load
         self.error: BaseException | None = None
-        self._failed = failed
+        self._audit, self._failed = audit, failed
         self.greeted = False
         """Whether any client has connected."""
         self.computing = False
@@ -96,6 +105,11 @@ class Relay:
             link.serve()
             self.links.discard(link)
 
+    def admit_client(self) -> None:
+        if not self.greeted:
+            self._audit(self.ports)
+            self.greeted = True
+
     def admit_computation(self, asker: "Link") -> None:
         """Wait until every stubbed tensor is on a worker. Raises if one is never going to be."""
         load, quiet = self.load, 0
@@ -110,6 +124,7 @@ class Relay:
             first, self.computing = not self.computing, True
         if first:
             load.hashes.save()
+            load.hashes.warn_of_unbound()
             load.say(
                 f"The workers loaded {format_size(sum(load.cached))} from their caches, and were "
                 f"sent {format_size(sum(load.streamed))}."
@@ -160,7 +175,7 @@ class Link:
         if self.client.peek(lambda data: data[0] if data else None) != Command.HELLO:
             raise Closed(self.client)  # not llama.cpp, and so no reason to stop it
         self.client.skip(self.client.peek(protocol.parse_request).length)
-        self._relay.greeted = True
+        self._relay.admit_client()
         self._worker, hello = workers.connect(self._address)
         self._courier = Courier(
             self._relay.load,

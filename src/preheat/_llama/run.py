@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from preheat._errors import IntegrityError, warn
-from preheat._llama import workers
+from preheat._llama import audit, workers
 from preheat._llama.delivery import Load
 from preheat._llama.hashes import Hashes
 from preheat._llama.options import VARIABLES
@@ -84,7 +84,7 @@ def run(
     if plan.options.fit:
         warn("--fit would move tensors after their places were fixed, so it is turned off.")
     folder = choose_folder([weights.opened.home.settings.path, Path(tempfile.gettempdir())])
-    load = Load(weights, hashes, stubbed - plan.placement.optional, say, verify)
+    load = Load(weights, hashes, plan.due, say, verify)
     with contextlib.ExitStack() as stack:
         stub = stack.enter_context(Stub(weights, stubbed))
         with watched(not quiet, weights.source) as work:
@@ -92,10 +92,18 @@ def run(
         # From here on signals go to the program, so the stub's names are always removed.
         program = stack.enter_context(Program())
         path = stack.enter_context(stub.named())
-        relay = stack.enter_context(Relay(plan.workers, stub, load, program.kill))
+        relay = Relay(
+            plan.workers,
+            stub,
+            load,
+            audit=lambda ports: audit.check(plan, path, ports, program.pid),
+            failed=program.kill,
+        )
+        stack.enter_context(relay)
         status = program.run(plan.command(str(path), relay.ports), environ)
-    if not isinstance(relay.error, IntegrityError):
-        hashes.save()
+    if isinstance(relay.error, IntegrityError):
+        hashes.refute()
+    hashes.save()
     if relay.error is not None:
         raise relay.error
     was_asked = program.signalled or _NO_MODEL.intersection(plan.options.command)

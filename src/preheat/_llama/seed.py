@@ -58,6 +58,7 @@ def seed(
         writer.write(missing)
         if ram:
             parallel(folder.warm, [hashes[tensor].fnv1a64 for tensor in share], machine.cores())
+    hashes.warn_of_unbound()
     size = sum(tensor.size for tensor in share)
     return Seeded(hashes.record(only_sure=True), size, need, evicted)
 
@@ -121,14 +122,16 @@ class _Writer:
 
 
 def _present(folder: Folder, hashes: Hashes, share: Sequence[Tensor]) -> set[Tensor]:
-    def tail(tensor: Tensor) -> bytes | None:
+    def samples(tensor: Tensor) -> list[bytes] | None:
         if (entry := hashes.get(tensor)) is None:
             return None
         with folder.view(entry.fnv1a64) as data:
-            return bytes(data[-tensor.tail_size :]) if records.is_intact(data, entry) else None
+            if not records.is_intact(data, entry):
+                return None
+            return [bytes(data[start : start + size]) for start, size in tensor.samples]
 
-    tails = zip(share, parallel(tail, share, machine.cores()), strict=True)
-    return hashes.confirm({tensor: end for tensor, end in tails if end is not None})
+    found = zip(share, parallel(samples, share, machine.cores()), strict=True)
+    return hashes.confirm({tensor: taken for tensor, taken in found if taken is not None})
 
 
 def _replaced(folder: Folder, hashes: Hashes, missing: Sequence[Tensor]) -> int:

@@ -38,7 +38,8 @@ def adopt(folder: Folder, weights: Weights) -> None:
         for name in by_size[size]:
             with folder.view(name) as data:
                 ends[size, bytes(data[size - length :])] = name
-    for tensor, tail in zip(nameless, weights.tails(nameless), strict=True):
+    tails = weights.sample([(tensor, tensor.tail) for tensor in nameless])
+    for tensor, tail in zip(nameless, tails, strict=True):
         if tail is not None and (found := ends.get((tensor.size, tail))):
             record.tensors[tensor.name] = Entry(found, tensor.size, sure=False)
     if any(entry.fnv1a64 in entries for entry in record.tensors.values()):

@@ -1,6 +1,7 @@
 """A GGUF model as the llama.cpp tools use it: tensors by name, and their bytes."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from blake3 import blake3
 from preheat._cache import Home, Opened, filling
 from preheat._errors import NotCachedError, OriginError, UsageError
 from preheat._formats.names import suffix
-from preheat._manifest import BLOCK_SIZE, file_key
+from preheat._manifest import BLOCK_SIZE, File, file_key
 from preheat._model import HEADER_THREADS, Piece, Use, batches, start
 from preheat._origins import Reader, Source
 from preheat._spans import Spans
@@ -23,6 +24,10 @@ from preheat._transfer import Fetch, Layout, Work, retrying
 # Bytes that pass through memory in one fetch. Two are open at once, so the link never rests.
 _WINDOW = 128 << 20
 _CLONE_EDGE = 1 << 20  # file systems share only whole blocks of their own, none larger than this
+_SAMPLED_THRICE = 64 << 10  # below this lie norms and biases, which are retrained whole
+
+Sample = tuple[int, int]
+"""A start within a tensor, and a size."""
 
 
 class Tensor(NamedTuple):
@@ -37,8 +42,18 @@ class Tensor(NamedTuple):
 
     @property
     def tail_size(self) -> int:
-        """How much of its end is sampled: enough to differ in a retrained one, and under 1%."""
+        """The size of a sample: enough to differ in a retrained one, and three are about 1%."""
         return min(self.size, max(32, min(self.size // 256, 4096)))
+
+    @property
+    def tail(self) -> Sample:
+        return self.size - self.tail_size, self.tail_size
+
+    @property
+    def samples(self) -> list[Sample]:
+        """Its start, its middle and last its end. Each costs the source a request."""
+        starts = (0, self.size // 2) if self.size >= _SAMPLED_THRICE else ()
+        return [*((start, self.tail_size) for start in starts), self.tail]
 
 
 class Weights:
@@ -128,26 +143,30 @@ class Weights:
         self.opened.used(Use(None, work.progress))
         self.opened.settle(spare)
 
-    def tails(self, tensors: Sequence[Tensor]) -> list[bytes | None]:
-        """Each one's last `tail_size` bytes, or None where they cannot be had by themselves."""
-        return parallel(self._tail, tensors, 1 if self.supply.local else HEADER_THREADS)
+    def sample(self, wanted: Sequence[tuple[Tensor, Sample]]) -> list[bytes | None]:
+        """The bytes of each, or None where they cannot be had by themselves."""
+        return parallel(self._sample, wanted, 1 if self.supply.local else HEADER_THREADS)
 
-    def _tail(self, tensor: Tensor) -> bytes | None:
-        if tensor.layout.file.key in self.supply.sequential:
+    def _sample(self, wanted: tuple[Tensor, Sample]) -> bytes | None:
+        tensor, (skipped, size) = wanted
+        file, first = tensor.layout.file, tensor.offset + skipped
+        if file.key in self.supply.sequential:
             return None
         with contextlib.suppress(NotCachedError):
-            for reader in self.supply.readers(tensor.layout.file):
+            for reader in self.supply.readers(file):
+                read = functools.partial(self._read, reader, file, first, first + size)
                 with contextlib.suppress(OriginError):
-                    return retrying(lambda t, r=reader: self._read(r, tensor, t), self.work)  # type: ignore[misc]
+                    return retrying(read, self.work)
         return None
 
-    def _read(self, reader: Reader, tensor: Tensor, timeout: float) -> bytes | None:
-        first, revision = tensor.end - tensor.tail_size, self.supply.snapshot.revision
-        reply = reader.read(revision, tensor.layout.file, first, tensor.end, timeout=timeout)
+    def _read(
+        self, reader: Reader, file: File, first: int, end: int, timeout: float
+    ) -> bytes | None:
+        reply = reader.read(self.supply.snapshot.revision, file, first, end, timeout=timeout)
         with contextlib.closing(reply):
-            if first - reply.start > BLOCK_SIZE or reply.end < tensor.end or not reply.sized:
+            if first - reply.start > BLOCK_SIZE or reply.end < end or not reply.sized:
                 return None
-            data = rest = memoryview(bytearray(tensor.end - reply.start))
+            data = rest = memoryview(bytearray(end - reply.start))
             while rest:
                 rest = rest[reply.readinto(rest) :]
         return bytes(data[first - reply.start :])
