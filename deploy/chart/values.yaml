@@ -35,7 +35,7 @@ server:
   allow: []               # prefixes that it may fetch from, beside the hub
   public: []              # patterns of sources that need no token
   limitRate: ""
-  plan: ""                # a plan's text, which every server preloads at start
+  plan: ""                # a plan's text. Each server fetches all of it from the origin at start
   tlsSecret: ""           # a kubernetes.io/tls Secret
   serviceType: ClusterIP
   resources:

@@ -20,7 +20,11 @@ spec:
   template:
     spec:
       restartPolicy: Never
-      securityContext: {runAsNonRoot: true, runAsUser: 10001, fsGroup: 10001}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch # or each mount makes the cache's files writable
       volumes:
         - {name: plan, configMap: {name: weights-plan}}
         - {name: weights, persistentVolumeClaim: {claimName: weights}}

@@ -7,6 +7,7 @@ tests:
     input_series:
       - {series: 'preheat_served_bytes_total{job="preheat", instance="a", result="hit"}', values: 0+800000000x200}
       - {series: 'preheat_served_bytes_total{job="preheat", instance="b", result="miss"}', values: 0+200000000x200}
+      - {series: 'preheat_origin_bytes_total{job="preheat", instance="b"}', values: 0+200000000x200}
       - {series: 'preheat_requests_total{job="preheat", result="hit"}', values: 0+86x200}
       - {series: 'preheat_requests_total{job="preheat", result="miss"}', values: 0+14x200}
     alert_rule_test:
@@ -24,6 +25,7 @@ tests:
     input_series:
       - {series: 'preheat_served_bytes_total{job="preheat", result="hit"}', values: 0+860000000x200}
       - {series: 'preheat_served_bytes_total{job="preheat", result="miss"}', values: 0+140000000x200}
+      - {series: 'preheat_origin_bytes_total{job="preheat"}', values: 0+140000000x200}
       - {series: 'preheat_requests_total{job="preheat", result="hit"}', values: 0+84x200}
       - {series: 'preheat_requests_total{job="preheat", result="miss"}', values: 0+16x200}
     alert_rule_test:
@@ -32,6 +34,17 @@ tests:
         exp_alerts:
           - exp_labels: {job: preheat, severity: warning, measure: requests}
             exp_annotations: {summary: Only 84% of the requests were hits., description: *grow}
+
+  - name: a warm fleet that passes files on from its peers does not alert
+    interval: 1m
+    input_series:
+      - {series: 'preheat_served_bytes_total{job="preheat", result="hit"}', values: 0+860000000x200}
+      - {series: 'preheat_served_bytes_total{job="preheat", result="miss"}', values: 0+800000000x200}
+      - {series: 'preheat_origin_bytes_total{job="preheat"}', values: 0+140000000x200}
+      - {series: 'preheat_requests_total{job="preheat", result="hit"}', values: 0+86x200}
+      - {series: 'preheat_requests_total{job="preheat", result="miss"}', values: 0+80x200}
+    alert_rule_test:
+      - {eval_time: 120m, alertname: PreheatHitRateLow}
 
   - name: neither one cold model nor a trickle of misses alerts
     interval: 1m
@@ -61,11 +74,12 @@ tests:
               summary: small evicted more than its whole budget within an hour.
               description: The models in use do not fit. Add storage or servers.
 
-  - name: lasting errors alert, a burst does not
+  - name: lasting errors alert, a burst or a misspelt name does not
     interval: 1m
     input_series:
       - {series: 'preheat_errors_total{job="preheat", instance="a", kind="origin"}', values: 0+2x30}
       - {series: 'preheat_errors_total{job="preheat", instance="b", kind="origin"}', values: 0+0x15 50+0x15}
+      - {series: 'preheat_errors_total{job="preheat", instance="a", kind="not_found"}', values: 0+2x30}
     alert_rule_test:
       - eval_time: 24m
         alertname: PreheatErrors
@@ -73,7 +87,7 @@ tests:
           - exp_labels: {job: preheat, instance: a, kind: origin, severity: warning}
             exp_annotations:
               summary: a keeps having errors of the kind origin.
-              description: The server's log names each cause.
+              description: For denied, check the clients' token; for origin_access, the server's login. Else read its log.
 
   - name: one server down, and then both
     interval: 1m

@@ -1,3 +1,4 @@
+import json
 import re
 
 import kubernetes_validate
@@ -5,13 +6,16 @@ import pytest
 from ruamel.yaml import YAML
 
 import preheat
+from preheat._demand import POLICIES
+from preheat._server import run
 from tests.deploy.chart import CHART, DEPLOY, IMAGE, ROOT, example, helm, parse, pod_of, render
+from tests.deploy.node import contents
 from tests.support import docs
 
 OLDEST, NEWEST = "1.25", "1.37"
 OPERATORS = ("ServiceMonitor", "PrometheusRule")  # not Kubernetes' own, so it has no schema
 EVERYTHING = {
-    "auth": {"token": "read", "writeToken": "write"},
+    "auth": {"token": "read\r\n", "writeToken": "write"},
     "env": [{"name": "AWS_REGION", "value": "eu-west-1"}],
     "envFrom": [{"secretRef": {"name": "hub"}}],
     "volumes": [{"name": "ca", "configMap": {"name": "ca"}}],
@@ -135,8 +139,20 @@ def test_values_arrive_as_typed(full):
     server = full["StatefulSet/preheat"]
     args = container_of(server)["args"]
     assert {"--public=hf://a: b/#$$(PREHEAT_TOKEN)", "--limit-rate=50000000"} < set(args)
+    assert contents(full["Secret/preheat"])["PREHEAT_TOKEN"] == b"read"
     assert env_of(server)["PREHEAT_MAX_SIZE"] == str(int(1.5 * 2**40 * 0.9))
     assert env_of(full["DaemonSet/preheat-node"])["PREHEAT_MAX_SIZE"] == "200000000000"
+
+
+def test_a_stopping_server_has_time_to_leave_the_services_and_drain(full):
+    server = full["StatefulSet/preheat"]
+    _, pause = container_of(server)["lifecycle"]["preStop"]["exec"]["command"]
+    assert 0 < int(pause) < pod_of(server)["terminationGracePeriodSeconds"] - run._DRAIN
+
+
+def test_every_policy_can_be_chosen():
+    server = json.loads((CHART / "values.schema.json").read_text())["properties"]["server"]
+    assert set(server["properties"]["policy"]["enum"]) == {"", *POLICIES}
 
 
 def test_only_the_chown_step_is_root(full):
@@ -177,6 +193,9 @@ def test_any_release_gives_valid_names(release):
         ({"auth": {"existingSecret": "mine", "token": "x"}}, "Set it or them"),
         ({"nodeCache": {"enabled": True, "fromServer": True}}, "Set nodeCache.maxSize"),
         ({"nodeCache": {"enabled": True, "maxSize": "1GB"}}, "set nodeCache.plan"),
+        ({"auth": {"token": "same", "writeToken": "same\n"}}, "has to differ"),
+        ({"auth": {"token": "two words"}}, "token"),
+        ({"server": {"policy": "fifo"}}, "policy"),
         ({"nodeCache": {"hostPath": "/"}}, "hostPath"),
     ],
 )

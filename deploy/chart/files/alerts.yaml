@@ -3,11 +3,14 @@ groups:
   - name: preheat
     rules:
       # The floors keep a nearly idle cache, where one miss is most of the traffic, from alerting.
+      # A server counts what it passes on from a peer as a miss, so each `unless` asks the origins.
       - alert: PreheatHitRateLow
         expr: |
           1 - sum by (job) (increase(preheat_served_bytes_total{job="preheat", result="miss"}[1h]))
             / (sum by (job) (increase(preheat_served_bytes_total{job="preheat"}[1h])) > 1e9)
           < 0.85
+          unless 0.85 * sum by (job) (increase(preheat_origin_bytes_total{job="preheat"}[1h]))
+            < 0.15 * sum by (job) (increase(preheat_served_bytes_total{job="preheat", result="hit"}[1h]))
         for: 90m # a single cold model has left the window by then
         labels: {severity: warning, measure: bytes}
         annotations:
@@ -19,6 +22,8 @@ groups:
           1 - sum by (job) (increase(preheat_requests_total{job="preheat", result="miss"}[1h]))
             / (sum by (job) (increase(preheat_requests_total{job="preheat"}[1h])) > 100)
           < 0.85
+          unless 2 * sum by (job) (increase(preheat_origin_bytes_total{job="preheat"}[1h]))
+            < sum by (job) (increase(preheat_served_bytes_total{job="preheat", result="miss"}[1h]))
         for: 90m
         labels: {severity: warning, measure: requests}
         annotations:
@@ -35,13 +40,14 @@ groups:
           summary: "{{ $labels.instance }} evicted more than its whole budget within an hour."
           description: The models in use do not fit. Add storage or servers.
 
+      # A misspelt name or a bad request is the client's own affair.
       - alert: PreheatErrors
-        expr: increase(preheat_errors_total{job="preheat"}[10m]) > 5
+        expr: increase(preheat_errors_total{job="preheat", kind!~"request|not_found"}[10m]) > 5
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} keeps having errors of the kind {{ $labels.kind }}."
-          description: The server's log names each cause.
+          description: For denied, check the clients' token; for origin_access, the server's login. Else read its log.
 
       - alert: PreheatServerDown
         expr: up{job="preheat"} == 0

@@ -19,7 +19,7 @@ spec:
     metadata: {{- include "preheat.podMetadata" $pod | nindent 6 }}
     spec:
       {{- include "preheat.pod" $pod | nindent 6 }}
-      terminationGracePeriodSeconds: 30 # a server drains for up to 25
+      terminationGracePeriodSeconds: 35 # the pause below, and then a drain of up to 25
       affinity:
         {{- if $server.affinity }}{{ toYaml $server.affinity | nindent 8 }}{{ else }}
         podAntiAffinity:
@@ -58,6 +58,9 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: {{ $server.port }}}
+          # SIGTERM closes the port at once, and the Services send clients here for a moment more.
+          lifecycle:
+            preStop: {exec: {command: [sleep, "5"]}}
           startupProbe: {httpGet: {{ $health }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 150}
           readinessProbe: {httpGet: {{ $health }}, periodSeconds: 5, timeoutSeconds: 5}
           # Patient, as a restart cuts every download under way.
