@@ -54,9 +54,10 @@ def _cells(share: Share) -> tuple[str, str, str]:
 
 def _say_tensors(found: Survey) -> None:
     dtypes = ", ".join(f"{dtype} {format_size(size)}" for dtype, size in found.dtypes.items())
+    dtypes = f" ({dtypes})" if dtypes else ""
     folder = f"{counted(len(found.files), 'file')}, {format_size(sum(f.size for f in found.files))}"
     level = f", verified: {found.level}" if found.level else ""
-    say(f"Weights:  {counted(found.tensors, 'tensor')}, {format_size(found.size)} ({dtypes})")
+    say(f"Weights:  {counted(found.tensors, 'tensor')}, {format_size(found.size)}{dtypes}")
     say(f"Folder:   {folder}")
     say(f"Cached:   {format_size(found.cached)} ({_percent(found.cached, found.size)}){level}")
     if found.stack is not None:

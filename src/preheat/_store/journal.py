@@ -67,10 +67,8 @@ def decode_head(data: bytes) -> tuple[bytes, int] | None:
 
 def encode(generation: bytes, frame: Frame) -> bytes:
     kind, level, start, end, boot, mtime, rows, _ = msgspec.structs.astuple(frame)
-    body = _FRAME.pack(
-        generation, kind, level, len(rows) // ROW.size, start, end, boot, mtime
-    )
-    body += bytes(rows)
+    count = len(rows) // ROW.size
+    body = _FRAME.pack(generation, kind, level, count, start, end, boot, mtime) + frame.rows
     return body + _CRC.pack(zlib.crc32(body))
 
 
