@@ -158,3 +158,18 @@ def test_an_absent_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlx_lm", None)
     with pytest.raises(preheat.FrameworkError, match=r"preheat\[mlx\]"):
         load(SOURCE)
+
+
+def test_a_version_that_loads_otherwise_gives_no_random_model(mlx_lm, tmp_path, monkeypatch):
+    def load_model(path, get_model_classes, **_):
+        config = mlx_lm.utils.load_config(path)
+        make, arguments = get_model_classes(config)
+        return make(arguments.from_dict(config)), config
+
+    folder = models.write(models.llama() | tokenizer_files(), tmp_path / "model")
+    monkeypatch.setattr(mlx_lm.utils, "load_model", load_model)
+    with pytest.raises(preheat.FrameworkError, match="does not call the model's load_weights"):
+        load(folder)
+    monkeypatch.delattr(mlx_lm.utils, "_get_classes")
+    with pytest.raises(preheat.FrameworkError, match=f"mlx_lm {mlx_lm.__version__}"):
+        load(folder)

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import sys
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import preheat
+from preheat.integrations import _loading
 from preheat.integrations.transformers import from_pretrained, load_config, load_tokenizer
 from tests.integrations.common import SMOL, python, tokenizer_files, with_config
 from tests.support import faults, models
@@ -111,10 +113,11 @@ def watch(event, arguments):
         sys.exit()
 
 sys.addaudithook(watch)
+frozen = gc.get_freeze_count()
 try:
     transformers.from_pretrained("hf://org/tiny")
 finally:
-    assert gc.isenabled() and not gc.get_freeze_count()
+    assert gc.isenabled() and gc.get_freeze_count() == frozen
 """
 
 
@@ -310,3 +313,75 @@ def test_the_pipeline_example_generates_what_one_process_does(hub, real_model, t
     for stage in (tmp_path / "caches").iterdir():
         taken = sum(path.stat().st_blocks * 512 for path in stage.rglob("*"))
         assert 0.45 * (size + tied) < taken < 0.55 * (size + tied)
+
+
+@pytest.mark.parametrize("first", ["F32", "BF16"])
+def test_mixed_dtypes_and_a_config_that_names_none(tmp_path, first):
+    """transformers then takes the dtype of the first tensor by name, not by place in the file."""
+    tensors = models.llama_tensors(dtype=first)
+    head = models.llama_tensors(dtype={"F32": "BF16", "BF16": "F32"}[first])["lm_head.weight"]
+    del tensors["lm_head.weight"]
+    files = with_config(models.llama(), dtype=None, torch_dtype=None)
+    files["model.safetensors"] = models.safetensors_bytes(tensors | {"lm_head.weight": head})
+    folder = models.write(files, tmp_path / "model")
+    assert_like_stock(from_pretrained(folder), folder)
+
+
+def test_the_model_type_counts_where_the_config_names_a_class_of_another(tmp_path):
+    files = with_config(models.llama(), model_type="mistral", sliding_window=2)
+    folder = models.write(files, tmp_path / "model")
+    assert_like_stock(from_pretrained(folder), folder)
+
+
+def test_a_given_class_reads_its_own_part_of_the_config(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    text = sizes | {"vocab_size": 256, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.CLIPConfig(text_config=text, vision_config=sizes)
+    transformers.CLIPModel(config).save_pretrained(tmp_path / "m")
+    model = from_pretrained(tmp_path / "m", model_class="CLIPTextModel")
+    assert_like_stock(model, tmp_path / "m", transformers.CLIPTextModel)
+
+
+def test_a_given_config_needs_no_file(tmp_path):
+    whole = models.write(models.llama(), tmp_path / "whole")
+    bare = models.write(models.checkpoint(models.llama_tensors()), tmp_path / "bare")
+    model = from_pretrained(bare, config=load_config(whole))
+    models.assert_same(output(model), output(from_pretrained(whole)))
+
+
+def test_a_small_file_that_fails_its_hash_is_named(hub):
+    hub.add("org/tiny", models.llama() | {"generation_config.json": b'{"min_length": 3}'})
+    hub.fail(faults.flip(), path="generation_config.json", at=3, times=None)
+    with pytest.raises(preheat.IntegrityError, match=r"generation_config\.json"):
+        from_pretrained(SOURCE)
+
+
+@pytest.mark.parametrize("error", [None, KeyboardInterrupt])
+@pytest.mark.parametrize("before", [gc.enable, gc.disable, gc.freeze])
+def test_garbage_collection_is_left_as_it_was_found(monkeypatch, before, error):
+    monkeypatch.delitem(sys.modules, "transformers.modeling_utils", raising=False)
+    try:
+        before()
+        found = gc.isenabled(), bool(gc.get_freeze_count())
+        with contextlib.suppress(KeyboardInterrupt), _loading._no_collections():
+            assert not gc.isenabled()
+            if error:
+                raise error
+        assert (gc.isenabled(), bool(gc.get_freeze_count())) == found
+    finally:
+        gc.unfreeze()
+        gc.enable()
+
+
+def test_a_version_that_lacks_what_is_used_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.AutoModel, "_model_mapping", None)
+    with pytest.raises(preheat.FrameworkError, match=f"transformers {transformers.__version__}"):
+        from_pretrained(models.write(models.llama(), tmp_path / "m"), model_class="AutoModel")
+
+
+def test_a_model_that_needs_further_weight_files_is_refused(tmp_path, monkeypatch):
+    extra = ("head.safetensors",)
+    monkeypatch.setattr(transformers.LlamaConfig, "extra_files", extra, raising=False)
+    with pytest.raises(preheat.UsageError, match=r"head\.safetensors"):
+        from_pretrained(models.write(models.llama(), tmp_path / "m"))

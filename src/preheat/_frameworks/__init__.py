@@ -56,7 +56,7 @@ def get_framework(name: str, device: object = "cpu") -> Framework:
 class Target:
     """A framework and a device. The import takes seconds, so it waits until a download runs.
 
-    So does `meanwhile`, which is called once: for whatever else the download can hide.
+    So does `meanwhile`, which is called until it succeeds: for all else the download can hide.
     """
 
     def __init__(
@@ -85,7 +85,11 @@ class Target:
         """Call it only once the download runs."""
         meanwhile, self._meanwhile = self._meanwhile, None
         if meanwhile is not None:
-            meanwhile()
+            try:
+                meanwhile()
+            except BaseException:
+                self._meanwhile = meanwhile  # for a load that starts again
+                raise
         return self._imported()
 
     def _imported(self) -> Framework:

@@ -51,6 +51,22 @@ def require(package: str, extra: str) -> None:
         raise FrameworkError(f"{package} is not installed. Run `pip install 'preheat[{extra}]'`.")
 
 
+def internal(owner: Any, name: str) -> Any:
+    """A part of a library that has no public equal, and that a later version may drop."""
+    if (found := getattr(owner, name, None)) is None:
+        raise unsupported(getattr(owner, "__module__", owner.__name__), f"it has no {name}")
+    return found
+
+
+def unsupported(module: str, why: str) -> FrameworkError:
+    package = module.partition(".")[0]
+    version = getattr(sys.modules.get(package), "__version__", "")
+    return FrameworkError(
+        f"Preheat does not work with {package} {version}: {why}. Upgrade Preheat, or give "
+        f"{package} the folder that `preheat.pull` returns."
+    )
+
+
 def run(
     source: Location,
     cache: Cache | None,
@@ -91,22 +107,23 @@ def load_beside(
     target = Target(framework, meanwhile=meanwhile)
     tensors = opened.model(target, work)._load(selection, verify, work)
     target.framework()  # a model without files never asks for it
-    return tensors, prepared[0]
+    return tensors, prepared[-1]
 
 
 @contextlib.contextmanager
 def _no_collections() -> Iterator[None]:
     """The imports make a million objects that stay. Searching them for garbage again and again
     takes a tenth of their time, and stops the download's threads while it lasts."""
-    if not gc.isenabled() or gc.get_freeze_count() or "transformers.modeling_utils" in sys.modules:
+    if not gc.isenabled() or "transformers.modeling_utils" in sys.modules:
         yield
         return
-    gc.disable()
     try:
+        gc.disable()
         yield
+        if not gc.get_freeze_count():  # what the program has frozen stays so
+            gc.freeze()
+            gc.unfreeze()  # they are now in the oldest generation, without having been searched
     finally:
-        gc.freeze()
-        gc.unfreeze()  # they are now in the oldest generation, without having been searched
         gc.enable()
 
 

@@ -75,7 +75,7 @@ class _Blueprint:
             self._utils: Any = importlib.import_module("mlx_lm.utils")
             self._config = self._utils.load_config(folder.path) | self._changes
             if self._config.get("model_file") is None:
-                self._classes = self._utils._get_classes(self._config)
+                self._classes = _loading.internal(self._utils, "_get_classes")(self._config)
             else:
                 self._classes = self._own_classes(self._config["model_file"])
 
@@ -117,14 +117,17 @@ class _Blueprint:
         It finds no weights in this one, and gets the tensors from the model's `sanitize`.
         """
         model_class, arguments_class = self._classes
+        loaded = []
 
         def make(arguments: Any) -> Any:
             model = model_class(arguments)
             sanitize, load_weights = getattr(model, "sanitize", dict), model.load_weights
-            vars(model).update(
-                sanitize=lambda _: sanitize(tensors),
-                load_weights=lambda weights, strict: load_weights(weights, strict=True),
-            )
+
+            def load_all(weights: Any, *_: object, **__: object) -> Any:
+                loaded.append(model)
+                return load_weights(weights, strict=True)
+
+            vars(model).update(sanitize=lambda _: sanitize(tensors), load_weights=load_all)
             return model
 
         model, _ = self._utils.load_model(
@@ -134,5 +137,7 @@ class _Blueprint:
             model_config=self._changes | {"model_file": None},
             get_model_classes=lambda config: (make, arguments_class),
         )
+        if not any(it is model for it in loaded):  # its weights would be random
+            raise _loading.unsupported("mlx_lm", "it does not call the model's load_weights")
         del vars(model)["sanitize"], vars(model)["load_weights"]
         return model

@@ -15,8 +15,9 @@ from preheat._frameworks import check_installed
 from preheat._selection import Selection
 from preheat._transfer import ProgressOption, Work
 from preheat.integrations import _loading
+from preheat.integrations._classes import read_config
 from preheat.integrations._loading import CONFIG, CONFIG_FILES, TOKENIZER_FILES, Folder, with_code
-from preheat.integrations._pretrained import Blueprint, read_config
+from preheat.integrations._pretrained import Blueprint
 
 __all__ = ["from_pretrained", "load_config", "load_tokenizer"]
 
@@ -54,7 +55,7 @@ def from_pretrained(
     """
     _check(options)
     check_installed("torch")
-    if str(device) != "cpu" and options.get("device_map") is not None:
+    if device is not None and str(device) != "cpu" and options.get("device_map") is not None:
         raise UsageError("Give device or device_map, not both.")
     globs = with_code(CONFIG_FILES, trust_remote_code)
 
@@ -65,9 +66,13 @@ def from_pretrained(
             blueprint.check_files(opened.choice)
             return blueprint
 
-        return _loading.load_beside(
+        tensors, blueprint = _loading.load_beside(
             opened, work, prepare, framework="torch", selection=Selection(), verify=verify
         )
+        # In the order that transformers reads them: the first one's dtype may become the model's.
+        homes = opened.checkpoint(work).homes(work)
+        names = sorted(tensors, key=lambda name: (homes.get(name, ""), name))
+        return {name: tensors[name] for name in names}, blueprint
 
     tensors, blueprint = _loading.run(source, cache, progress, load)
     return blueprint.build(tensors)
