@@ -15,9 +15,12 @@ Form = Callable[[TensorInfo], tuple[torch.dtype, tuple[int, ...]]]
 
 @contextlib.contextmanager
 def moving_to(device: torch.device) -> Iterator[None]:
+    """Makes a GPU the current one. Leaving a stream's context selects the current one again, and
+    CUDA starts what is selected: each rank would otherwise take memory on the first GPU."""
     try:
-        yield
-    except (RuntimeError, TypeError) as error:
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            yield
+    except (RuntimeError, TypeError, ValueError) as error:
         raise FrameworkError(
             f"Cannot move the tensors to {device}: {first_line(error)} "
             "Select fewer layers, or load them on 'cpu'."
@@ -67,6 +70,10 @@ class StreamLink(PlainLink):
         tensors = super().allocate(infos)
         with moving_to(self._device):
             self._stream.wait_stream(self._backend.current_stream(self._device))
+            for tensor in tensors:
+                if tensor.is_cuda:
+                    # If Ctrl-C skips the last wait, the memory is not reused under a copy.
+                    tensor.record_stream(self._stream)
         return tensors
 
     def copy(self, source: memoryview, tensor: Any, at: int) -> None:
