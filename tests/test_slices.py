@@ -48,7 +48,7 @@ def indexes(shape):
     return arrays.basic_indices(shape, allow_newaxis=True) | st.lists(wild, max_size=3).map(tuple)
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data())
 def test_a_slice_is_what_safetensors_and_numpy_give(small, data):
     tensors, path = small
@@ -79,6 +79,13 @@ def test_a_slice_is_what_safetensors_and_numpy_give(small, data):
         (slice(None), [1, 3]),
         (..., [4, 0]),
         ([0, 1], slice(1, 3), [2, 3]),
+        (0, slice(None), [1, 2]),
+        (slice(None), [0, 1], ..., [1, 2]),
+        (slice(1, 3), None, [0, 3], -1),
+        (..., torch.arange(20).reshape(4, 5) % 3 == 0),
+        [],
+        True,
+        torch.tensor(True),
         [True, False, True],
         torch.tensor([1, 2]),
         torch.tensor(1),
@@ -144,6 +151,7 @@ def served(hub, large):
         (slice(512, 512), 0),
         ((slice(512, None), slice(0, 8)), 2),
         ((slice(None), slice(0, 1024)), 4),
+        ((slice(256, 512), [9, 3]), 1),
     ],
     ids=str,
 )

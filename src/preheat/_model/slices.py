@@ -60,11 +60,7 @@ class Cut:
     def _read(self, items: tuple[Any, ...], shape: tuple[int, ...]) -> None:
         if not all(map(_is_basic, items)):
             return self._read_fancy(items, shape)
-        dots = [at for at, item in enumerate(items) if item is Ellipsis] or [len(items)]
-        spare = len(shape) - sum(item is not None and item is not Ellipsis for item in items)
-        if spare < 0 or len(dots) > 1:
-            raise IndexError("there are more indices than axes")
-        items = (*items[: dots[0]], *[slice(None)] * spare, *items[dots[0] + 1 :])
+        items = _spelt_out(items, len(shape))
         self._axes, axis = [], 0
         for item in items:
             if item is None:
@@ -82,14 +78,29 @@ class Cut:
         self._axes.append(len(self._shape) - 1)
 
     def _read_fancy(self, items: tuple[Any, ...], shape: tuple[int, ...]) -> None:
-        """Lists and masks take the whole tensor's bytes."""
+        """As in torch, numbers and slices apply first. Lists and masks take their whole axes."""
         import numpy as np
 
         if self._packed:
             raise IndexError(f"{self.info.dtype} takes only numbers and slices")
-        fancy = tuple(item if _is_basic(item) else np.asarray(item) for item in items)
-        np.broadcast_to(np.empty((), "V0"), shape)[fancy]  # a bad index fails before any fetch
-        self._fancy = fancy
+        items = tuple(item if _is_basic(item) else _array(item) for item in items)
+        first: list[Any] = []
+        then: list[Any] = []
+        for item in _spelt_out(items, len(shape)):
+            if isinstance(item, np.ndarray):
+                first += [slice(None)] * _axes_taken(item)
+                then.append(item)
+            else:
+                first.append(item)
+                then += [slice(None)] * (item is None or isinstance(item, slice))
+        self._read(tuple(first), shape)
+        self._fancy = tuple(then)
+        # A bad index fails before any fetch.
+        np.broadcast_to(np.empty((), "V0"), self._lengths[:-1])[self._fancy]
+
+    @property
+    def _lengths(self) -> list[int]:
+        return [1 if axis is None else len(self._ranges[axis]) for axis in self._axes]
 
     @property
     def spans(self) -> Spans:
@@ -110,7 +121,7 @@ class Cut:
     def make(self, framework: Framework, mirror: Mirror) -> Any:
         import numpy as np
 
-        shape = [1 if axis is None else len(self._ranges[axis]) for axis in self._axes]
+        shape = self._lengths
         if edges := list(self.spans):
             buffer, base = mirror.view(edges[0][0], edges[-1][1])
             steps = [r.step * stride for r, stride in zip(self._ranges, self._strides, strict=True)]
@@ -130,10 +141,32 @@ class Cut:
         return framework.from_array(np.ascontiguousarray(data), info)
 
 
+def _spelt_out(items: tuple[Any, ...], axes: int) -> tuple[Any, ...]:
+    """With whole slices in place of `...`, or else at the end."""
+    dots = [at for at, item in enumerate(items) if item is Ellipsis] or [len(items)]
+    spare = axes - sum(map(_axes_taken, items))
+    if spare < 0 or len(dots) > 1:
+        raise IndexError("there are more indices than axes")
+    return (*items[: dots[0]], *[slice(None)] * spare, *items[dots[0] + 1 :])
+
+
+def _axes_taken(item: Any) -> int:
+    if item is None or item is Ellipsis:
+        return 0
+    return int(item.ndim) if str(getattr(item, "dtype", "")) == "bool" else 1
+
+
+def _array(item: Any) -> Any:
+    import numpy as np
+
+    array = np.asarray(item)
+    return array if array.size or array.dtype == bool else array.astype(np.intp)
+
+
 def _is_basic(item: Any) -> bool:
     if item is None or item is Ellipsis or isinstance(item, slice):
         return True
-    if isinstance(item, bool) or getattr(item, "ndim", 0) != 0 or "bool" in str(type(item)):
+    if getattr(item, "ndim", 0) != 0 or "bool" in str(getattr(item, "dtype", type(item))):
         return False
     try:
         operator.index(item)
