@@ -12,6 +12,7 @@ import pytest
 
 from preheat._llama import audit, protocol, stub
 from preheat._llama import workers as probing
+from preheat._llama.program import Program
 from preheat._system.fnv import fnv1a64
 from tests.llama.cluster import Listener, Tap, completion
 from tests.support import faults, models
@@ -71,6 +72,22 @@ def test_nothing_is_computed_if_a_stubbed_tensor_stays_on_the_main_host(llama, m
 def test_a_run_that_used_no_worker_at_all_fails(llama, model, workers):
     done = llama(*words(model, workers, *hidden("-ngl", "0")), status=1)
     assert "Whatever it printed is wrong" in done.err
+
+
+@pytest.mark.usefixtures("unaudited")
+def test_a_program_cannot_go_on_alone_when_a_worker_fails_at_its_greeting(
+    llama, model, workers, monkeypatch
+):
+    """llama.cpp drops a worker that hangs up on it, and would run the stub by itself."""
+
+    def refuse(address):
+        raise probing.lost(address)
+
+    monkeypatch.setattr(probing, "connect", refuse)
+    monkeypatch.setattr(Program, "kill", lambda self: None)  # as if it ended only a script
+    done = llama.run(model, workers, status=1)
+    assert "closed the connection" in done.err
+    assert done.out == b""
 
 
 def test_a_tensor_that_goes_to_another_worker_than_planned_is_still_right(llama, model, workers):
@@ -193,6 +210,12 @@ def test_the_exit_status_passes_through(llama, model, workers):
     assert not leftovers()
 
 
+@pytest.mark.parametrize(("arguments", "alias"), [([], b"model.gguf"), (["-a", "mine"], b"")])
+def test_a_server_names_the_model_by_its_file(llama, model, workers, arguments, alias):
+    command = ["sh", "-c", 'printf %s "$LLAMA_ARG_ALIAS"', "sh", *arguments]
+    assert llama(*words(model, workers, *command)).out == alias
+
+
 WAITER = """
 import os, signal, sys
 for number in (signal.SIGINT, signal.SIGTERM):
@@ -202,8 +225,8 @@ sys.stdin.read()
 """
 
 
-def start_waiter(cli, model, workers):
-    command = words(model, workers, sys.executable, "-c", WAITER)
+def start_waiter(cli, model, workers, *wrapper):
+    command = words(model, workers, *wrapper, sys.executable, "-c", WAITER)
     process = cli.start("llama", *command, stdin=-1, start_new_session=True)
     path = Path(process.stdout.readline().strip())
     assert path.stat().st_size == model.path.stat().st_size
@@ -216,6 +239,14 @@ def test_signals_reach_the_program(cli, model, workers, number):
     process.send_signal(number)
     assert process.wait(60) == 40 + number
     assert not leftovers()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_scripts_program_is_not_left_running(cli, model, workers):
+    process, _ = start_waiter(cli, model, workers, "sh", "-c", '"$@"; exit', "sh")
+    process.terminate()
+    assert process.stdout.read() == ""  # it ends once no process has the pipe
+    assert process.wait(60) == 128 + signal.SIGTERM
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the stub's files have names")

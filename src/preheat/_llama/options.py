@@ -45,6 +45,9 @@ _BY_FLAG = {flag: key for key, flags in _FLAGS.items() for flag in flags}
 _BY_CONFIG_KEY = {flag.lstrip("-"): key for flag, key in _BY_FLAG.items()} | {
     _PREFIX + key: key for key in _FLAGS
 }
+_BY_CONFIG_KEY |= dict.fromkeys(("a", "alias", _PREFIX + "ALIAS"), "ALIAS")
+# These are looked at, and stay in the command.
+_NOTED = {"--override-kv": "OVERRIDE_KV", "-a": "ALIAS", "--alias": "ALIAS"}
 _OTHER_MODEL = ("MODEL", "SHARD", "MODEL_URL", "DOCKER_REPO", "HF_REPO")
 # What follows these is the user's own text, even where it looks like a flag.
 _TAKE_TEXT = re.compile(
@@ -82,6 +85,7 @@ class Options:
     main_gpu: int = 0
     load_mode: str | None = None
     fit: bool = False
+    has_alias: bool = False
     command: list[str] = field(default_factory=list)
     """The command without the options above."""
     first_argument: int = 0
@@ -126,6 +130,8 @@ class Options:
                 self.main_gpu = _whole(value)
             case "FIT":
                 self.fit = value in _TRUE
+            case "ALIAS":
+                self.has_alias = True
             case "OVERRIDE_KV" if found := _SHAPING_KEY.search(value):
                 raise ValueError(f"the layers' places depend on {found[0]}, so change the file")
             case _ if key in _OTHER_MODEL:
@@ -161,8 +167,8 @@ def read(command: Sequence[str], environ: Mapping[str, str], *, program: bool = 
             options.command.append(argument)
             if _TAKE_TEXT.fullmatch(flag) and (text := next(arguments, None)) is not None:
                 options.command.append(text)
-                if flag == "--override-kv":
-                    options.apply("OVERRIDE_KV", text, argument)
+                if flag in _NOTED:
+                    options.apply(_NOTED[flag], text, argument)
         elif (given := "1" if _BY_FLAG[flag] == "CPU_MOE" else next(arguments, None)) is None:
             raise UsageError(f"{argument} needs a value.")
         else:
@@ -228,7 +234,7 @@ def _configured(environ: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
                 elif found and found[2] in _BY_CONFIG_KEY:
                     section[_BY_CONFIG_KEY[found[2]]] = (found[3].strip(), found[2])
         for name in ("*", "default"):
-            for key in sorted(sections[name], key=lambda key: _FLAGS[key][0]):
+            for key in sorted(sections[name], key=lambda key: _FLAGS.get(key, key)[0]):
                 value, written = sections[name][key]
                 # In a config file, llama.cpp takes a switch as on whatever its value.
                 yield key, "1" if key == "CPU_MOE" else value, f"`{written}` in {path}"

@@ -107,7 +107,7 @@ class Program:
 
     @property
     def pid(self) -> int | None:
-        return self._process and self._process.pid
+        return self._process.pid if self._process else None
 
     def kill(self) -> None:
         """From any thread."""

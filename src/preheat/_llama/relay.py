@@ -75,7 +75,8 @@ class Relay:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._ended.set()
+        with self._lock:  # so that `failed` is never running after this
+            self._ended.set()
         self.load.weights.cancel()
         for listener in self._listeners.values():
             with contextlib.suppress(OSError):
@@ -90,7 +91,7 @@ class Relay:
                 return
             self.error = error
             self._ended.set()
-        self._failed()
+            self._failed()
 
     def _listen(self, address: str) -> None:
         # One connection after another, as the worker takes them.

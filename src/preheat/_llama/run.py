@@ -60,6 +60,13 @@ def without_placement(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if name not in VARIABLES}
 
 
+def _with_alias(environ: Mapping[str, str], plan: Plan, stub: Path) -> Mapping[str, str]:
+    """llama-server's API would name the model by the stub's path, which is new in every run."""
+    if plan.options.has_alias:
+        return environ
+    return {"LLAMA_ARG_ALIAS": stub.name.replace(",", "_"), **environ}
+
+
 def run_whole(
     weights: Weights, command: Sequence[str], environ: Mapping[str, str], *, quiet: bool
 ) -> int:
@@ -92,15 +99,22 @@ def run(
         # From here on signals go to the program, so the stub's names are always removed.
         program = stack.enter_context(Program())
         path = stack.enter_context(stub.named())
+        stack.callback(audit.kill_stragglers, path)
+
+        def stop() -> None:
+            stub.spoil()
+            audit.kill_stragglers(path)
+            program.kill()
+
         relay = Relay(
             plan.workers,
             stub,
             load,
             audit=lambda ports: audit.check(plan, path, ports, program.pid),
-            failed=program.kill,
+            failed=stop,
         )
         stack.enter_context(relay)
-        status = program.run(plan.command(str(path), relay.ports), environ)
+        status = program.run(plan.command(str(path), relay.ports), _with_alias(environ, plan, path))
     if isinstance(relay.error, IntegrityError):
         hashes.refute()
     hashes.save()

@@ -106,6 +106,12 @@ class Stub:
                 link.symlink_to(target)
             yield links[0]
 
+    def spoil(self) -> None:
+        """From any thread: a program that has yet to load the stub will fail to."""
+        for fd, _ in self._files.values():
+            with contextlib.suppress(OSError):
+                disk.write_at(fd, bytes(len(b"GGUF")), 0)
+
     def tagged(self, data: bytes) -> Tensor | None:
         """The stubbed tensor whose data starts so."""
         if len(data) == TAG_SIZE and data.startswith(self._secret):
