@@ -3,6 +3,7 @@ import sys
 import threading
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import preheat
+from preheat._frameworks import torch as adapter
+from preheat._frameworks.torch_links import StreamLink
 from preheat._manifest import BLOCK_SIZE
 from tests.support import faults, models
 
@@ -48,7 +51,7 @@ def indexes(shape):
     return arrays.basic_indices(shape, allow_newaxis=True) | st.lists(wild, max_size=3).map(tuple)
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(st.data())
 def test_a_slice_is_what_safetensors_and_numpy_give(small, data):
     tensors, path = small
@@ -65,6 +68,8 @@ def test_a_slice_is_what_safetensors_and_numpy_give(small, data):
             return
         models.assert_same(ours[index], wanted)
         assert ours[index].is_contiguous()
+        with mock.patch.dict(adapter._LINKS, cpu=StreamLink):  # the way to a GPU
+            models.assert_same(ours[index], wanted)
         items = index if isinstance(index, tuple) else (index,)
         # torch, and so safetensors, has no negative steps.
         if wanted.size and not any(isinstance(i, slice) and (i.step or 1) < 0 for i in items):

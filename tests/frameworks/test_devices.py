@@ -107,6 +107,15 @@ def test_streams_and_single_tensors(tensors, device):
     assert device.buffers == [3]
 
 
+def test_row_slices_take_the_ring_too(tensors, device):
+    indexes = {"large.b": (1, slice(7, None)), "odd": slice(1, 3), "scalar": ...}
+    with preheat.open(SOURCE, device="meta") as opened:
+        got = opened.load_slices(indexes)
+    models.assert_same(got, {name: tensors[name][index] for name, index in indexes.items()})
+    assert len(device.tensors) == 3
+    assert not device.queue
+
+
 def test_blocks_go_to_the_device_while_their_tensor_still_arrives(hub, tensors, device, last_byte):
     copied, seen = threading.Event(), []
     device.on_copy = copied.set

@@ -10,7 +10,8 @@ from preheat._frameworks import Target
 from preheat._manifest import TensorInfo
 from preheat._model import reading
 from preheat._model.checkpoint import Checkpoint, Picked
-from preheat._model.slices import handed_shape, load_slices
+from preheat._model.cut import handed_shape
+from preheat._model.slices import load_slices
 from preheat._model.streams import Stream
 from preheat._model.use import Observer, Use
 from preheat._selection import Layers, Names, Selection, Stage
