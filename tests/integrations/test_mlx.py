@@ -94,9 +94,8 @@ def test_experts_that_mlx_lm_stacks_on_loading(mlx_lm, mx, tmp_path):
     assert_like_stock(mlx_lm, mx, folder, [[(0, 3), (1, 3), (2, 3)]])
 
 
-def test_smollm2_generates_what_mlx_lm_does(mlx_lm, hub, real_model):
-    hub.add(SMOL, real_model(SMOL))
-    ours = mlx_lm.generate(*load(f"hf://{SMOL}"), "Paris is", max_tokens=2)
+def test_smollm2_generates_what_mlx_lm_does(mlx_lm, real_model):
+    ours = mlx_lm.generate(*load(real_model(SMOL)), "Paris is", max_tokens=2)
     assert ours == mlx_lm.generate(*mlx_lm.load(str(real_model(SMOL))), "Paris is", max_tokens=2)
     assert ours.strip()
 

@@ -44,8 +44,9 @@ def assert_like_stock(model, folder, kind=transformers.AutoModelForCausalLM, **o
 )
 def test_real_models_equal_a_stock_load(hub, real_model, repo, auto):
     folder = real_model(repo)
-    hub.add(repo, folder)
-    model = from_pretrained(f"hf://{repo}")
+    if repo == SMOL:  # the way of the bytes is the same for all, and takes seconds
+        hub.add(repo, folder)
+    model = from_pretrained(f"hf://{repo}" if repo == SMOL else folder)
     assert_like_stock(model, folder, getattr(transformers, auto))
 
     ours, stock = load_tokenizer(model.name_or_path), transformers.AutoTokenizer
