@@ -97,7 +97,7 @@ class Site:
     def close(self):
         """A later test may get the same port, and so the same storage."""
         self.page.evaluate("window.stopper?.abort(), window.outcome")
-        everything = {"origin": self.hub.url, "storageTypes": "cache_storage,indexeddb"}
+        everything = {"origin": self.hub.url, "storageTypes": "all"}
         self.devtools.send("Storage.clearDataForOrigin", everything)
         self.devtools.detach()
 

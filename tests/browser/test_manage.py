@@ -134,3 +134,40 @@ def test_the_engine_fetches_a_dropped_library_or_config_again(site, hub):
         (await import("/preheat.js")).dropLibrary((url) => url.endsWith(".wasm"), {cacheBackend})"""
     assert site.page.evaluate(by_test, site.backend) == [library]
     assert site.webllm_has()
+
+
+def test_saving_spares_another_model_in_the_folder(site, hub):
+    other = f"{REPO}-2"
+    hub.add(REPO, files := model(size=1000))
+    hub.add(other, model(seed=1, size=1000))
+    for repo in (REPO, other):
+        site("preload", repo)
+    for _ in range(2):
+        site("save", REPO, directory=True)
+    with pytest.raises(Failure, match=r"usage: .*already has another .*empty folder"):
+        site("save", other, directory=True)
+    saved = site.page.evaluate(READ_FOLDER)
+    assert {name: bytes(data) for name, data in saved.items()} == files
+
+
+def test_picked_shards_do_not_meet_the_tokenizer_of_another_version(site):
+    def without_tokenizer(files):
+        return {name: data for name, data in files.items() if name != "tokenizer.json"}
+
+    site.add_files(old := model())
+    site.add_files(without_tokenizer(old))
+    assert "tokenizer.json" in site("list")[0]["files"]
+    site.add_files(new := without_tokenizer(model(seed=1)))
+    assert site("list")[0]["files"] == sorted(new)
+
+
+@both_backends
+def test_storage_that_the_user_has_blocked_is_named(site):
+    site.page.evaluate("""() => {
+        const refuse = () => { throw new DOMException("blocked", "SecurityError"); };
+        caches.open = async () => refuse();
+        indexedDB.open = refuse;
+    }""")
+    for call in (["list"], ["preload", REPO], ["remove", REPO], ["dropConfig", REPO]):
+        with pytest.raises(Failure, match=r"storage: .*blocked.*allowed to store"):
+            site(*call)

@@ -104,6 +104,25 @@ def test_a_fault_is_retried(site, hub, files, fault, copies):
     assert result["fetched"] == result["size"] + (copies - 1) * SHARD
 
 
+def test_a_reply_that_breaks_after_its_last_byte_is_not_asked_for_again(site, hub, files):
+    site.page.evaluate(
+        """(name) => {
+        const plain = fetch;
+        window.fetch = async (url, request) => {
+            const response = await plain(url, request);
+            if (!url.endsWith(name) || !response.ok) return response;
+            const chunks = [await response.bytes()];
+            const pull = (body) => chunks.length ? body.enqueue(chunks.pop()) : body.error(Error());
+            return new Response(new ReadableStream({pull}, {highWaterMark: 0}));
+        };
+    }""",
+        SECOND,
+    )
+    site("preload", REPO)
+    assert sum(request.file == SECOND for request in hub.requests) == 1
+    assert site.holds(files)
+
+
 def test_a_silent_server_is_asked_again(site, hub, files):
     rule = hub.fail(faults.stall(), path=SECOND)
     site("preload", REPO, timeout=1000)

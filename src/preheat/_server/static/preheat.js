@@ -81,7 +81,7 @@ export async function addFiles(model, files, options = {}) {
 
 /** The models in the cache, whoever put them there. */
 export async function list(options = {}) {
-  return survey(storeFor(options));
+  return naming(survey(storeFor(options)));
 }
 
 /** Delete a model, without asking any server. Its library stays: models share those. */
@@ -99,10 +99,13 @@ export async function save(model, options = {}) {
     if (!held?.complete) {
       throw new PreheatError("not-found", `The cache lacks some of ${url}. Preload it first.`);
     }
-    for (const name of held.files) {
+    const read = async (name) => (await store.get(scopeOf(name), keyOf(url, name))).read();
+    const isIndex = (name) => INDEXES.includes(name);
+    const names = held.files.toSorted((a, b) => isIndex(a) - isIndex(b));
+    if (directory) await refuseOverwrite(directory, names, read);
+    for (const name of names) {
       signal?.throwIfAborted();
-      const entry = await store.get(scopeOf(name), keyOf(url, name));
-      const blob = new Blob([await entry.read()]);
+      const blob = new Blob([await read(name)]);
       if (directory) {
         const handle = await directory.getFileHandle(name, { create: true });
         await blob.stream().pipeTo(await handle.createWritable(), { signal });
@@ -120,17 +123,33 @@ export async function save(model, options = {}) {
 /** Drop the library of a model record, the one at a URL, or all whose URL passes a test. */
 export async function dropLibrary(library, options = {}) {
   const url = library?.model_lib ?? library;
-  if (typeof url === "function") return drop(storeFor(options), LIBRARY, url);
+  if (typeof url === "function") return naming(drop(storeFor(options), LIBRARY, url));
   const href = urlOf(url, location.href, "a library: a URL, or a record with model_lib");
-  return drop(storeFor(options), LIBRARY, (key) => key === href || key === url);
+  return naming(drop(storeFor(options), LIBRARY, (key) => key === href || key === url));
 }
 
 /** Drop a model's config, so that it is fetched again. */
 export async function dropConfig(model, options = {}) {
-  return drop(storeFor(options), CONFIG, inFolder(locate(model).url));
+  return naming(drop(storeFor(options), CONFIG, inFolder(locate(model).url)));
 }
 
 // Jobs
+
+/** Every MLC model has the same file names. An empty file is what a cancelled save leaves. */
+async function refuseOverwrite(directory, names, read) {
+  if (directory.kind !== "directory") {
+    throw new PreheatError("usage", "directory has to be a handle from showDirectoryPicker().");
+  }
+  for await (const [name, handle] of directory) {
+    if (!names.includes(name)) continue;
+    const [there, own] = [await bytesOf(await handle.getFile()), await read(name)];
+    const isSame = there.length === own.length && there.every((byte, at) => byte === own[at]);
+    if (there.length && !isSame) {
+      const message = `The folder already has another ${name}. Pick an empty folder.`;
+      throw new PreheatError("usage", message);
+    }
+  }
+}
 
 /** Run `action` on a model, one at a time among all of a site's tabs. */
 async function change(model, options, action) {
@@ -142,7 +161,10 @@ async function change(model, options, action) {
       throw new PreheatError("usage", `${name} has to be a whole number, ${least} or more.`);
     }
   }
-  return navigator.locks.request(`preheat ${job.url}`, { signal: job.signal }, () => action(job));
+  const turn = navigator.locks.request(`preheat ${job.url}`, { signal: job.signal }, () =>
+    action(job),
+  );
+  return naming(turn, job.signal);
 }
 
 function urlOf(text, base, what) {
@@ -271,10 +293,11 @@ async function fill(job, { index, files, exhaustive }, obtain) {
   });
   // Every stale file goes before any new one comes: WebLLM must never see two versions mixed.
   const wanted = files.filter((file) => !kept.has(file.name));
+  const dropsExtras = exhaustive || (await hasOtherShards(job, index));
   const isStale = (key) => {
     const name = nameOf(key);
     if (!inFolder(url)(key) || INDEXES.includes(name) || kept.has(name)) return false;
-    return exhaustive || !EXTRAS.includes(name) || wanted.some((file) => file.name === name);
+    return dropsExtras || !EXTRAS.includes(name) || wanted.some((file) => file.name === name);
   };
   if (wanted.some((file) => !EXTRAS.includes(file.name))) await dropIndexes(store, url);
   for (const scope of [MODEL, CONFIG]) await drop(store, scope, isStale);
@@ -298,6 +321,17 @@ async function fill(job, { index, files, exhaustive }, obtain) {
   if (!missing.length) await drop(store, PARTS, inFolder(url));
   const unchecked = names((file) => !file.hash && kept.has(file.name));
   return { url, size: total, fetched: tally.fetched, missing, unchecked };
+}
+
+async function hasOtherShards({ store, url }, { names: [name], bytes }) {
+  const cached = await cachedShards(store, url, INDEXES[0]);
+  return Boolean(cached) && JSON.stringify(cached) !== JSON.stringify(shardsOf(name, bytes));
+}
+
+/** What a cached index lists, or nothing if it is absent or cannot be read. */
+async function cachedShards(store, url, name) {
+  const read = async () => shardsOf(name, await (await store.get(MODEL, url + name)).read());
+  return read().catch(() => undefined);
 }
 
 async function isSound({ store, url, verify }, file) {
@@ -325,8 +359,7 @@ async function survey(store, only) {
   for (const url of [...folders.keys()].sort().filter((url) => !only || url === only)) {
     const files = folders.get(url).sort();
     const name = INDEXES.find((index) => files.includes(index));
-    const read = async () => shardsOf(name, await (await store.get(MODEL, url + name)).read());
-    const shards = name && (await read().catch(() => undefined));
+    const shards = name && (await cachedShards(store, url, name));
     const complete = Boolean(shards?.every((shard) => files.includes(shard.name)));
     const size = complete ? shards.reduce((sum, shard) => sum + shard.size, 0) : null;
     models.push({ url, complete, size, files });
@@ -458,10 +491,12 @@ async function download(job, file, report) {
     }
     if (have < file.size) broken(new Error("the reply ended early"));
   };
-  const rest = () => ask(job, file.from, have ? { Range: `bytes=${have}-` } : {}, receive);
+  // A reply can break after its last byte, and a range that starts at the end is refused.
+  const rest = () =>
+    have < file.size && ask(job, file.from, have ? { Range: `bytes=${have}-` } : {}, receive);
   for (let copies = 0; copies < BAD_COPIES; copies++, have = 0) {
     try {
-      if (have < file.size) await retrying(job, rest, () => have);
+      await retrying(job, rest, () => have);
     } catch (error) {
       await checkpoint();
       throw error;
@@ -551,6 +586,15 @@ async function drop(store, scope, test) {
 
 async function dropIndexes(store, url) {
   for (const name of INDEXES) await store.delete(MODEL, url + name);
+}
+
+/** The browser's own errors, from its storage or the user's files, say nothing of what to do. */
+function naming(promise, signal) {
+  return promise.catch((error) => {
+    if (!(error instanceof DOMException) || error === signal?.reason) throw error;
+    const advice = "Check that this site is allowed to store data, and that the disk has room.";
+    throw new PreheatError("storage", `The browser refused access (${error}). ${advice}`, error);
+  });
 }
 
 async function storageError(error, name, total) {
