@@ -134,6 +134,7 @@ def test_a_missing_path_is_not_taken_for_a_repo(text):
         ("s3://b/caf\udce9", "UTF-8"),
         ("https://host/a.bin?token=SECRET\udce9", "UTF-8"),
         ("./\ud800/../a", "UTF-8"),
+        ("file:///a%00/../b", "%00"),
         pytest.param("a" * 100_000, "characters long", id="long"),
     ],
 )

@@ -145,6 +145,8 @@ def _from_url(scheme: str, rest: str) -> Source:
 
 def _file_url_path(rest: str) -> str:
     path = unquote(re.sub(r"^localhost/", "/", rest), errors="surrogateescape")
+    if "\0" in path:
+        raise UsageError(f"The source holds %00, which no path can. {_FORMS}")
     return os.path.expanduser(path) if path.startswith(("~", ".")) else "/" + path.lstrip("/")
 
 
