@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import time
+import weakref
 from collections.abc import Callable
 
 from preheat._errors import DiscardedError, IntegrityError, NoSpaceError
@@ -42,7 +43,9 @@ class Fill:
         """Set once it has begun. Its ledger shows what has arrived."""
         self.wanted_at = time.monotonic()
         self._mirror: Mirror | None = None
-        self.work = Work(self._refresh, priority)
+        # In a cycle with its work, it would keep its file's disk space or memory once it is over.
+        own = weakref.proxy(self)
+        self.work = Work(lambda progress: own._refresh(progress), priority)
         self.future = in_thread(self._run)
 
     def _refresh(self, _: Progress) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -18,6 +19,7 @@ from preheat._origins.urls import Place, place_of
 from preheat._server.app import App
 from preheat._server.options import Options, is_loopback
 from preheat._server.service import Service
+from preheat._server.view import View
 from preheat._system import disk
 
 _DRAIN = 25.0  # Kubernetes kills a pod 30 s after it has asked it to stop
@@ -84,6 +86,8 @@ async def _keep_house(service: Service, app: App, runner: web.AppRunner) -> None
         _close_idle(app, runner)
         await service.tidy()
         app.changes.tidy()
+        if View.alive and not app.active and not service.fills.running:
+            gc.collect()  # errors leave views in cycles, which an idle process never collects
         await asyncio.sleep(_TICK)
 
 

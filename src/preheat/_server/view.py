@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from typing import ClassVar
 
 from preheat._manifest import File, Level
 from preheat._store import FileStore, Mirror
@@ -10,10 +11,13 @@ from preheat._store import FileStore, Mirror
 class View:
     """It outlives the mirror that it was made from, and eviction. Its ledger is that mirror's."""
 
+    alive: ClassVar["weakref.WeakSet[View]"] = weakref.WeakSet()
+
     def __init__(self, mirror: Mirror) -> None:
         self.ledger, self.generation, self.size = mirror.ledger, mirror.generation, mirror.size
         self.file = os.fdopen(os.dup(mirror.fd), "rb", buffering=0)
         weakref.finalize(self, self.file.close)
+        self.alive.add(self)
 
     @staticmethod
     def of(store: FileStore, file: File) -> "View | None":
