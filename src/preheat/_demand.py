@@ -15,12 +15,19 @@ from preheat._units import shown
 _HALF_LIVES = (60.0, 600.0, 3600.0, 86400.0)
 # Long enough to count a day's work, short enough that last month's favourite can leave.
 _LFU_HALF_LIFE = 86400.0
+_USUAL_RATE = 100e6  # bytes a second, for a model that has not been timed
+_ROUND_TRIPS = 0.2  # seconds that a cold load takes before its first block
+
+
+def fetch_seconds(size: int, rate: float | None = None) -> float:
+    """The cost of fetching a model again, at the bytes a second that it came at before."""
+    return _ROUND_TRIPS + size / (rate or _USUAL_RATE)
 
 
 class Policy(ABC):
     @abstractmethod
-    def record(self, item: Hashable, time: float) -> None:
-        """Count one request, at `time` seconds. Requests may be recorded out of order."""
+    def record(self, item: Hashable, time: float, weight: float = 1.0) -> None:
+        """Count `weight` requests, over zero, at `time` seconds. They may come out of order."""
 
     @abstractmethod
     def score(
@@ -30,7 +37,7 @@ class Policy(ABC):
 
         It has `size` bytes and takes `cost` seconds to fetch again. The lowest is evicted first.
         Items never recorded count for nothing, and no items give the lowest score. Only scores of
-        one policy at one moment can be compared.
+        one policy at one moment can be compared. The request that needs the room is recorded after.
         """
 
 
@@ -44,13 +51,13 @@ class _Counts:
         self.time = -math.inf
         self.counts = [0.0] * len(half_lives)
 
-    def add(self, time: float) -> None:
+    def add(self, time: float, weight: float) -> None:
         if time >= self.time:
-            self.counts = [count + 1 for count in self.at(time)]
+            self.counts = [count + weight for count in self.at(time)]
             self.time = time
         else:
             pairs = zip(self.counts, self.half_lives, strict=True)
-            self.counts = [count + math.exp2((time - self.time) / half) for count, half in pairs]
+            self.counts = [n + weight * math.exp2((time - self.time) / half) for n, half in pairs]
 
     def at(self, time: float) -> list[float]:
         """The counts at `time`, which is not before the latest request."""
@@ -62,7 +69,7 @@ class LeastRecentlyUsed(Policy):
     def __init__(self) -> None:
         self._last: dict[Hashable, float] = {}
 
-    def record(self, item: Hashable, time: float) -> None:
+    def record(self, item: Hashable, time: float, weight: float = 1.0) -> None:
         self._last[item] = max(time, self._last.get(item, time))
 
     def score(
@@ -76,10 +83,10 @@ class _Counting(Policy):
         self._half_lives = half_lives
         self._items: dict[Hashable, _Counts] = {}
 
-    def record(self, item: Hashable, time: float) -> None:
+    def record(self, item: Hashable, time: float, weight: float = 1.0) -> None:
         if item not in self._items:
             self._items[item] = _Counts(self._half_lives)
-        self._items[item].add(time)
+        self._items[item].add(time, weight)
 
     def _known(self, items: Iterable[Hashable]) -> list[_Counts]:
         return [self._items[item] for item in dict.fromkeys(items) if item in self._items]
@@ -110,9 +117,9 @@ class Demand(_Counting):
         super().__init__(_HALF_LIVES)
         self._all = _Counts(_HALF_LIVES)
 
-    def record(self, item: Hashable, time: float) -> None:
-        super().record(item, time)
-        self._all.add(time)
+    def record(self, item: Hashable, time: float, weight: float = 1.0) -> None:
+        super().record(item, time, weight)
+        self._all.add(time, weight)
 
     def share(self, items: Iterable[Hashable], now: float) -> float:
         """The part of all requests expected for any of `items`, from 0 to 1.
@@ -120,16 +127,22 @@ class Demand(_Counting):
         It is the mean of their part of past requests under each half-life. An item and the total
         fade alike, so idle time changes nothing.
         """
-        total = 0.0
-        for counts in self._known(items):
-            pairs = zip(counts.at(self._all.time), self._all.counts, strict=True)
-            total += sum(count / everything for count, everything in pairs)
-        return min(total / len(_HALF_LIVES), 1.0)
+        return self._part(self._known(items), self._all.time, self._all.counts)
+
+    def _part(self, known: list[_Counts], time: float, totals: list[float]) -> float:
+        parts = (n / total for it in known for n, total in zip(it.at(time), totals, strict=True))
+        return min(sum(parts) / len(_HALF_LIVES), 1.0)
 
     def score(
         self, items: Iterable[Hashable], now: float, *, size: int = 1, cost: float = 1.0
     ) -> float:
-        return self.share(items, now) * cost / max(size, 1)
+        if not (known := self._known(items)):
+            return -math.inf
+        # The request that needs the room counts among all requests. Without it, whatever came last
+        # before a quiet hour would still have all of the last minute.
+        now = max(now, self._all.time)
+        totals = [count + 1 for count in self._all.at(now)]
+        return self._part(known, now, totals) * cost / max(size, 1)
 
 
 POLICIES: dict[str, Callable[[], Policy]] = {

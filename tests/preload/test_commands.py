@@ -160,6 +160,7 @@ def test_simulate_finds_the_size_for_a_target(cli, tmp_path):
     trace = tmp_path / "loop.csv"
     trace.write_text("time,model,size\n" + "".join(f"{t},{t % 3},2GB\n" for t in range(30)))
     assert "room for 6.00 GB reaches 85%" in cli("simulate", trace, check=True).stdout
+    assert "Is a unit missing?" in cli("simulate", trace, "--max-size", "2", check=True).stderr
     assert "90.0% is the most" in cli("simulate", trace, "--target", "0.95", check=True).stdout
 
 

@@ -153,3 +153,11 @@ def test_no_message_holds_a_signature(read):
 def test_a_missing_plan(tmp_path):
     with pytest.raises(NotFoundError, match=r"none\.yaml does not exist"):
         read_plan(tmp_path / "none.yaml")
+
+
+@pytest.mark.parametrize("source", ["zoo/*", "*.gguf", "zoo/{layer_id}.safetensors", "zoo:Q4_0"])
+def test_patterns_and_variants_count_from_the_plan_too(read, tmp_path, source):
+    (tmp_path / "zoo").mkdir()
+    plan = read(f"models: ['{source}', 'org/*', 'zoo/repo', 's3://zoo/*']")
+    sources = [f"{tmp_path}/{source}", "org/*", "zoo/repo", "s3://zoo/*"]
+    assert [wish.source for wish in plan.models] == sources

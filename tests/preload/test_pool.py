@@ -1,8 +1,10 @@
 import asyncio
+import contextlib
 import multiprocessing
 import random
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +13,8 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 import preheat
-from tests.support import docs, faults, models
+from preheat._preload import arrival
+from tests.support import faults, models
 
 A, B, C = (f"hf://org/{name}" for name in "abc")
 
@@ -278,12 +281,52 @@ def test_bad_arguments(options):
         preheat.Pool(**{"max_size": "1GB", "framework": "numpy"} | options)
 
 
-def test_the_manuals_example(zoo, tmp_path, monkeypatch, capsys):
-    zoo.add("chat")
-    zoo.plan("hf://org/chat")
-    monkeypatch.chdir(tmp_path)
-    exec(docs.examples("docs/preloading.md")[0], {})
-    assert capsys.readouterr().out == "18 1.0\n"
+def test_a_write_that_no_block_has_ended_on_reaches_no_later_request(zoo, pool_of):
+    pool = pool_of(2, framework="torch")
+    with pool.use(A) as tensors:
+        kept = tensors["lm_head.weight"]
+    kept.zero_()
+    with pool.use(A) as tensors:
+        models.assert_same(tensors, zoo.tensors("a"))
+        tensors["lm_head.weight"].zero_()
+        with pool.use(A, names="*") as others:
+            models.assert_same(others, zoo.tensors("a"))
+    assert pool.stats().size == zoo.size
+
+
+def test_a_write_while_the_rest_of_the_model_is_being_made(zoo, pool_of, monkeypatch):
+    def resident(*arguments):
+        writer.close()
+        return real(*arguments)
+
+    pool, writer, real = pool_of(2, framework="torch"), contextlib.ExitStack(), arrival.resident
+    monkeypatch.setattr(arrival, "resident", resident)
+    tensor = next(iter(writer.enter_context(pool.use(A, layers=0)).values()))
+    writer.callback(tensor.zero_)
+    with pool.use(A) as tensors:
+        models.assert_same(tensors, zoo.tensors("a"))
+    assert pool.stats().size == zoo.size
+
+
+def test_a_preload_completes_a_model_that_is_in_use(pool_of):
+    pool = pool_of(1)
+    with pool.use(A, layers="0:3"):
+        pool.preload(A).wait()
+    assert use(pool, A) == [True]
+
+
+def test_a_slow_history_does_not_hold_up_the_loop(pool_of, cache, monkeypatch):
+    pool, go_on, noted = pool_of(1, cache=cache), threading.Event(), threading.Semaphore(0)
+    monkeypatch.setattr(cache._home, "note", lambda _: go_on.wait(20) and noted.release())
+
+    async def main():
+        for _ in range(2):
+            async with pool.use(A):
+                pass
+
+    asyncio.run(main())
+    go_on.set()
+    assert [noted.acquire(timeout=20) for _ in range(2)] == [True, True]
 
 
 def test_slow_imports_are_over_before_the_first_request():

@@ -203,3 +203,16 @@ def test_a_wildcard_over_an_owners_repos(zoo, cache):
 def test_a_wildcard_that_cannot_be_used(zoo, cache, source, cause):
     (model,) = run_plan(cache, Plan.of([source.format(hub=zoo.hub.url)])).models
     assert cause in model.error
+
+
+def test_a_plan_is_never_taken_for_a_model_that_is_ready(zoo, cache, tmp_path):
+    unnamed = zoo.plan(A).rename(tmp_path / "plan")
+    (model,) = run_plan(cache, Plan.of([str(unnamed)])).failed
+    assert "end its name in .yaml" in model.error
+    with pytest.raises(preheat.UsageError, match="local file"):
+        preheat.Pool(1, framework="numpy").preload(f"{zoo.hub.url}/plan.yaml")
+
+
+def test_a_budget_that_nothing_fits_in_warns(zoo, cache):
+    with pytest.warns(UserWarning, match="No model has room in max_size, 80 B"):
+        run_plan(cache, zoo.plan(A, B, max_size=80))

@@ -113,3 +113,8 @@ def test_too_many_rows(read, monkeypatch):
     monkeypatch.setattr(module, "MAX_REQUESTS", 4)
     with pytest.raises(FormatError, match="over 4 rows"):
         read(table())
+
+
+def test_names_that_differ_only_in_case_are_pointed_out(read):
+    with pytest.warns(UserWarning, match="'chat' and 'Chat' count as two"):
+        assert read("time,model\n1,chat\n2,Chat").sizes == {"chat": 1, "Chat": 1}

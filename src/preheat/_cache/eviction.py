@@ -1,26 +1,21 @@
 """Which bytes go when room is needed: the coldest layers first, and a pulled model whole."""
 
 import contextlib
-import math
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from preheat._cache import folders
-from preheat._cache.history import Request, includes
+from preheat._cache.history import Request, counted, includes, rate_of
 from preheat._cache.inventory import Held
-from preheat._demand import policy_named
+from preheat._demand import fetch_seconds, policy_named
 from preheat._manifest import BLOCK_SIZE
 from preheat._model import OUTSIDE
 from preheat._spans import Spans
 
 if TYPE_CHECKING:
     from preheat._cache.home import Home
-
-_USUAL_RATE = 100e6  # bytes a second, for a model that has not been timed
-_ROUND_TRIPS = 0.2  # seconds that a cold load takes before its first block
-_TIMED = 8 << 20  # a smaller fetch shows only round trips
 
 
 @dataclass(eq=False)
@@ -71,8 +66,10 @@ class Eviction:
             return
         policy, now = policy_named(self._home.settings.policy), time.time()
         requests: dict[str, list[Request]] = {}
-        for request in self._home.history.read():
-            policy.record(request.item, request.time)
+        history = self._home.history.read()
+        for request in counted(history):
+            policy.record(request.item, request.time, request.weight)
+        for request in history:
             requests.setdefault(request.model, []).append(request)
         for model in self._models:
             if model.pinned:
@@ -81,7 +78,7 @@ class Eviction:
             items = {request.item for request in own}
             last = max((request.time for request in own), default=model.record.created)
             size = max(sum(file.size for file in model.files), 1)
-            cost = _ROUND_TRIPS + size / _rate(own)
+            cost = fetch_seconds(size, rate_of(own))
             top = policy.score(items, now, size=size, cost=cost)
             whole = {file.key: Spans([(0, file.size)]) for file in model.files}
             is_busy = not model.keys.isdisjoint(self._spare) or any(
@@ -146,10 +143,3 @@ class Eviction:
 def is_bloated(room: int, present: int) -> bool:
     """Whether a fetch that was cut short has left enough room reserved to be worth a copy."""
     return room > 1.1 * present + 2 * BLOCK_SIZE
-
-
-def _rate(requests: list[Request]) -> float:
-    """How fast the model came when it was fetched, in bytes a second."""
-    timed = [request for request in requests if request.fetched >= _TIMED and request.seconds > 0]
-    seconds = math.fsum(request.seconds for request in timed)
-    return sum(request.fetched for request in timed) / seconds if timed else _USUAL_RATE

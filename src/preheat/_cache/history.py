@@ -4,8 +4,10 @@ It can be lost at no cost but worse guesses, so no failure to write it is ever r
 """
 
 import contextlib
+import math
 import os
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import Annotated
 
 import msgspec
 
@@ -16,6 +18,7 @@ from preheat._system import disk
 _KEY = "history"
 _LONGEST = 4 << 20  # about 20,000 requests
 _SHORTEST = 16 << 10
+_TIMED = 8 << 20  # a smaller fetch shows only round trips
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -32,6 +35,8 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     seconds: float = 0.0
     ahead: bool = False
     """A preload: it makes the model recent, but no one has asked for it yet."""
+    weight: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    """The requests that it counts as: several old ones, or the part of one that a plan expects."""
 
     @property
     def item(self) -> tuple[str, tuple[tuple[int, int], ...] | None]:
@@ -49,6 +54,27 @@ def as_runs(layers: Iterable[int]) -> tuple[tuple[int, int], ...]:
 
 def includes(runs: Iterable[tuple[int, int]] | None, layer: int) -> bool:
     return runs is None or any(start <= layer < stop for start, stop in runs)
+
+
+def counted(requests: Iterable[Request]) -> list[Request]:
+    """What a policy is fed: each use, and an item's latest preload, however often it was made."""
+    uses, preloads = [], {}
+    for request in requests:
+        if request.ahead:
+            preloads[request.item] = request
+        else:
+            uses.append(request)
+    return [*uses, *preloads.values()]
+
+
+def rate_of(requests: Iterable[Request]) -> float | None:
+    """How fast a model came when it was fetched, in bytes a second."""
+    timed = list(filter(_is_timed, requests))
+    return sum(r.fetched for r in timed) / sum(r.seconds for r in timed) if timed else None
+
+
+def _is_timed(request: Request) -> bool:
+    return request.fetched >= _TIMED and request.seconds > 0
 
 
 _decoder = msgspec.json.Decoder(Request)
@@ -87,15 +113,43 @@ class History:
         return b""
 
     def _trimmed(self, data: bytes) -> bytes:
-        """The newer half and, from the older, the last request for each item."""
+        """The newer half, and the older in brief."""
         if len(data) <= self.most:
             return data
         cut = max(data.find(b"\n", len(data) - self.most // 2), 0)
-        newer = {request.item for request in _parse(data[cut:])}
-        last = {r.item: r for r in _parse(data[:cut]) if r.item not in newer}
-        older = sorted(last.values(), key=lambda request: request.time)
-        kept = b"".join(b"\n" + msgspec.json.encode(request) for request in older)
-        return kept[-(self.most // 4) :] + data[cut:]
+        kept, room = [], self.most // 4
+        for request in _in_brief(_parse(data[:cut])):
+            line = b"\n" + msgspec.json.encode(request)
+            if (room := room - len(line)) < 0:
+                break
+            kept.append((request.time, line))
+        return b"".join(line for _, line in sorted(kept)) + data[cut:]
+
+
+def _in_brief(requests: list[Request]) -> list[Request]:
+    """A few lines that give nearly the same demand, the most needed first.
+
+    Each item's last request stays, and its last timed fetch. Its other uses become one line for
+    each doubling of their age, so that a busy hour does not push out the day before it.
+    """
+    newest = sorted(requests, key=lambda request: -request.time)
+    seen: set[Hashable] = set()
+    alone, groups = [], dict[Hashable, list[Request]]()
+    for request in newest:
+        roles = {(request.item, "last"), (request.item, "timed" if _is_timed(request) else "last")}
+        if not roles <= seen:
+            seen |= roles
+            alone.append(request)
+        elif not request.ahead:
+            doublings = math.frexp(1 + newest[0].time - request.time)[1]
+            groups.setdefault((request.item, doublings), []).append(request)
+    return alone + sorted(map(_folded, groups.values()), key=lambda request: -request.weight)
+
+
+def _folded(group: list[Request]) -> Request:
+    weight = sum(request.weight for request in group)
+    time = round(sum(request.time * request.weight for request in group) / weight, 3)
+    return msgspec.structs.replace(group[0], time=time, weight=weight, fetched=0, seconds=0.0)
 
 
 def _parse(data: bytes) -> list[Request]:

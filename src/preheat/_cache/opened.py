@@ -137,14 +137,14 @@ class Opened:
         if not self.is_local and not self.supply.peek:
             self.home.catalog.add(self.record, self.asked, self.snapshot)
 
-    def used(self, use: Use, *, ahead: bool = False) -> None:
+    def used(self, use: Use, *, ahead: bool = False, weight: float = 1.0, ago: float = 0) -> None:
         if self.is_local:
             return
         self.register()  # it may have been evicted since it was opened
         progress = use.progress
         self.home.note(
             Request(
-                round(time.time(), 3),
+                round(time.time() - ago, 3),
                 self.id,
                 str(self.asked.at("") if self.asked.is_pinned else self.asked),
                 progress.total,
@@ -152,6 +152,7 @@ class Opened:
                 progress.fetched,
                 round(progress.seconds, 3) if progress.fetched else 0.0,
                 ahead,
+                weight,
             )
         )
 

@@ -1,5 +1,6 @@
 """`preheat simulate`."""
 
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,7 +9,7 @@ import typer
 from preheat._cache import Cache
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table
-from preheat._errors import UsageError
+from preheat._errors import UsageError, warn
 from preheat._units import format_size, shown
 
 if TYPE_CHECKING:
@@ -70,12 +71,15 @@ def simulate(
 def _size(replay: "Replay", text: str) -> int:
     from preheat._preload.plan import Plan
 
-    if not replay.trace.sized and any(character.isalpha() for character in text):
+    if not replay.trace.sized and not re.fullmatch(r"\s*(\d+|.*%)\s*", text):
         raise UsageError(
             f"The trace has no sizes, so --max-size counts models, and {shown(text)} is not a "
-            "number. Give one such as 8, or add a size column."
+            "whole number. Give one such as 8, or add a size column."
         )
-    return Plan().sized(text).budget(replay.total) or 0
+    size = Plan().sized(text).budget(replay.total) or 0
+    if replay.trace.sized and size < min(replay.trace.sizes.values()):
+        warn(f"The trace has sizes, and nothing fits in {format_size(size)}. Is a unit missing?")
+    return size
 
 
 def _row(result: "Result") -> dict[str, float]:

@@ -34,6 +34,8 @@ class Ahead:
     residents: set[Resident] = field(default_factory=set)
     time: float = field(default_factory=time.time)
     """When its next model counts as asked for. It runs backwards: the least likely goes first."""
+    weight: float = 1.0
+    """The requests that its next model counts as."""
 
 
 class CrowdedError(NoSpaceError):
@@ -41,7 +43,7 @@ class CrowdedError(NoSpaceError):
 
 
 class _Stale(Exception):
-    """Residents that a load counted on were evicted while it fetched the rest."""
+    """Residents that a load counted on were evicted, or written to, while it made the rest."""
 
 
 @dataclass
@@ -93,26 +95,31 @@ class Arrival:
         def attempt() -> Hold:
             layers = layers_of(checkpoint, self.selection, self.work)
             self.tier.target.check(info for layer in layers for _, info in layer.tensors)
-            fitting = self._fitting(layers)
+            fitting = self._fitting(opened, layers)
             recipe = self._recipe(opened, fitting)
             with self.tier.changed:
                 here = set(self.tier.books.tenant(opened).residents)
-            try:
-                hold, tenant = self._bring(opened, checkpoint, fitting, here, recipe)
-            except _Stale:
-                hold, tenant = self._bring(opened, checkpoint, fitting, set(), recipe)
+            while True:
+                try:
+                    hold, tenant = self._bring(opened, checkpoint, fitting, here, recipe)
+                    break
+                except _Stale:
+                    here = set()
             if len(fitting) == len(layers):
                 tenant.recipes[self.selection] = recipe
             return hold
 
         return checkpoint.restarting(attempt, self.work)
 
-    def _fitting(self, layers: list[Layer]) -> list[Layer]:
+    def _fitting(self, opened: Opened, layers: list[Layer]) -> list[Layer]:
         books, sizes = self.tier.books, [layer.size for layer in layers]
         if self.ahead is not None:
             with self.tier.changed:
                 fixed = books.held() | (self.ahead.residents & books.residents)
+                tenant = books.tenant(opened)
+                counted = {name for name, held in tenant.residents.items() if held in fixed}
             room = books.max_size - sum(held.size for held in fixed)
+            sizes = [sum(it.size for it in _without([layer], counted)) for layer in layers]
             return layers[: sum(size <= room for size in itertools.accumulate(sizes))]
         if sum(sizes) > books.max_size:
             raise NoSpaceError(
@@ -150,12 +157,14 @@ class Arrival:
                                     made |= resident(framework, fetch.mirror(piece.layout), piece)
             assert room is not None
             tenant, lacking = room
-            now = self.ahead.time if self.ahead else time.time()
+            now, weight = (self.ahead.time, self.ahead.weight) if self.ahead else (time.time(), 1)
             with tier.changed:
                 for layer in lacking:
                     tensors = {name: _guarded(made[name]) for name in layer.names}
                     tier.books.add(Resident(tenant, layer.number, layer.size, tensors, now))
-                hold = tier.hold(tenant, recipe, self.owner, now)
+                if not tenant.residents.keys() >= set(recipe.names):
+                    raise _Stale
+                hold = tier.hold(tenant, recipe, self.owner, now, weight)
                 claimed.close()  # in the same step, so that no one sees the room taken twice
             hold.is_hit = False
             return hold, tenant

@@ -1,9 +1,11 @@
 """A cache's own history, as a trace."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 
-from preheat._cache.history import Request, includes
+from preheat._cache.history import Request, includes, rate_of
+from preheat._demand import fetch_seconds
 from preheat._errors import NotFoundError
 from preheat._preload.trace import Trace
 
@@ -11,7 +13,10 @@ Runs = tuple[tuple[int, int], ...] | None
 
 
 def trace_of(history: Sequence[Request]) -> Trace:
-    requests = sorted((r for r in history if not r.ahead), key=lambda request: request.time)
+    """Its uses, from where it still has them one by one."""
+    start = max((request.time for request in history if request.weight > 1), default=-math.inf)
+    uses = (r for r in history if not r.ahead and r.weight == 1 and r.time >= start)
+    requests = sorted(uses, key=lambda request: request.time)
     if not requests:
         raise NotFoundError("The cache has no history yet. Load some models, or give a trace file.")
     asked: dict[str, dict[Runs, int]] = {}
@@ -19,13 +24,17 @@ def trace_of(history: Sequence[Request]) -> Trace:
         sizes = asked.setdefault(request.model, {})
         sizes[request.layers] = max(sizes.get(request.layers, 0), request.size)
     trace = Trace([(request.time, request.item) for request in requests], {}, {})
+    fetches = [request for request in history if request.fetched]
     for model, sizes in asked.items():
         needs: dict[Runs, list[Hashable]] = {runs: [] for runs in sizes}
-        for number, (users, size) in enumerate(_parts(sizes)):
-            trace.sizes[model, number] = size
+        parts = list(_parts(sizes))
+        whole = sum(size for _, size in parts)
+        cost = fetch_seconds(whole, rate_of(r for r in fetches if r.model == model))
+        for number, (users, size) in enumerate(parts):
+            trace.sizes[model, number], trace.costs[model, number] = size, (whole, cost)
             for runs in users:
                 needs[runs].append((model, number))
-        trace.parts.update({(model, runs): tuple(parts) for runs, parts in needs.items()})
+        trace.parts.update({(model, runs): tuple(needed) for runs, needed in needs.items()})
     return trace
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
+from preheat._errors import UsageError
 from preheat._preload.typed import parse_part
 from preheat._selection import Selection
 from preheat._units import parse_size
@@ -48,4 +49,8 @@ class Plan:
 def is_plan(argument: str | os.PathLike[str]) -> bool:
     """Whether an argument names a plan rather than a source."""
     text = os.fspath(argument)
-    return "://" not in text and text.lower().removesuffix(".txt").endswith(_SUFFIXES)
+    if not text.partition("?")[0].lower().removesuffix(".txt").endswith(_SUFFIXES):
+        return False
+    if "://" in text:
+        raise UsageError("A plan is read from a local file. Download it, and give its path.")
+    return True

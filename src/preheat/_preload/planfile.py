@@ -6,6 +6,7 @@ import re
 from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
 
 from preheat._errors import UsageError, warn
+from preheat._origins.source import TEMPLATE, split_variant
 from preheat._preload import yamlfile
 from preheat._preload.plan import Plan, Wish
 from preheat._preload.typed import parse_part, read_text
@@ -81,8 +82,10 @@ def _source(text: str, folder: str) -> str:
         raise UsageError("write `source: ...`, with a colon and a space.")
     if re.search(r"(?i)\s(share|layers|stage|names|stack|whole)\s*[:=]", text):
         raise UsageError("a key after this source lacks its own line, or a space after its colon.")
-    beside = os.path.join(folder, text)
-    return beside if text.startswith(("./", "../")) or os.path.exists(beside) else text
+    pattern = re.match(rf"(.*?)[^/]*(\*|{re.escape(TEMPLATE)})", text)
+    fixed = pattern[1] if pattern else split_variant(text)[0]
+    is_here = text.startswith(("./", "../")) or os.path.exists(os.path.join(folder, fixed))
+    return os.path.join(folder, text) if is_here else text
 
 
 def _truth(text: str) -> bool:

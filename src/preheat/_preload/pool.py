@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import msgspec
@@ -57,6 +58,7 @@ class Pool:
         if framework.strip().lower() in ("numpy", "np"):  # now, rather than under a request
             warm_up(self._tier.target.framework(), ["BF16"])
         self._meter, self._pid = meter.Meter(), os.getpid()
+        self._scribe = ThreadPoolExecutor(1, "preheat-history")
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +119,7 @@ class Pool:
 
         def each(outcome: Outcome, portion: Portion | None) -> None:
             if portion is not None and portion.layers:
-                chosen = portion.model.ranked.selection
+                chosen, ahead.weight = portion.model.ranked.selection, portion.model.ranked.weight
                 if portion.count is not None:
                     chosen = Selection(names=tuple(n for it in portion.layers for n in it.names))
                 try:
@@ -169,7 +171,7 @@ class Pool:
         if os.getpid() != self._pid:
             raise UsageError("A pool belongs to the process that made it. Make one after the fork.")
 
-    def _count(self, hold: Hold, began: float, fetched: int) -> None:
+    def _count(self, hold: Hold, began: float, fetched: int, *, in_loop: bool) -> None:
         seconds = time.monotonic() - began
         with self._tier.changed:
             if hold.is_hit:
@@ -179,7 +181,12 @@ class Pool:
         if hold.request is not None:
             timing = {"fetched": fetched, "seconds": round(seconds, 3) if fetched else 0.0}
             now = round(time.time(), 3)
-            self._tier.home.note(msgspec.structs.replace(hold.request, time=now, **timing))
+            request = msgspec.structs.replace(hold.request, time=now, **timing)
+            if in_loop:  # the history is on a disk or in a store, for which a loop must not wait
+                with contextlib.suppress(RuntimeError):  # the interpreter is ending
+                    self._scribe.submit(self._tier.home.note, request)
+            else:
+                self._tier.home.note(request)
 
 
 class Lease:
@@ -200,11 +207,10 @@ class Lease:
 
     async def __aenter__(self) -> dict[str, Any]:
         import asyncio
-        from concurrent.futures import Future
 
         owner, began, work = asyncio.current_task(), time.monotonic(), Work()
         if hold := self._find(owner):
-            return self._begin(hold, began, work)
+            return self._begin(hold, began, work, in_loop=True)
         future: Future[Hold] = Future()
         future.set_running_or_notify_cancel()
 
@@ -222,7 +228,7 @@ class Lease:
         # A thread of its own: cold loads must not use up the loop's executor.
         spawn(load, "pool")
         try:
-            return self._begin(await asyncio.wrap_future(future), began, work)
+            return self._begin(await asyncio.wrap_future(future), began, work, in_loop=True)
         except asyncio.CancelledError:
             spawn(abandon, "cancel")
             raise
@@ -238,7 +244,9 @@ class Lease:
     def _load(self, owner: Hashable, work: Work) -> Hold:
         return Arrival(self._tier, self._source, self._selection, owner, work).hold()
 
-    def _begin(self, hold: Hold, began: float, work: Work) -> dict[str, Any]:
+    def _begin(
+        self, hold: Hold, began: float, work: Work, *, in_loop: bool = False
+    ) -> dict[str, Any]:
         self._hold = hold
-        self._pool._count(hold, began, work.progress.fetched)
+        self._pool._count(hold, began, work.progress.fetched, in_loop=in_loop)
         return hold.tensors

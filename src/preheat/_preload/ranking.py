@@ -1,5 +1,6 @@
 """A plan's models, one by one and likeliest first."""
 
+import contextlib
 import re
 import time
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,8 @@ from preheat._preload.plan import Plan, Wish
 from preheat._selection import Selection, Span
 from preheat._transfer import Work
 
+_LEAST_WEIGHT = 1e-4  # a model with no share still outranks what no one ever asked for
+
 
 @dataclass(frozen=True)
 class Ranked:
@@ -25,6 +28,11 @@ class Ranked:
     selection: Selection = field(default_factory=Selection)
     whole: bool = False
     error: Error | None = None
+
+    @property
+    def weight(self) -> float:
+        """What its preload counts as for eviction. A whole plan is about one request."""
+        return max(self.share, _LEAST_WEIGHT)
 
 
 def rank(home: Home, plan: Plan, work: Work, *, from_server: bool) -> list[Ranked]:
@@ -69,10 +77,13 @@ def _key(source: Source | None) -> str:
 
 
 def _own_demand(home: Home) -> Demand:
-    demand = Demand()
+    demand, keys = Demand(), dict[str, str]()
     for request in home.history.read():
         if not request.ahead:
-            demand.record(request.source.replace("@main", "", 1), request.time)
+            with contextlib.suppress(Error):
+                if request.source not in keys:
+                    keys[request.source] = _key(parse_source(request.source))
+                demand.record(keys[request.source], request.time, request.weight)
     return demand
 
 

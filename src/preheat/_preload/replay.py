@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from preheat._demand import POLICIES, Demand, Policy
+from preheat._demand import POLICIES, Demand, Policy, fetch_seconds
 from preheat._preload.trace import Trace
 
 OPTIMAL = "optimal"
@@ -80,6 +80,8 @@ class Replay:
         )
         """Whether `optimal` is the true optimum. With unequal sizes, finding that is NP-hard."""
         self._results: dict[tuple[str, int], Result] = {}
+        usual = {part: (size, fetch_seconds(size)) for part, size in trace.sizes.items()}
+        self._costs = usual | trace.costs
         self._items: dict[Hashable, list[Hashable]] = defaultdict(list)
         for item, parts in trace.parts.items():
             for part in parts:
@@ -94,13 +96,17 @@ class Replay:
         return self._results[name, max_size]
 
     def _worth(self, policy: Policy, now: float) -> Callable[[Hashable], float]:
-        return lambda part: policy.score(self._items[part], now, size=self.trace.sizes[part])
+        def worth(part: Hashable) -> float:
+            size, cost = self._costs[part]
+            return policy.score(self._items[part], now, size=size, cost=cost)
+
+        return worth
 
     def _online(self, name: str, max_size: int) -> Result:
         policy, shelf = POLICIES[name](), _Shelf(self.trace, max_size)
         for time, item in self.trace.requests:
-            policy.record(item, time)
             shelf.serve(item, self._worth(policy, time))
+            policy.record(item, time)
         return shelf.result
 
     def _optimal(self, max_size: int) -> Result:
@@ -147,8 +153,8 @@ class Replay:
             warm.fill(sorted(filter(shares.get, shares), key=shares.__getitem__, reverse=True))
             for time, item in requests[start:seen]:
                 for policy, shelf in ((own, cold), (cluster, warm)):
-                    policy.record(item, time)
                     shelf.serve(item, self._worth(policy, time))
+                    policy.record(item, time)
             empty.append(cold.result)
             preloaded.append(warm.result)
         return (_sum(empty), _sum(preloaded)) if starts else None

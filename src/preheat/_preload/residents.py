@@ -78,8 +78,8 @@ class Books:
         self._by_id: dict[str, Tenant] = {}
         self._items: dict[str, set[Any]] = {}
 
-    def record(self, request: Request, now: float) -> None:
-        self._policy.record(request.item, now)
+    def record(self, request: Request, now: float, weight: float) -> None:
+        self._policy.record(request.item, now, weight)
         self._items.setdefault(request.model, set()).add(request.item)
 
     def tenant(self, opened: Opened) -> Tenant:
@@ -128,6 +128,13 @@ class Books:
         for name in resident.tensors:
             if residents.get(name) is resident:
                 del residents[name]
+
+    def retire_written(self, residents: Iterable[Resident]) -> list[Resident]:
+        """Give no one what was written to. Returns those of them that were idle, now removed."""
+        written = [resident for resident in residents if resident.was_written]
+        for resident in written:
+            (self.retire if resident.holders else self.remove)(resident)
+        return [resident for resident in written if not resident.holders]
 
     def remove(self, resident: Resident) -> None:
         self.retire(resident)

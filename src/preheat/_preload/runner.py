@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -91,6 +92,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.errors: list[Error] = []
+        self._noted_at = time.time()
         self._ram_left = int(machine.memory() * _RAM_PART)
 
     def carry_out(
@@ -117,6 +119,9 @@ class Run:
                     spare, portion = union(it.spans for it in portions.values()), None
             outcomes.append(result)
             each(result, portion)
+        if {outcome.status for outcome in outcomes} == {"skipped"}:
+            room = "the cache" if budget is None else f"max_size, {format_size(budget)}"
+            warn(f"No model has room in {room}. Check the size and its unit, as in 80GB.")
         fetched = sum(outcome.fetched for outcome in outcomes)
         return Report(outcomes, budget, size_of(spare), fetched, self.dry_run)
 
@@ -170,7 +175,7 @@ class Run:
             pieces = opened.restarting(attempt)
             progress = work.progress
             self.work.count(progress.fetched)
-            path = _record(portion, work, is_new=is_new)
+            path = self._record(portion, work, is_new=is_new)
             if self.ram:
                 self._bring_in(portion, pieces)
         return progress.fetched, path
@@ -189,20 +194,23 @@ class Run:
                         self.work.check()
                         touched(fetch.mirror(layout), Spans(spans.within(at, at + _RAM_STEP)))
 
-
-def _record(portion: Portion, work: Work, *, is_new: bool) -> str | None:
-    """Publish a `whole` model's folder. Only news is noted: a repeated plan is not demand."""
-    opened = portion.model.opened
-    if portion.model.ranked.whole:
-        folder = folders.pulled_folder(opened.home.store, opened.record)
-        if is_new or folder is None:
-            return str(filling.pull(opened, work.aside(), ahead=True))
-        return str(folder / opened.choice.folder)
-    if is_new:
-        numbers = None if _is_all(portion) else tuple({layer.number for layer in portion.layers})
-        opened.used(Use(numbers, work.progress), ahead=True)
-        opened.home.catalog.sync(opened.record, opened.asked)
-    return None
+    def _record(self, portion: Portion, work: Work, *, is_new: bool) -> str | None:
+        """Publish a `whole` model's folder. Only news is noted: a repeated plan is not demand."""
+        opened, ranked, path = portion.model.opened, portion.model.ranked, None
+        if ranked.whole:
+            folder = folders.pulled_folder(opened.home.store, opened.record)
+            if is_new or folder is None:
+                is_new, path = True, filling.pull(opened, work.aside(), ahead=True)
+            else:
+                path = folder / opened.choice.folder
+        if is_new and not opened.is_local:
+            layers = None if _is_all(portion) else tuple({it.number for it in portion.layers})
+            # The clock runs backwards, so that LRU too evicts the least likely model first.
+            self._noted_at -= 0.01
+            ago = time.time() - self._noted_at
+            opened.used(Use(layers, work.progress), ahead=True, weight=ranked.weight, ago=ago)
+            opened.home.catalog.sync(opened.record, opened.asked)
+        return None if path is None else str(path)
 
 
 def _is_all(portion: Portion) -> bool:

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from preheat._cache import Home, Opened, filling
+from preheat._errors import UsageError
 from preheat._model import OUTSIDE, spans_by_key
+from preheat._origins.source import BINARY_SUFFIXES
 from preheat._preload.layers import Layer, layers_of, pieces_in
 from preheat._preload.ranking import Ranked
 from preheat._spans import Spans
@@ -66,6 +68,9 @@ class Sized:
 
 def measure(ranked: Ranked, opened: Opened, work: Work) -> Sized:
     model, selection = _Unlisted(opened.home, opened.asked, opened.supply), ranked.selection
+    path = opened.source.path.lower()
+    if opened.is_local and path and model.choice.why_not and not path.endswith(BINARY_SUFFIXES):
+        raise UsageError("This file is not weights. If it is a plan, end its name in .yaml.")
     files = filling.whole_files(model, work)
     sized = Sized(ranked, opened, {file.key: Spans([(0, file.size)]) for file in files})
     if selection.is_all and (model.choice.why_not or model.choice.parts):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from preheat._cache import Home
-from preheat._cache.history import Request
+from preheat._cache.history import Request, counted
 from preheat._demand import Policy
 from preheat._frameworks import Framework, Target
 from preheat._origins import Source
@@ -39,17 +39,21 @@ class Tier:
         self.changed = threading.Condition()
         self._flights: weakref.WeakValueDictionary[Hashable, threading.Semaphore]
         self._flights = weakref.WeakValueDictionary()
-        for request in home.history.read():
-            if not request.ahead:
-                self.books.record(request, request.time)
+        for request in counted(home.history.read()):
+            self.books.record(request, request.time, request.weight)
 
     def find(self, source: Source, selection: Selection, owner: Hashable) -> Hold | None:
         """A hold on a selection that was used before and is still resident. It never waits."""
         with self.changed:
-            tenant = self.books.by_source.get(source)
-            recipe = tenant.recipes.get(selection) if tenant else None
-            if tenant and recipe and all(name in tenant.residents for name in recipe.names):
+            if (tenant := self.books.by_source.get(source)) is None:
+                return None
+            recipe = tenant.recipes.get(selection)
+            names = recipe.names if recipe else tenant.residents
+            # A tensor may have been kept past its block, or its writer may still be inside one.
+            gone = self.books.retire_written(tenant.holding(names))
+            if recipe and all(name in tenant.residents for name in recipe.names):
                 return self.hold(tenant, recipe, owner, time.time())
+        self.free(gone)
         return None
 
     def flight(self, key: Hashable) -> threading.Semaphore:
@@ -63,27 +67,24 @@ class Tier:
             held.holders[owner] += 1
         return Hold(owner, residents)
 
-    def hold(self, tenant: Tenant, recipe: Recipe, owner: Hashable, now: float) -> Hold:
+    def hold(
+        self, tenant: Tenant, recipe: Recipe, owner: Hashable, now: float, weight: float = 1.0
+    ) -> Hold:
         """Serve one request. The caller has the lock, and has seen that all of it is resident."""
         hold = self.claim(tenant.holding(recipe.names), owner)
         for held in hold.residents:
             held.last_used = now
-        self.books.record(recipe.request, now)
+        self.books.record(recipe.request, now, weight)
         hold.tensors = {name: tenant.residents[name].tensors[name] for name in recipe.names}
         hold.request = None if tenant.opened.is_local else recipe.request
         return hold
 
     def release(self, hold: Hold) -> None:
         hold.tensors.clear()
-        written = {held for held in hold.residents if held.was_written}
         with self.changed:
             for held in hold.residents:
                 held.holders -= Counter([hold.owner])
-                if held in written:
-                    self.books.retire(held)
-            gone = [held for held in written if not held.holders]
-            for held in gone:
-                self.books.remove(held)
+            gone = self.books.retire_written(hold.residents)
             self.changed.notify_all()
         hold.residents = set()
         self.free(gone)

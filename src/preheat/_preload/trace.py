@@ -7,10 +7,10 @@ import os
 import re
 import unicodedata
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from preheat._errors import FormatError, UsageError
+from preheat._errors import FormatError, UsageError, warn
 from preheat._preload.times import UNITS, CellError, is_time, read_numbers, read_times
 from preheat._preload.typed import read_text
 from preheat._units import parse_size, shown
@@ -40,6 +40,8 @@ class Trace:
     """By part."""
     sized: bool = True
     """False where every model counts 1."""
+    costs: dict[Hashable, tuple[int, float]] = field(default_factory=dict)
+    """By part, where it was timed or is not a whole model: its model's size and time to fetch."""
 
 
 class _Column(NamedTuple):
@@ -158,12 +160,22 @@ def _trace(cells: dict[str, list[str]], columns: dict[str, _Column]) -> Trace:
             raise CellError(index, "the request names no model.")
         if "\n" in model:
             raise CellError(index, "the model's name goes past the line's end. Is a quote missing?")
+    _warn_of_twins(models)
     sized = any(cells.get("size", ()))
     sizes: dict[Hashable, int] = dict.fromkeys(models, 1)
     if sized:
         sizes = _sizes(models, cells["size"], columns["size"].unit)
     requests = sorted(zip(times, models, strict=True), key=lambda request: request[0])
     return Trace(requests, {model: (model,) for model in sizes}, sizes, sized)
+
+
+def _warn_of_twins(models: list[str]) -> None:
+    """Case tells keys in a bucket apart, so such names stay two models."""
+    firsts: dict[str, str] = {}
+    for model in dict.fromkeys(models):
+        plain = unicodedata.normalize("NFKC", model).casefold().rstrip(".")
+        if (first := firsts.setdefault(plain, model)) != model:
+            return warn(f"{shown(first)} and {shown(model)} count as two models. Is one misspelt?")
 
 
 def _has_date(time: str) -> bool:
