@@ -234,7 +234,7 @@ def _configured(environ: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
                 elif found and found[2] in _BY_CONFIG_KEY:
                     section[_BY_CONFIG_KEY[found[2]]] = (found[3].strip(), found[2])
         for name in ("*", "default"):
-            for key in sorted(sections[name], key=lambda key: _FLAGS.get(key, key)[0]):
+            for key in sorted(sections[name], key=lambda key: _FLAGS.get(key, (key,))[0]):
                 value, written = sections[name][key]
                 # In a config file, llama.cpp takes a switch as on whatever its value.
                 yield key, "1" if key == "CPU_MOE" else value, f"`{written}` in {path}"
