@@ -261,12 +261,14 @@ def test_a_model_answers_as_safe_open_does(hub, tmp_path):
     hub.add(REPO, files)
     path = models.write(files, tmp_path / "model") / "model.safetensors"
     with (
-        preheat.open(SOURCE, framework="pt", device="cpu") as ours,
+        preheat.open(SOURCE, framework="pt", device="cpu", backend="mmap") as ours,
         safetensors.safe_open(path, framework="pt", device="cpu") as theirs,
     ):
         assert hub.sent(WEIGHTS) <= 2 * headers_of(files)
         assert (ours.keys(), ours.metadata()) == (theirs.keys(), theirs.metadata())
         assert ours.offset_keys() == theirs.offset_keys()
+        assert not {name for name in dir(theirs) if name[0] != "_"} - set(dir(ours))
+        assert_same(ours.get_tensors(), theirs.get_tensors())
         assert ours.layers == [0, 1, 2, 3]
         for name in theirs.keys():  # noqa: SIM118
             assert_same(ours.get_tensor(name), theirs.get_tensor(name))

@@ -145,8 +145,13 @@ class Cache:
         source: Location,
         framework: str = "torch",
         device: object = "cpu",
+        *,
+        backend: str = "mmap",
     ) -> Model:
-        """The model, from its headers alone. It takes the arguments of safetensors' `safe_open`."""
+        """The model, from its headers alone. It takes the arguments of safetensors' `safe_open`.
+
+        `backend` changes nothing: tensors are mapped, and behave as copies would.
+        """
         parsed, target = parse_source(source), Target(framework, device)
 
         def read(opened: Opened) -> Model:

@@ -88,6 +88,10 @@ class Model:
         with self._small_call() as work:
             return checkpoint.restarting(get, work)
 
+    def get_tensors(self) -> dict[str, Any]:
+        """Every tensor, by name."""
+        return self.load()
+
     def get_slice(self, name: str) -> "TensorSlice":
         """Index the result to fetch a part of the tensor."""
         return TensorSlice(self, self.info(name))
