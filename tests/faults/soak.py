@@ -32,8 +32,10 @@ CLIENT_BUDGETS, SERVER_BUDGET = (14 * MB, 9 * MB, 2 * MB), 12 * MB
 ROUNDS = 4
 LOADS_AN_UPSET = 6
 MOST_FAILED = 0.1  # of the loads, not counting pulls that the budget refuses
-# What a process may gain in the second half. Idle connections are pooled, and malloc keeps pages.
-SLACK = Usage(cached=0, files=2, sockets=24, threads=2, megabytes=24)
+# What a process may gain in the second half: locks of other caches, pooled connections, free pages.
+SLACK = Usage(cached=0, files=4, sockets=24, threads=2, megabytes=24)
+# glibc keeps a freed block in each of its arenas, which would look like a leak until all have one.
+SERVER_ENV = {"PREHEAT_MAX_SIZE": SERVER_BUDGET, "MALLOC_MMAP_THRESHOLD_": 128 << 10}
 SETTLING = 100  # seconds: a server keeps a fill for a minute, and an idle connection for 75 s
 
 
@@ -48,7 +50,7 @@ class Soak:
         self.servers, self.clients = [], []
         for number, (sock, port) in enumerate(held):
             stack.enter_context(sock)
-            options = {"env": {"PREHEAT_MAX_SIZE": SERVER_BUDGET}, "port": port, "wait": False}
+            options = {"env": SERVER_ENV, "port": port, "wait": False}
             server = PreheatServer(folder / f"server{number}", "--peers", urls, **options)
             self.servers.append(stack.enter_context(server))
         for number in range(clients):
@@ -159,12 +161,12 @@ class Soak:
             time.sleep(0.1)
 
     def run(self, loads, say):
-        """Anyone may be killed in the first round. Then half are spared, to show any growth."""
+        """Half of the processes are never killed, so that any growth shows."""
         veterans = [*self.clients[::2], self.servers[0]]
         each = -(-loads // (ROUNDS * len(self.clients)))
         self.origin.misbehave()
         for number in range(ROUNDS):
-            self.round(number, each, veterans if number else [])
+            self.round(number, each, veterans)
             say(f"Round {number + 1}: {dict(sorted(self.counts.items()))}")
             if number + 1 == ROUNDS // 2:
                 before = self.at_rest(veterans)
@@ -184,6 +186,7 @@ class Soak:
             assert not client.log.read_text(), client.log.read_text()
         for name in ("requests", "evictions"):
             self.counts[f"server {name}"] = int(self.servers[0].metric(f"preheat_{name}_total"))
+        assert self.counts["server requests"], "no client used the server that was spared"
 
 
 def soak(hub, folder, *, loads, seed, clients=8, say=print):

@@ -67,6 +67,8 @@ class Origin:
         # Without a manifest, no hash covers the bytes of a partial fetch.
         if reply.blob and reply.blob.lfs and "/hashed/" in request.path:
             choices += [faults.flip()] * len(choices)
+        if reply.body:
+            reply.at = self._chance.randrange(reply.start, reply.end)
         return self._chance.choice(choices)(request, reply)
 
     def retrain(self, chance):
