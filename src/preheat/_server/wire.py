@@ -1,18 +1,17 @@
 """A reply whose body comes from files, with no copy where the connection allows."""
 
 import asyncio
+import contextlib
 import functools
-import time
+import os
 
 from aiohttp import web
 
 from preheat._server.threads import in_thread
 from preheat._server.view import View
 
-# A client that takes no slice in this long is dropped. Slices follow its pace, so that a slow one
-# stays and a fast one costs few turns of the loop.
-_STALL = 60.0
-_SMALLEST, _LARGEST, _SLICE_SECONDS = 128 << 10, 32 << 20, 0.5
+_STALL = 60.0  # a client that takes nothing in this long is dropped
+_SLICE = 32 << 20  # more than a socket takes at once
 _COPIED = 256 << 10  # at a time under TLS, where each connection holds that much memory
 
 
@@ -26,7 +25,6 @@ class Wire:
         self.is_started = False
         self.preamble = b""
         """The start of the body, which goes out with the headers."""
-        self._slice = 4 * _SMALLEST
 
     async def start(self) -> None:
         if not self.is_started:
@@ -46,25 +44,51 @@ class Wire:
         transport = self.request.transport
         if transport is None or transport.is_closing():
             raise ConnectionResetError
-        if transport.get_extra_info("sslcontext") is not None:
-            end = min(end, start + _COPIED)
-            await self.write(await in_thread(functools.partial(view.read, start, end)))
-            return end
-        count, began = min(end - start, self._slice), time.monotonic()
-        async with asyncio.timeout(_STALL):
-            try:
-                loop = asyncio.get_running_loop()
-                sent = await loop.sendfile(transport, view.file, start, count, fallback=False)
-            except asyncio.SendfileNotAvailableError:  # also its word for a connection that is gone
-                sent = min(count, _COPIED)
-                await self.write(view.read(start, start + sent))
-        if not sent:
-            raise OSError("A cached file was cut short while it was being sent.")
-        is_quick = time.monotonic() - began < _SLICE_SECONDS
-        self._slice = min(self._slice * 4, _LARGEST) if is_quick else max(count // 4, _SMALLEST)
-        return start + sent
+        # The socket is ours only while the transport has nothing left to write to it.
+        if not (transport.get_extra_info("sslcontext") or transport.get_write_buffer_size()):
+            socket = transport.get_extra_info("socket").fileno()
+            if sent := await _sendfile(socket, view, start, min(end - start, _SLICE)):
+                return start + sent
+        end = min(end, start + _COPIED)
+        await self.write(await in_thread(functools.partial(view.read, start, end)))
+        return end
 
     def cut(self) -> None:
         """Leave the body short, which is the only way left to say that it is wrong."""
         if (transport := self.request.transport) is not None:
             transport.abort()
+
+
+async def _sendfile(socket: int, view: View, start: int, count: int) -> int:
+    """As many bytes as the socket takes, or 0 where they have to be copied.
+
+    The loop's own `sendfile` shows no progress, so it cannot tell a slow client from a stalled one.
+    """
+    own = os.dup(socket)  # the loop will not watch a transport's descriptor for anyone else
+    has_room = False
+    try:
+        has_room = await _has_room(own)
+        return os.sendfile(own, view.file.fileno(), start, count)
+    except BlockingIOError:
+        if not has_room:
+            raise TimeoutError from None
+        return 0
+    except ConnectionError:
+        raise
+    except OSError:  # not every file system can
+        return 0
+    finally:
+        os.close(own)
+
+
+async def _has_room(socket: int) -> bool:
+    """Wait `_STALL` at most. A socket reports no room until much of it is free."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_writer(socket, ready.set)
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STALL):
+                await ready.wait()
+    finally:
+        loop.remove_writer(socket)
+    return ready.is_set()
