@@ -36,7 +36,9 @@ class Access:
         bases = [source.base]
         if behind := aliased(self._options.aliases, source):
             bases.append(behind.base)
-        names = [name for base in bases for name in (base, f"{base}/")]
+        # `hf://org` is a repo with no owner, not the folder that `org/*` stands for.
+        has_no_owner = source.scheme == "hf" and source.base.count("/") == 2
+        names = bases if has_no_owner else [*bases, *(f"{base}/" for base in bases)]
         return any(fnmatchcase(name, pattern) for name in names for pattern in self._options.public)
 
     def admit(self, request: web.Request, source: Source) -> None:
@@ -64,11 +66,10 @@ class Access:
                 "HF_TOKEN to other programs."
             )
             return Refusal(401, message, "denied", {"WWW-Authenticate": scheme})
-        message = (
-            "This Preheat server has no token, so it gives only what --public matches, except to "
-            "programs on its own machine that call it localhost or 127.0.0.1."
-        )
-        return Refusal(403, message, "denied")
+        message = "This Preheat server has no token, so it gives only what --public matches"
+        if is_loopback(self._options.host):
+            message += ", except to programs on its own machine that call it localhost or 127.0.0.1"
+        return Refusal(403, f"{message}.", "denied")
 
     def _is_allowed(self, source: Source) -> bool:
         folder = source.base

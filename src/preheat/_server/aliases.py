@@ -14,6 +14,7 @@ from preheat._transfer import Work
 def aliased(aliases: Mapping[str, Source], source: Source) -> Source | None:
     """The folder that a hub name stands for, if it is an alias's."""
     owner, _, name = source.base.removeprefix("hf://").partition("/")
+    owner = owner.lower()  # as on the hub, where a stranger may own the name
     if source.scheme != "hf" or not name or owner not in aliases:
         return None
     return replace(aliases[owner], base=aliases[owner].join(name))

@@ -103,7 +103,7 @@ def _alias(text: str) -> tuple[str, Source]:
             "Write --alias NAME=PREFIX, such as acme=s3://models/, where NAME could be an "
             "organisation's on the hub."
         )
-    return name, _prefix(prefix, "--alias")
+    return name.lower(), _prefix(prefix, "--alias")
 
 
 def _pattern(text: str) -> str:

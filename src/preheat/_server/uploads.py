@@ -91,6 +91,8 @@ def publish(home: ServerHome, source: Source, files: Sequence[File]) -> Source:
         for file in files:
             if file.size and not is_cached(supply, file):
                 raise UsageError(f"{file.path} has not been uploaded with that size and SHA-256.")
+            if _formats.has_header(file.path):  # it may have been staged under another name
+                read_layout(supply, file, work)
         try:
             opened = Opened(home, source, supply)
             for checkpoint in opened.checkpoints(work):
