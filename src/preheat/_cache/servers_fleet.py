@@ -53,13 +53,20 @@ class Fleet:
             fresh = set() if quiet else set(self._unreported)
             self._unreported -= fresh
         for server in fresh:
-            # `localhost` has an IPv6 address too, on which a server seldom listens.
-            is_twin = server.host.startswith("[") and any(
-                watch.server.url == server.url for watch in watches.values()
-            )
-            if not server.id and not is_twin:
+            if self._is_missing(server):
                 warn(f"Going on without the server {server.host}. {server.why}")
         return [watch for server_id, watch in watches.items() if server_id]
+
+    def is_whole(self) -> bool:
+        """Whether every listed server was in use at the last `up`."""
+        return not any(self._is_missing(watch.server) for watch in self._watches.values())
+
+    def _is_missing(self, server: Server) -> bool:
+        # `localhost` has an IPv6 address too, on which a server seldom listens.
+        is_twin = server.host.startswith("[") and any(
+            watch.server.id and watch.server.url == server.url for watch in self._watches.values()
+        )
+        return not server.id and not is_twin
 
     def doubt_silent(self) -> None:
         """The process is ending: spare the next one the wait for servers that have not answered."""

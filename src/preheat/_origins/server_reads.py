@@ -1,5 +1,6 @@
 """Reading files from a Preheat server, and telling a slow server from one with a slow origin."""
 
+import contextlib
 import functools
 import threading
 import time
@@ -61,6 +62,11 @@ class Watch:
                 counts.clear()
                 if all(reply.is_hit for reply in waiting) or not self._answers():
                     self.server.fail(f"{self.server.host} is too slow.", costly=True)
+                else:
+                    # What it has fetched by now, it has no excuse for in the next round.
+                    for reply in waiting:
+                        if not reply.look_again():
+                            break
             if not self.server.id:
                 for reply in replies:
                     reply.abort()
@@ -83,7 +89,17 @@ class ServerReader:
         self.watch, self._query, self._on_reply = watch, query, on_reply
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        return _Resuming(self.watch, functools.partial(self._open, file), start, end)
+        ask, has = functools.partial(self._open, file), functools.partial(self._has, file)
+        return _Resuming(self.watch, ask, has, start, end)
+
+    def _has(self, file: File, start: int, end: int) -> bool:
+        server, headers = self.watch.server, {"Range": f"bytes={start}-{end - 1}"}
+        with (
+            contextlib.suppress(Error),
+            server.request("HEAD", "file", self._query, what=file.path, headers=headers) as reply,
+        ):
+            return reply.header(CACHE_HEADER) == "hit"
+        return False
 
     def _open(self, file: File, start: int, end: int) -> tuple[Reply, bool]:
         server, query, hits = self.watch.server, self._query, []
@@ -110,9 +126,14 @@ class _Resuming:
     sized = True
 
     def __init__(
-        self, watch: Watch, ask: Callable[[int, int], tuple[Reply, bool]], start: int, end: int
+        self,
+        watch: Watch,
+        ask: Callable[[int, int], tuple[Reply, bool]],
+        has: Callable[[int, int], bool],
+        start: int,
+        end: int,
     ) -> None:
-        self._watch, self._ask = watch, ask
+        self._watch, self._ask, self._has = watch, ask, has
         self._reply, self.is_hit = ask(start, end)
         self.start, self.end = self._reply.start, self._reply.end
         self._at = self.start
@@ -133,6 +154,11 @@ class _Resuming:
             self._at += count
             self._watch.received += count
             return count
+
+    def look_again(self) -> bool:
+        """Whether the server has the rest of this reply by now."""
+        self.is_hit = self.is_hit or self._has(self._at, self.end)
+        return self.is_hit
 
     def _resume(self, error: TransientError) -> None:
         server = self._watch.server

@@ -10,7 +10,7 @@ from aiohttp import web
 from preheat import _formats
 from preheat._cache import Opened, inventory
 from preheat._cache.history import Request, as_runs
-from preheat._cache.servers import Resolved, Runs, Wish, Wishes
+from preheat._cache.servers import Resolved, Runs, Sent, Wish, Wishes
 from preheat._demand import Demand
 from preheat._errors import ChangedError
 from preheat._manifest import MAX_FILE_SIZE, File, Manifest
@@ -92,6 +92,11 @@ async def manifest(service: Service, request: web.Request) -> web.Response:
     if not await finishes(found := in_thread(read), _WAIT):
         raise PendingError
     return json_reply(found.result())
+
+
+async def sent(service: Service, request: web.Request) -> web.Response:
+    _source(service, request)
+    return json_reply(Sent(confirmed=service.exposure.may_resume(parameter(request, "key"))))
 
 
 async def layer(service: Service, request: web.Request) -> web.StreamResponse:

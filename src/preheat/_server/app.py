@@ -53,6 +53,7 @@ class App:
             router.add_options(
                 f"/v{API}/{route.__name__}", functools.partial(api.preflight, service)
             )
+        router.add_get(f"/v{API}/sent", functools.partial(api.sent, service))
         router.add_post(f"/v{API}/uses", functools.partial(api.uses, service))
         for method, path, handler in self.changes.routes():
             router.add_route(method, f"/v{API}/{path}", handler)

@@ -17,7 +17,7 @@ from preheat._server.pump import Pump, StockPump
 from preheat._server.replies import Refusal, refusal_for
 from preheat._server.served import Served
 from preheat._server.service import Service
-from preheat._server.threads import in_thread
+from preheat._server.threads import finishes, in_thread
 from preheat._server.view import View
 from preheat._server.wire import Wire
 from preheat._spans import Span, Spans
@@ -26,6 +26,7 @@ from preheat._transfer import Work, retry
 # How long the headers wait for a first byte or an error. An origin that refuses connections is
 # given up in about 2 s; stock clients wait 10 s, and Preheat's own 6.
 _STOCK_START, _START = 4.0, 2.5
+_PEERS = 2.0  # for their word on a resume, out of the time that the headers wait
 _RANGE = re.compile(r"bytes=\s*([0-9]{0,19})-([0-9]{0,19})\s*", re.IGNORECASE)
 
 
@@ -89,13 +90,13 @@ class Delivery:
         response = self.wire.response
         if self._request.method == "HEAD":
             describe(response, file.size, span)
+            await self._describe_copy(served, file, span or (0, file.size))
             return response
         async with self.counted():
             for attempt in range(1, retry.MISMATCHES + 1):
                 view = await self._view(served, file)
-                copy = view.generation if view else b""
                 is_resume = self._stock and span is not None and span[0] and span[1] == file.size
-                if is_resume and not self._service.exposure.may_resume(file.key, copy):
+                if is_resume and not await self._may_resume(served, file, view):
                     span, is_resume = None, False
                 describe(response, file.size, span)
                 try:
@@ -105,6 +106,26 @@ class Delivery:
                     if self.wire.is_started or attempt == retry.MISMATCHES:
                         raise
         return response
+
+    async def _describe_copy(self, served: Served, file: File, span: Span) -> None:
+        headers, exposure = self.wire.response.headers, self._service.exposure
+        if not self._stock:
+            view = await self._view(served, file)
+            headers[CACHE_HEADER] = "hit" if view and view.ledger.present.covers(*span) else "miss"
+        elif not exposure.may_resume(file.key):
+            view = await self._view(served, file)
+            if not exposure.may_resume(file.key, view.generation if view else b""):
+                # Older llama.cpp never gets past a 200 to a resume, but on this it starts afresh.
+                headers["Accept-Ranges"] = "none"
+
+    async def _may_resume(self, served: Served, file: File, view: View | None) -> bool:
+        service = self._service
+        if not service.exposure.may_resume(file.key, view.generation if view else b""):
+            return False
+        if not service.options.peers:
+            return True
+        asked = in_thread(lambda: service.home.peers.vouch_for(served.source, file.key))
+        return await finishes(asked, _PEERS) and asked.result()
 
     async def part(self, served: Served, file: File, span: Span) -> None:
         """One piece of a longer body."""

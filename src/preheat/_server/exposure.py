@@ -4,6 +4,7 @@ Those clients check nothing, and resume from what they have. So before unconfirm
 the copy that they come from is written down here, and it is struck off when it passes its hash.
 While any other copy than the present one is on the list, a resume is answered with the whole
 file. That holds across a crash or an eviction, after which no one can say what was sent.
+Peers ask each other, since a client may resume on another server than it began on.
 """
 
 import contextlib
@@ -32,7 +33,7 @@ class Exposure:
     def has(self, key: str, copy: bytes) -> bool:
         return copy.hex() in self._copies.get(key, ())
 
-    def may_resume(self, key: str, copy: bytes) -> bool:
+    def may_resume(self, key: str, copy: bytes = b"") -> bool:
         """Whether all unconfirmed bytes that were ever sent came from `copy`."""
         return self._copies.get(key, frozenset()) <= {copy.hex()}
 
