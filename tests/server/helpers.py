@@ -8,12 +8,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import urllib3
 
 from tests.conftest import set_env
-from tests.support import models
+from tests.support import faults, models
 from tests.support.hub import Hub
 from tests.support.preheat_server import PreheatServer
 
+MIB = 1 << 20
 _names = itertools.count()
 
 SNAPSHOT = """
@@ -96,14 +98,39 @@ def downloaded(folder):
     return {path: data for path, data in models.read(folder).items() if path[0] != "."}
 
 
+def one_file(hub, size):
+    data = os.urandom(size)
+    return f"/{add(hub, {'data.bin': data})}/resolve/main/data.bin", data
+
+
+def open_stream(server, url, **options):
+    return server.get(url, preload_content=False, **options)
+
+
+def read_until_cut(reply):
+    got = b""
+    with pytest.raises(urllib3.exceptions.ProtocolError):  # noqa: PT012
+        while piece := reply.read1(MIB):
+            got += piece
+    return got
+
+
+def receive_wrong_bytes(hub, server, url):
+    """The first MiB of a file, with a wrong byte, while the origin holds the rest back."""
+    hub.fail(faults.flip(), at=1000)
+    hub.fail(faults.stall(seconds=2), at=4 * MIB + 1)
+    reply = open_stream(server, url)
+    return reply, reply.read(MIB)
+
+
 @pytest.fixture
 def serve(tmp_path):
     """`serve(*flags, **env)` starts a server of the test's own; `serve.many(n)` several."""
     started = []
 
-    def start(*flags, port=0, wait=True, **env):
+    def start(*flags, port=0, wait=True, limits=None, **env):
         folder = tmp_path / f"server{len(started)}"
-        started.append(PreheatServer(folder, *flags, env=env, port=port, wait=wait))
+        started.append(PreheatServer(folder, *flags, env=env, port=port, wait=wait, limits=limits))
         return started[-1]
 
     start.many = lambda count: [it.ready() for it in [start(wait=False) for _ in range(count)]]

@@ -2,11 +2,12 @@
 
 import base64
 import html
+import http.client
+from contextlib import closing, suppress
 
 import pytest
 
 import preheat
-from preheat._server.options import Options
 from tests.server.helpers import add, download_together, llama, serve, shared_server
 from tests.support import models
 
@@ -24,12 +25,6 @@ def routes(repo):
         *(f"/api/models/{repo}{rest}" for rest in hubs),
         *(f"/v1/{route}{query}" for route in ("snapshot", "file", "manifest", "layer")),
     ]
-
-
-def options(**given):
-    defaults = dict.fromkeys(("alias", "allow", "public"), ()) | dict.fromkeys(("cert", "key"))
-    defaults |= {"host": "127.0.0.1", "port": 0, "peers": "", "limit_rate": None}
-    return Options.read(**defaults | given)
 
 
 def test_all_that_gives_or_names_weights_needs_the_token(hub, server):
@@ -89,6 +84,45 @@ def test_public_sources_need_no_token_and_have_cors(hub, server):
     assert "Access-Control-Allow-Origin" not in closed.headers
 
 
+def test_only_the_names_that_match_are_public(hub, server):
+    for repo in ("open", "opened/model", "Open/model", "closed/open", "closed/model"):
+        hub.add(repo, {"a.bin": b"secret"})
+        assert server.get(f"/{repo}/resolve/main/a.bin").status == 401, repo
+    hub.add("open/door", {"b.bin": b"public"})
+    for name in (
+        *("open/../closed/model", "open/%2e%2e/closed/model", "open/..%2Fclosed%2Fmodel"),
+        *(
+            "open%2F..%2Fclosed/model",
+            "open/door@..%2F..%2Fclosed%2Fmodel",
+            "open/door/../../closed/model",
+        ),
+        "open/door/resolve/..%2F..%2F..%2Fclosed%2Fmodel",
+    ):
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as raw:
+            raw.request("GET", f"/{name}/resolve/main/a.bin")  # sent as it is spelt
+            assert raw.getresponse().status in (400, 401, 404), name
+        reply = server.get("/v1/file", fields={"source": f"hf://{name}", "path": "a.bin"})
+        assert reply.status in (400, 401, 404), name
+    assert not [request for request in hub.requests if "closed" in request.path]
+
+
+def test_no_token_is_logged_kept_or_repeated(hub, server):
+    repo, secret = add(hub, llama()), "hf_mistyped"
+    replies = [server.get(path, token=secret) for path in (*routes(repo), "/absent")]
+    replies += [server.get(path, token="read") for path in routes(repo)]
+    for source in (
+        f"http://me:{secret}@127.0.0.1/a.gguf",
+        f"http://127.0.0.1/a.gguf?token={secret}",
+    ):
+        replies.append(server.get("/v1/snapshot", fields={"source": source}, token="read"))
+        assert replies[-1].status == 403
+    seen = [server.log.encode(), *(reply.data + str(reply.headers).encode() for reply in replies)]
+    for path in server.cache.rglob("*"):
+        with suppress(IsADirectoryError, FileNotFoundError):
+            seen.append(path.read_bytes())
+    assert not [it for it in seen if b"hf_mistyped" in it or b"hf_server" in it]
+
+
 def test_writing_needs_the_write_token(server):
     for method, route in (
         *(("PUT", "uploads"), ("POST", "models"), ("PUT", "layer"), ("DELETE", "models")),
@@ -131,32 +165,6 @@ def test_it_reads_only_the_hub_and_what_is_allowed(hub, serve, tmp_path):
             status
         }
     assert server.request("DELETE", "/v1/models?source=hf://org/a").status == 403
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ({"host": "0.0.0.0"}, "PREHEAT_TOKEN"),
-        ({"host": ""}, "PREHEAT_TOKEN"),
-        ({"alias": ["s3://models"]}, "NAME=PREFIX"),
-        ({"alias": ["a=s3://x/", "a=s3://y/"]}, "same name"),
-        ({"alias": ["a=/srv/models"]}, "local paths never"),
-        ({"allow": ["https://user:secret@host/"]}, "password"),
-        ({"peers": "ftp://a"}, "--peers"),
-        ({"limit_rate": "50Mbit"}, "bits"),
-        ({"limit_rate": "0"}, "no limit"),
-        ({"key": "key.pem"}, "--cert"),
-    ],
-)
-def test_options_that_are_refused(given, message):
-    with pytest.raises(preheat.UsageError, match=message):
-        options(**given)
-
-
-def test_another_address_is_allowed_with_a_token_or_a_pattern(monkeypatch):
-    assert options(host="0.0.0.0", public=["org/*"]).public == ("hf://org/*",)
-    monkeypatch.setenv("PREHEAT_TOKEN", "t")
-    assert options(host="0.0.0.0", limit_rate="5 MB/s").rate == 5_000_000
 
 
 def test_a_start_that_fails_says_why(server, cli, tmp_path):

@@ -105,6 +105,15 @@ def test_uploads_that_are_refused(hub, server):
     assert not list(server.cache.glob(".*"))
 
 
+@pytest.mark.parametrize("path", ["model.safetensors", "extra/b.safetensors", "c.gguf"])
+def test_a_file_staged_under_another_name_is_checked_too(hub, server, path):
+    [junk] = stage(server, {"notes.txt": b"not weights at all"})
+    files = [*(it for it in stage(server, llama()) if it["path"] != path), junk | {"path": path}]
+    reply = call(server, "POST", "models", json={"source": "hf://team/renamed", "files": files})
+    assert reply.status == 422
+    assert "hf://team/renamed" not in listed(server)
+
+
 def test_a_model_is_uploaded_a_layer_at_a_time(hub, server):
     name, tensors = "hf://team/layered", models.llama_tensors(layers=2, seed=5)
 

@@ -32,6 +32,12 @@ def cut_off(hub, monkeypatch, nowhere):
     monkeypatch.setenv("HF_ENDPOINT", nowhere)
 
 
+@pytest.fixture
+def hasty(monkeypatch):
+    """A server is judged on 1.2 s of its replies, not on 4."""
+    monkeypatch.setattr("preheat._origins.server_reads._TICK", 0.15)
+
+
 def load(cache, source, **options):
     return cache.load(source, framework="numpy", **options)
 
@@ -140,8 +146,9 @@ def test_a_silent_server_is_waited_for_once_even_across_processes(hub, server, c
         assert proxy.connections == 1
 
 
-@pytest.mark.parametrize(("mode", "warm"), [("flip", True), ("flip", False), ("crawl", True)])
-def test_it_goes_on_from_the_origin_in_mid_file(hub, server, client, mode, warm):
+@pytest.mark.parametrize("warm", [True, False])
+@pytest.mark.parametrize("mode", ["flip", "crawl"])
+def test_it_goes_on_from_the_origin_in_mid_file(hub, server, client, hasty, mode, warm):
     repo = add(hub, files := llama(width=384))
     if warm:
         server.get(f"/{repo}/resolve/main/model.safetensors")
@@ -164,9 +171,9 @@ def test_a_dropped_connection_is_resumed_on_the_server(hub, server, client, cut_
         assert proxy.mode == "clean"
 
 
-def test_a_slow_origin_is_not_blamed_on_the_server(hub, server, client, cut_off):
+def test_a_slow_origin_is_not_blamed_on_the_server(hub, server, client, cut_off, hasty):
     repo = add(hub, files := llama())
-    hub.fail(faults.stall(seconds=5.5), path="*.safetensors", at=500_000)
+    hub.fail(faults.stall(seconds=3), path="*.safetensors", at=500_000)
     models.assert_same(load(client(server.url), repo), models.reference(files))
 
 

@@ -2,43 +2,28 @@
 
 import os
 import socket
+import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
-import pytest
-import urllib3
-
-from tests.server.helpers import add, download_together, llama, serve, shared_server, size_of, until
+from tests.server.helpers import (
+    MIB,
+    add,
+    download_together,
+    llama,
+    one_file,
+    open_stream,
+    read_until_cut,
+    receive_wrong_bytes,
+    serve,
+    shared_server,
+    size_of,
+    until,
+)
 from tests.support import faults
 
 __all__ = ["serve"]
 pair, hub, server = shared_server()
-MIB = 1 << 20
-
-
-def one_file(hub, size):
-    data = os.urandom(size)
-    return f"/{add(hub, {'data.bin': data})}/resolve/main/data.bin", data
-
-
-def open_stream(server, url, **options):
-    return server.get(url, preload_content=False, **options)
-
-
-def read_until_cut(reply):
-    got = b""
-    with pytest.raises(urllib3.exceptions.ProtocolError):  # noqa: PT012
-        while piece := reply.read1(MIB):
-            got += piece
-    return got
-
-
-def receive_wrong_bytes(hub, server, url):
-    """The first MiB of a file, with a wrong byte, while the origin holds the rest back."""
-    hub.fail(faults.flip(), at=1000)
-    hub.fail(faults.stall(seconds=2), at=4 * MIB + 1)
-    reply = open_stream(server, url)
-    return reply, reply.read(MIB)
 
 
 def test_three_clients_behind_a_slow_link_that_drops_out(hub, serve, tmp_path):
@@ -78,6 +63,7 @@ def test_the_last_bytes_wait_for_the_hash_and_no_resume_completes_wrong_ones(hub
     for _ in ("cold", "warm"):
         resumed = server.get(url, headers={"Range": f"bytes={MIB}-"})
         assert (resumed.status, resumed.data == data) == (200, True)
+        assert server.request("HEAD", url).headers["Accept-Ranges"] == "none"
     assert server.get(url, headers={"Range": "bytes=990-1009"}).data == data[990:1010]
     assert server.metric("preheat_errors_total", kind="integrity") >= 1
 
@@ -112,17 +98,20 @@ def test_a_file_that_is_always_wrong_is_an_error(hub, server):
     assert hub.sent(".bin") == 3 * 50_000
 
 
-def test_a_client_hears_something_before_the_first_block_comes(hub, server):
+def test_a_client_hears_something_before_the_first_block_comes(hub, serve):
+    server = serve(limits={"delivery._STOCK_START": 0.2, "pump._QUIET": 0.1})
     url, data = one_file(hub, 100_000)
 
     def stall_blocks(request, reply):
         if len(reply.body) > 1000:
-            reply.stop, reply.stall = 0, 5
+            heard.wait(60)
 
+    heard = threading.Event()
     hub.fail(stall_blocks)
     reply = open_stream(server, url)
     assert reply.read(1) == data[:1]
     assert hub.sent(".bin") < 1000
+    heard.set()
     assert reply.read() == data[1:]
 
 
@@ -222,3 +211,24 @@ def test_it_drains_on_sigterm(hub, serve):
     until(refuses)
     assert got + reply.read() == data
     assert server.process.wait(60) == 0
+
+
+def test_stalled_and_idle_clients_are_dropped_and_a_slow_one_is_not(hub, serve):
+    server = serve(limits={"wire._STALL": 2.5, "run._IDLE": 2.5, "run._TICK": 0.1})
+    url, data = one_file(hub, 40 * MIB)
+    assert server.get(url).data == data
+    with ExitStack() as stack:
+        address = "127.0.0.1", server.port
+        idle, halting = (stack.enter_context(socket.create_connection(address, 60)) for _ in "12")
+        halting.sendall(b"GET / HTTP/1.1\r\n")
+        stalled, slow = open_stream(server, url), open_stream(server, url)
+        got = slow.read(12 * MIB)  # fast at first, and then slow for longer than the limit
+        for _ in range(40):
+            got += slow.read(100_000)
+            time.sleep(0.1)
+        assert got + slow.read() == data
+        until(lambda: server.metric("preheat_requests_total") == 3)
+        assert len(read_until_cut(stalled)) < len(data)
+        for sock in (idle, halting):
+            with suppress(ConnectionResetError):
+                assert sock.recv(1) == b""

@@ -8,18 +8,31 @@ import pytest
 
 import preheat
 from preheat._errors import PreheatWarning
-from tests.server.helpers import add, download_together, llama, serve, size_of, together
+from tests.server.helpers import (
+    MIB,
+    add,
+    download_together,
+    llama,
+    one_file,
+    read_until_cut,
+    receive_wrong_bytes,
+    serve,
+    size_of,
+    together,
+)
 from tests.server.proxy import Proxy
 from tests.support import models, tools
 
 __all__ = ["serve"]
 
 
-def with_peers(serve, lists):
+def with_peers(serve, lists, **env):
     """A server for each list of peers, which are given by their numbers."""
     ports = [tools.free_port() for _ in lists]
     urls = [",".join(f"http://127.0.0.1:{ports[number]}" for number in it) for it in lists]
-    started = [serve("--peers", it, port=p, wait=False) for it, p in zip(urls, ports, strict=True)]
+    started = [
+        serve("--peers", it, port=p, wait=False, **env) for it, p in zip(urls, ports, strict=True)
+    ]
     return [server.ready() for server in started]
 
 
@@ -70,6 +83,47 @@ def test_stock_clients_on_three_peers_cost_the_origin_one_download(hub, serve, t
     servers[0].kill()
     repo = add(hub, files := llama(shards=8))
     assert {path: servers[1].get(f"/{repo}/resolve/main/{path}").data for path in files} == files
+
+
+def test_no_peer_completes_the_wrong_bytes_that_another_sent(hub, serve):
+    first, second = with_peers(serve, [[0, 1], [0, 1]])
+
+    def resume(url):
+        reply = second.get(url, headers={"Range": f"bytes={MIB}-"})
+        return reply.status, reply.data
+
+    sound, whole = one_file(hub, 2 * MIB)
+    assert first.get(sound).data == whole
+    assert resume(sound) == (206, whole[MIB:])
+
+    url, data = one_file(hub, 5 * MIB)
+    reply, got = receive_wrong_bytes(hub, first, url)
+    assert got != data[:MIB]
+    read_until_cut(reply)
+    assert resume(url) == (200, data)
+    first.kill()  # now no one can say what it sent
+    assert resume(sound) == (200, whole)
+
+
+def test_a_peers_file_passes_through_a_full_budget(hub, serve):
+    servers = with_peers(serve, [[0, 1], [0, 1]], PREHEAT_MAX_SIZE="5MB")
+
+    def file_of(server):
+        while True:
+            url, data = one_file(hub, 3_000_000)
+            source = "hf:/" + url.partition("/resolve")[0]
+            [file] = server.get("/v1/snapshot", fields={"source": source}).json()["snapshot"][
+                "files"
+            ]
+            if owner(servers, file["key"]) is server:
+                return url, data
+
+    asked, (own, theirs) = servers[0], map(file_of, servers)
+    for url, data in (own, theirs, theirs):
+        assert asked.get(url).data == data
+    assert hub.sent(".bin") == 2 * 3_000_000
+    assert asked.metric("preheat_evictions_total") == 0
+    assert asked.get(own[0]).headers["X-Preheat-Cache"] == "hit"
 
 
 def test_a_name_with_several_addresses_is_a_list(hub, serve, tmp_path, monkeypatch):

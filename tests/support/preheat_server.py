@@ -16,14 +16,24 @@ from pathlib import Path
 
 import urllib3
 
+PATCHED = """
+import runpy, unittest.mock
+for name, value in {limits!r}.items():
+    unittest.mock.patch("preheat._server." + name, value).start()
+runpy.run_module("preheat", run_name="__main__")
+"""
+
 
 class PreheatServer:
-    def __init__(self, folder, *flags, env=None, port=0, wait=True):
-        """Without `wait`, call `ready` later: several can then start side by side."""
+    def __init__(self, folder, *flags, env=None, port=0, wait=True, limits=None):
+        """Without `wait`, call `ready` later: several can then start side by side.
+
+        `limits` replaces constants of `preheat._server`, such as `{"wire._STALL": 1}`.
+        """
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.cache = self.folder / "cache"
-        self.flags, self.port = flags, port
+        self.flags, self.port, self.limits = flags, port, limits
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("PREHEAT_")}
         self.env |= {"PREHEAT_CACHE": self.cache, "HF_HOME": self.folder / "hf", **(env or {})}
         self._http = urllib3.PoolManager(retries=False, timeout=60, maxsize=16)
@@ -37,7 +47,8 @@ class PreheatServer:
 
     def start(self, *, wait=True):
         """After `stop` or `kill`, it comes back on the same port with the same cache."""
-        command = [sys.executable, "-m", "preheat", "serve", "--port", self.port, *self.flags]
+        program = ["-c", PATCHED.format(limits=self.limits)] if self.limits else ["-m", "preheat"]
+        command = [sys.executable, *program, "serve", "--port", self.port, *self.flags]
         with (self.folder / "output.log").open("wb") as output:
             self.process = subprocess.Popen(
                 list(map(str, command)),
