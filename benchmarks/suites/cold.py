@@ -41,6 +41,7 @@ def minio(bench):
     """From MinIO, against Run:ai Model Streamer and against the limit."""
     ours, peers, limits = from_minio(bench, checkpoints.dense(bench))
     yield speedup("MinIO, empty cache", ours, *peers, at_least=2, aim=2.5, headline=True)
+    yield speedup("MinIO, against the peer's default setting", ours, peers[0])
     yield speedup("MinIO, share of the limit", ours, *limits, at_least=0.7)
 
 

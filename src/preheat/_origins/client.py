@@ -104,6 +104,7 @@ class Response:
         self._lock = threading.Lock()
         self._aborted = False
         self._ahead = b""
+        self._is_drained = False
         codings = map(str.strip, self.header("Content-Encoding").lower().split(","))
         self.encoding = ", ".join(name for name in codings if not _NO_CODING.fullmatch(name))
         self._inflater = zlib.decompressobj(32 + zlib.MAX_WBITS) if self.encoding else None
@@ -237,7 +238,7 @@ class Response:
 
     def _receive(self, buffer: memoryview) -> int:
         try:
-            count = 0 if self._aborted else self._raw.readinto(buffer)
+            count = 0 if self._aborted else self._read_raw(buffer)
         except Exception as error:
             from preheat._origins.connections import FAILURES, reason
 
@@ -249,6 +250,20 @@ class Response:
         if not count and self._raw.length:
             raise self.broken("the connection closed early")
         return count
+
+    def _read_raw(self, buffer: memoryview) -> int:
+        raw, connection = self._raw, self._connection
+        if not (raw.length and connection and connection.can_fill):
+            return raw.readinto(buffer)
+        if self._is_drained:
+            count = connection.fill(buffer[: raw.length])
+            raw.length -= count
+            return count
+        if len(buffer) < _PIECE:
+            return raw.readinto(buffer)
+        buffered = len(raw.fp.peek(1))  # what came with the headers
+        self._is_drained = buffered <= len(buffer)
+        return raw.readinto(buffer[:buffered])
 
     def _inflate(self, buffer: memoryview) -> int:
         inflater = self._inflater

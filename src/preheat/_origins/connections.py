@@ -9,6 +9,8 @@ import ipaddress
 import os
 import socket
 import ssl
+import struct
+import sys
 import threading
 import time
 from http.client import HTTPConnection as BareConnection
@@ -83,6 +85,23 @@ class Connection:
     def set_timeout(self, seconds: float) -> None:
         if self._socket is not None:
             self._socket.settimeout(seconds)
+
+    @property
+    def can_fill(self) -> bool:
+        return sys.platform == "linux" and type(self._socket) is socket.socket
+
+    def fill(self, buffer: memoryview) -> int:
+        """Receive a whole buffer in one call. With a time-out of its own, Python would poll, and
+        take the GIL back, for each packet or so; here the kernel keeps the time."""
+        assert self._socket is not None
+        if (seconds := self._socket.gettimeout()) is not None:
+            limit = struct.pack("ll", *divmod(max(int(seconds * 1e6), 1), 10**6))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+            self._socket.settimeout(None)
+        try:
+            return self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+        except BlockingIOError:
+            raise TimeoutError from None
 
     def close(self) -> None:
         self._http.close()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 # An enum's members take long to look up, for a loop over every frame.
 _BLOCKS, _SYNCED, _CHECKED, _DAMAGED = Kind.BLOCKS, Kind.SYNCED, Kind.CHECKED, Kind.DAMAGED
+_FRESH = 0.02  # seconds; claims keep writers apart, and digests tell where they did not
 _TAIL = 64 << 10  # a refresh rarely finds more
 
 
@@ -53,6 +55,7 @@ class DiskMirror(Mirror):
         self._mtime = -1  # after the store's last write
         self._last_mark = self._synced = self._checked = 0  # ledger positions
         self._writing = False
+        self._refreshed = 0.0
         self._pid = os.getpid()
 
     def open(self, *, check: bool) -> None:
@@ -153,6 +156,7 @@ class DiskMirror(Mirror):
 
     def refresh(self) -> None:
         with self._lock:
+            self._refreshed = time.monotonic()
             try:
                 if frames := self._new_frames():
                     self._apply(frames)
@@ -171,7 +175,7 @@ class DiskMirror(Mirror):
     def _record(self, frames: Sequence[tuple[Kind, int, int, int, bytes]]) -> None:
         """Append frames. Only a writer's carry the mtime: a reader's would hide an edit."""
         try:
-            self._append(frames, os.fstat(self.fd).st_mtime_ns if self._writing else -1)
+            self._append(frames, self._mtime_if_whole() if self._writing else -1)
         except OSError as error:
             raise disk.explain(error, self.place) from error
         self.refresh()
@@ -207,11 +211,19 @@ class DiskMirror(Mirror):
             self._record([(Kind.RESERVED, 0, start, end, b"") for start, end in spans])
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
-        # A write could give a file that was cut short its length back, with zeros for its marks.
-        with disk.explained(self.place):
-            if os.fstat(self.fd).st_size != self.size:
-                self.discard(condemn=True)
+        if offset + len(data) == self.size:  # it would give a file that was cut its length back
+            self._mtime_if_whole()
+        if time.monotonic() - self._refreshed > _FRESH:
+            self.refresh()
         super().write(offset, data)
+
+    def _mtime_if_whole(self) -> int:
+        """A file that was cut short under a writer has zeros where blocks are marked."""
+        with disk.explained(self.place):
+            status = os.fstat(self.fd)
+        if status.st_size != self.size:
+            self.discard(condemn=True)
+        return status.st_mtime_ns
 
     def mark(self, blocks: Sequence[Block]) -> None:
         self._record(

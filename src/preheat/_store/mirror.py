@@ -51,7 +51,6 @@ class Mirror(Holding):
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         """Write bytes without marking them. Those that are present already stay as they are."""
-        self.refresh()
         view = memoryview(data)
         try:
             for start, end in self.ledger.present.gaps(offset, offset + len(view)):

@@ -9,6 +9,7 @@ from preheat._spans import Spans
 from preheat._store import LocalMirror
 from preheat._transfer.part import Part
 
+_STEP = 16 << 20  # of one file, before looking at the others and at whether to stop
 _NAMES = {"sha256": "SHA-256", "git-sha1": "git SHA-1", "md5": "MD5"}
 
 
@@ -41,16 +42,21 @@ class Check:
         """How many bytes could be hashed now."""
         return self.part.mirror.ledger.present.reach(self.at) - self.at
 
-    def step(self, buffer: memoryview) -> bool:
-        """Hash one buffer's worth. True once the file has passed; raises if it fails."""
+    @property
+    def is_due(self) -> bool:
+        """Whether enough is ready to be worth waking a thread for."""
+        return self.ready >= min(_STEP // 4, self.part.file.size - self.at)
+
+    def step(self) -> bool:
+        """Hash some of what is ready. True once the file has passed; raises if it fails."""
         mirror, size = self.part.mirror, self.part.file.size
         if mirror.ledger.level(0, size) >= Level.FILE:  # by block hashes, or by another process
             return True
-        chunk = buffer[: self.ready]
-        mirror.read_into(chunk, self.at)
+        end = self.at + min(self.ready, _STEP)
+        view, base = mirror.view(self.at, end)  # a copy would cost a sixth of the hash again
         for _, _, hasher in self._hashes:
-            hasher.update(chunk)
-        self.at += len(chunk)
+            hasher.update(view[self.at - base :])
+        self.at = end
         if self.at < size:
             return False
         for kind, expected, hasher in self._hashes:

@@ -1,12 +1,15 @@
 """How many connections a host gets: more only while more bring more bytes."""
 
+from collections import deque
+
 FEWEST = 4  # fills a fast link
 MOST = 64  # what an origin that caps each connection needs
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.04, 0.25
-_READS_A_CONNECTION = 4  # fewer, and a slow link's rate is mostly rounding
+_READS_A_CONNECTION = 3  # fewer, and a slow link's rate is mostly rounding
 _WORTH_IT = 1.25  # smaller gains are noise
 _IN_PROPORTION = 0.85  # this near to linear, the link is far from full: take a larger step
+_WINDOWS = 4  # a probe has to beat the best of so many, or one slow window would pass for a gain
 _LONGEST_REST = 64  # windows between probes
 
 
@@ -22,6 +25,7 @@ class Governor:
         self._duration = 0.0
         self._before: tuple[int, float] | None = None  # the limit and rate that a probe must beat
         self._rest, self._next_rest = 0, 2
+        self._rates = deque[float](maxlen=_WINDOWS)
         self._opens: float | None = None
         self._bytes = self._reads = 0
 
@@ -60,11 +64,12 @@ class Governor:
             self._next_rest = 2
             if rate >= before * _IN_PROPORTION * self.limit / limit:
                 step = 4
-        elif self._rest:
+            self._rates.clear()
+        self._rates.append(rate)
+        if self._rest:
             self._rest -= 1
-            return
-        if self.limit < MOST:
-            self._before = (self.limit, rate)
+        elif self.limit < MOST:
+            self._before = (self.limit, max(self._rates))
             self.limit = min(self.limit * step, MOST)
 
     def idle(self) -> None:
@@ -75,6 +80,7 @@ class Governor:
         """The host is struggling or gone: come back with fewer."""
         self.limit = max(self.limit // 2, FEWEST)
         self._before = self._opens = None
+        self._rates.clear()
         self._rest = self._next_rest
 
 

@@ -17,8 +17,8 @@ CHUNK = 1 << 20
 
 # A request lasts about this long: enough to hide its overhead, and short enough that the last
 # one, or one that something urgent waits behind, ends soon.
-_REQUEST_SECONDS = 0.05
-_LARGEST_REQUEST = 4 * BLOCK_SIZE
+_REQUEST_SECONDS = 0.1
+_LARGEST_REQUEST = 8 * BLOCK_SIZE
 _WORKER_IDLE = 0.5
 _FORGET_AFTER = 30.0  # idle seconds after which the link may be another one
 

@@ -13,14 +13,13 @@ from preheat._spans import Spans
 from preheat._system.machine import cores
 from preheat._system.threads import spawn
 from preheat._transfer.checks import Check
-from preheat._transfer.lane import CHUNK, lane_for
+from preheat._transfer.lane import lane_for
 from preheat._transfer.part import Part
 from preheat._transfer.request import Request
 from preheat._transfer.supply import Supply
 from preheat._transfer.work import Priority, Work
 
 _TICK = 0.05
-_CHECK_TURN = 16 << 20  # bytes hashed of one file before looking at the others
 _FOREGROUND = "foreground"  # the lease that every foreground transfer holds while it fetches
 _TRICKLE = 5.0  # a background transfer still makes a request this often, so it cannot starve
 
@@ -58,7 +57,8 @@ class Transfer:
         self.guard = Guard()
         self.has_received = False
         self._supply, self._parts = supply, parts
-        self._changed = threading.Condition(threading.Lock())
+        lock = threading.Lock()
+        self._changed, self._check_due = threading.Condition(lock), threading.Condition(lock)
         self._ended = threading.Event()
         self._error: BaseException | None = None
         self._requests: set[Request] = set()
@@ -143,6 +143,7 @@ class Transfer:
         with self._changed:
             self._urgent.close()
             self._changed.notify_all()
+            self._check_due.notify_all()
 
     # What follows is for the workers.
 
@@ -190,6 +191,8 @@ class Transfer:
                 self._urgent.close()
             if not self._unfilled and not self._unchecked:
                 self._ended.set()
+            if not self._unchecked or any(check.is_due for check in self._checks):
+                self._check_due.notify_all()
             self._changed.notify_all()
 
     def fail(self, error: BaseException) -> None:
@@ -211,13 +214,10 @@ class Transfer:
         return True
 
     def _run_checks(self) -> None:
-        buffer = memoryview(bytearray(CHUNK // 4))  # stays in a core's own cache
         try:
             while check := self._next_check():
-                passed, turn_ends = False, check.at + _CHECK_TURN
-                while not passed and check.ready and check.at < turn_ends:
-                    with self.guard:
-                        passed = check.step(buffer)
+                with self.guard:
+                    passed = check.step()
                 with self._changed:
                     if passed:
                         self._unchecked -= 1
@@ -232,10 +232,10 @@ class Transfer:
         with self._changed:
             while self._unchecked and not self.stopped:
                 for check in self._checks:
-                    if check.ready:
+                    if check.is_due:
                         self._checks.remove(check)
                         return check
-                self._changed.wait(1.0)
+                self._check_due.wait(1.0)
         return None
 
 
