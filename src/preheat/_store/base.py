@@ -107,8 +107,12 @@ class Holding(ABC):
         data = self.read(block.offset, block.offset + block.size) or b""
         return Block(block.offset, block.size, blake3(data).digest(), Level.FIRST_USE)
 
+    def _read_to_hash(self, start: int, end: int) -> bytes | memoryview | None:
+        """Like `read`, but valid only until this thread's next call."""
+        return self.read(start, end)
+
     def _damaged_in(self, run: list[Block]) -> list[Block]:
-        data = self.read(run[0].offset, end_of(run))
+        data = self._read_to_hash(run[0].offset, end_of(run))
         if data is None and len(run) > 1:
             return [bad for block in run for bad in self._damaged_in([block])]
         return run if data is None else mismatches(run, data)

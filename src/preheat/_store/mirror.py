@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from preheat._errors import ChangedError, NoSpaceError, StoreError, warn
-from preheat._manifest import Block, File, Level
+from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._spans import Spans
 from preheat._store.base import Holding
 from preheat._store.ledger import end_of, pack, runs
@@ -16,6 +17,8 @@ from preheat._system.mapping import map_private
 
 # A smaller range is copied: that is faster, and a process has only 65,000 mappings.
 _SMALLEST_MAPPING = 128 << 10
+
+_scratch = threading.local()
 
 
 class Mirror(Holding):
@@ -90,6 +93,17 @@ class Mirror(Holding):
                     return None
                 start += len(parts[-1])
         return b"".join(parts)
+
+    def _read_to_hash(self, start: int, end: int) -> bytes | memoryview | None:
+        # Fresh memory for each block would cost as much as hashing it, and a mapping would turn
+        # the bad sector that this looks for into SIGBUS.
+        if not _SMALLEST_MAPPING <= end - start <= BLOCK_SIZE or end > self.size:
+            return self.read(start, end)
+        if not hasattr(_scratch, "buffer"):
+            _scratch.buffer = memoryview(bytearray(BLOCK_SIZE))
+        buffer: memoryview = _scratch.buffer[: end - start]
+        with disk.explained(self.place):
+            return buffer if disk.read_into(self.fd, buffer, start) else None
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         with disk.explained(self.place):
