@@ -7,7 +7,7 @@ tests:
     input_series:
       - {series: 'preheat_served_bytes_total{job="preheat", instance="a", result="hit"}', values: 0+800000000x200}
       - {series: 'preheat_served_bytes_total{job="preheat", instance="b", result="miss"}', values: 0+200000000x200}
-      - {series: 'preheat_origin_bytes_total{job="preheat", instance="b"}', values: 0+200000000x200}
+      - {series: 'preheat_served_bytes_total{job="preheat", instance="a", result="peer"}', values: 0+900000000x200}
       - {series: 'preheat_requests_total{job="preheat", result="hit"}', values: 0+86x200}
       - {series: 'preheat_requests_total{job="preheat", result="miss"}', values: 0+14x200}
     alert_rule_test:
@@ -25,9 +25,9 @@ tests:
     input_series:
       - {series: 'preheat_served_bytes_total{job="preheat", result="hit"}', values: 0+860000000x200}
       - {series: 'preheat_served_bytes_total{job="preheat", result="miss"}', values: 0+140000000x200}
-      - {series: 'preheat_origin_bytes_total{job="preheat"}', values: 0+140000000x200}
       - {series: 'preheat_requests_total{job="preheat", result="hit"}', values: 0+84x200}
       - {series: 'preheat_requests_total{job="preheat", result="miss"}', values: 0+16x200}
+      - {series: 'preheat_requests_total{job="preheat", result="peer"}', values: 0+80x200}
     alert_rule_test:
       - eval_time: 120m
         alertname: PreheatHitRateLow
@@ -39,10 +39,11 @@ tests:
     interval: 1m
     input_series:
       - {series: 'preheat_served_bytes_total{job="preheat", result="hit"}', values: 0+860000000x200}
-      - {series: 'preheat_served_bytes_total{job="preheat", result="miss"}', values: 0+800000000x200}
-      - {series: 'preheat_origin_bytes_total{job="preheat"}', values: 0+140000000x200}
+      - {series: 'preheat_served_bytes_total{job="preheat", result="miss"}', values: 0+140000000x200}
+      - {series: 'preheat_served_bytes_total{job="preheat", result="peer"}', values: 0+800000000x200}
       - {series: 'preheat_requests_total{job="preheat", result="hit"}', values: 0+86x200}
-      - {series: 'preheat_requests_total{job="preheat", result="miss"}', values: 0+80x200}
+      - {series: 'preheat_requests_total{job="preheat", result="miss"}', values: 0+14x200}
+      - {series: 'preheat_requests_total{job="preheat", result="peer"}', values: 0+80x200}
     alert_rule_test:
       - {eval_time: 120m, alertname: PreheatHitRateLow}
 

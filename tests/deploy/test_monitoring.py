@@ -57,7 +57,7 @@ def test_the_server_has_every_metric_and_label_that_they_use(node, hub):
     text = "\n".join([ALERTS, json.dumps(DASHBOARD["templating"]), *QUERIES])
     assert set(re.findall(r"preheat_\w+", text)) <= {sample.name for sample in samples}
     labels = {(sample.name, *label) for sample in samples for label in sample.labels.items()}
-    filters = re.findall(r'(preheat_\w+)\{[^}]*\b(result)="(\w+)"', text)
+    filters = re.findall(r'(preheat_\w+)\{[^}]*\b(result)!?="(\w+)"', text)
     assert filters
     assert set(filters) <= labels
     for grouped, name in re.findall(r"by \(([^)]*)\) \(\w+\((preheat_\w+)", text):

@@ -3,12 +3,13 @@
 import base64
 import html
 import http.client
+import json
 from contextlib import closing, suppress
 
 import pytest
 
 import preheat
-from tests.server.helpers import add, download_together, llama, serve, shared_server
+from tests.server.helpers import add, download_together, llama, serve, shared_server, size_of, until
 from tests.support import models
 
 __all__ = ["serve"]
@@ -82,6 +83,30 @@ def test_public_sources_need_no_token_and_have_cors(hub, server):
     } <= exposed
     closed = server.request("OPTIONS", "/org/closed/resolve/main/x", headers=site)
     assert "Access-Control-Allow-Origin" not in closed.headers
+
+
+def test_anyones_reports_count_no_more_than_a_download(hub, serve):
+    server = serve("--public", "open/*", PREHEAT_TOKEN="read")
+    hub.add("open/used", files := llama())
+    client = preheat.Cache(servers=server.url)
+    client.load("hf://open/used", layers=0, framework="numpy")
+    until(lambda: server.get("/v1/demand").json()["demand"])
+    [model] = {json.loads(line)["model"] for line in history(server)}
+
+    def counted(token=None, **changes):
+        use = {"source": "hf://open/used", "model": model, "size": 10**12} | changes
+        before = len(history(server))
+        assert server.request("POST", "/v1/uses", json=use, token=token).status == 204
+        return len(history(server)) - before
+
+    assert counted(model="0" * 32) == counted(source="hf://open/other") == 0
+    assert sum(counted(layers=[[n, n + 1]]) for n in range(10)) <= 1
+    assert max(json.loads(line)["size"] for line in history(server)) <= size_of(files)
+    assert [counted("read"), counted("read", model="0" * 32)] == [1, 1]
+
+
+def history(server):
+    return (server.cache / "history").read_bytes().strip().splitlines()
 
 
 def test_only_the_names_that_match_are_public(hub, server):

@@ -125,6 +125,19 @@ def test_a_peers_file_passes_through_a_full_budget(hub, serve):
     assert asked.metric("preheat_evictions_total") == 0
     assert asked.get(own[0]).headers["X-Preheat-Cache"] == "hit"
 
+    def served(server):
+        results = ("hit", "miss", "peer")
+        return [server.metric("preheat_served_bytes_total", result=it) / 3e6 for it in results]
+
+    assert [served(server) for server in servers] == [[1, 1, 2], [1, 1, 0]]
+    assert asked.metric("preheat_requests_total", result="peer") == 2
+    assert "50%<small>2 requests, and 2 from peers" in asked.get("/").data.decode()
+
+    servers[1].kill()
+    reply = asked.get(theirs[0])
+    assert (reply.data, reply.headers["X-Preheat-Cache"]) == (theirs[1], "miss")
+    assert served(asked) == [1, 2, 2]
+
 
 def test_a_name_with_several_addresses_is_a_list(hub, serve, tmp_path, monkeypatch):
     import trustme

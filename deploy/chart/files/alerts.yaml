@@ -3,14 +3,12 @@ groups:
   - name: preheat
     rules:
       # The floors keep a nearly idle cache, where one miss is most of the traffic, from alerting.
-      # A server counts what it passes on from a peer as a miss, so each `unless` asks the origins.
+      # What a server passes on from a peer is counted as a hit or a miss by that peer.
       - alert: PreheatHitRateLow
         expr: |
           1 - sum by (job) (increase(preheat_served_bytes_total{job="preheat", result="miss"}[1h]))
-            / (sum by (job) (increase(preheat_served_bytes_total{job="preheat"}[1h])) > 1e9)
+            / (sum by (job) (increase(preheat_served_bytes_total{job="preheat", result!="peer"}[1h])) > 1e9)
           < 0.85
-          unless 0.85 * sum by (job) (increase(preheat_origin_bytes_total{job="preheat"}[1h]))
-            < 0.15 * sum by (job) (increase(preheat_served_bytes_total{job="preheat", result="hit"}[1h]))
         for: 90m # a single cold model has left the window by then
         labels: {severity: warning, measure: bytes}
         annotations:
@@ -20,10 +18,8 @@ groups:
       - alert: PreheatHitRateLow
         expr: |
           1 - sum by (job) (increase(preheat_requests_total{job="preheat", result="miss"}[1h]))
-            / (sum by (job) (increase(preheat_requests_total{job="preheat"}[1h])) > 100)
+            / (sum by (job) (increase(preheat_requests_total{job="preheat", result!="peer"}[1h])) > 100)
           < 0.85
-          unless 2 * sum by (job) (increase(preheat_origin_bytes_total{job="preheat"}[1h]))
-            < sum by (job) (increase(preheat_served_bytes_total{job="preheat", result="miss"}[1h]))
         for: 90m
         labels: {severity: warning, measure: requests}
         annotations:

@@ -24,6 +24,10 @@ class Route:
     def readers(self, file: File) -> list[Reader]:
         return [self._reader(watch, file) for watch in self._ranked(file.key)]
 
+    def is_giving(self, file: File) -> bool:
+        """Whether a server that is still in use has given bytes of this file. It does not block."""
+        return any(server.id for server in list(self._givers.get(file.key, ())))
+
     def _query(self, file: File) -> dict[str, str]:
         query = {"source": str(self._source), "path": file.path, "key": file.key}
         return query | {"wait": "hash"} if file.key in self._forgiven else query

@@ -174,8 +174,25 @@ async def uses(service: Service, request: web.Request) -> web.Response:
     service.access.admit(request, source)
     if "Origin" in request.headers or any(not -1 <= a < b < 1 << 20 for a, b in use.layers or ()):
         raise Refusal(400, "That is not a use of a model.", "request")
-    await _note(service, msgspec.structs.replace(use, source=str(source)))
+    use.source = str(source)
+    if service.access.is_trusted(request):
+        await _note(service, use)
+    # Anyone else has the say that a download would give. A refusal would count as an error.
+    elif size := await in_thread(lambda: _known_size(service, source, use.model)):
+        use.size = min(use.size, size)
+        if service.is_new_use(request.remote or "?", use.model):
+            await _note(service, use)
     return web.Response(status=204)
+
+
+def _known_size(service: Service, source: Source, model_id: str) -> int:
+    """0 unless the catalog has that model, and has it from that repo or folder."""
+    catalog = service.home.catalog
+    record = catalog.model(model_id)
+    if record is None or record.name != source.name:
+        return 0
+    snapshot, paths = catalog.snapshot(record.name, record.revision), set(record.paths)
+    return sum(file.size for file in snapshot.files if file.path in paths) if snapshot else 0
 
 
 async def demand(service: Service, request: web.Request) -> web.Response:

@@ -65,6 +65,7 @@ class Delivery:
         self.wire = Wire(request)
         self._began = time.monotonic()
         self._result = "hit"
+        """For the metrics. To a client, `peer` is a miss like any other."""
 
     @contextlib.asynccontextmanager
     async def counted(self) -> AsyncIterator[None]:
@@ -148,10 +149,10 @@ class Delivery:
         if not present.covers(*span):
             self._result = "miss"
         if not self.wire.is_started:
-            self.wire.response.headers[CACHE_HEADER] = self._result
+            self.wire.response.headers[CACHE_HEADER] = "hit" if self._result == "hit" else "miss"
         if _formats.is_weights(file.path) and (self._stock or self._result == "miss"):
             service.note(served, file, (self._request.remote or "?") if self._stock else "")
-        on_sent = functools.partial(self._count, present)
+        on_sent = functools.partial(self._count, served, file, present)
         if start == end:
             return
         if view and present.covers(*span) and await self._needs_no_check(served, file, view):
@@ -190,6 +191,11 @@ class Delivery:
 
         return not await in_thread(has_hash)
 
-    def _count(self, present: Spans, start: int, end: int) -> None:
+    def _count(self, served: Served, file: File, present: Spans, start: int, end: int) -> None:
+        sent = self._service.metrics.served
         cached = sum(high - low for low, high in present.within(start, end))
-        self._service.metrics.served.update(hit=cached, miss=end - start - cached)
+        sent["hit"] += cached
+        if fetched := end - start - cached:
+            is_relayed = self._stock and served.route and served.route.is_giving(file)
+            self._result = "peer" if is_relayed else "miss"
+            sent[self._result] += fetched

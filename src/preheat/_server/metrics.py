@@ -10,7 +10,8 @@ from prometheus_client.registry import Collector
 from preheat._server.home import ServerHome
 from preheat._server.replies import KINDS
 
-RESULTS = ("hit", "miss")
+# What is passed on from a peer is a hit or a miss there, so hit rates leave `peer` out.
+RESULTS = ("hit", "miss", "peer")
 # From a config that is cached to a large shard over a home line.
 _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 

@@ -25,8 +25,8 @@ class Served:
         self.source = source.at(snapshot.revision)
         self.direct = home.supply(source, snapshot, home.origin(self.source))
         self.files = self.direct.files
-        route = home.peers.route(self.source)
-        self.peered = replace(self.direct, relay=route) if route else self.direct
+        self.route = home.peers.route(self.source)
+        self.peered = replace(self.direct, relay=self.route) if self.route else self.direct
         """For stock clients, who cannot go to a file's own server themselves."""
         self.branches: dict[str, Source] = {}
         """Those that have resolved to it."""

@@ -55,18 +55,22 @@ class Service:
 
     def note(self, served: Served, file: File, client: str) -> None:
         """Count a read of weights as a use of their model. With no `client`, as a preload."""
-        now = time.monotonic()
 
         def note() -> None:
             with contextlib.suppress(Error), contextlib.closing(served):
                 record = served.register(file, Work())
-                if self._noted.setdefault((client, record.id), now) == now:
+                if self.is_new_use(client, record.id):
                     size = sum(served.files[path].size for path in record.paths)
                     use = Request(round(time.time(), 3), record.id, record.source, size)
                     self.home.note(msgspec.structs.replace(use, ahead=not client))
 
-        if self._noted.setdefault((client, served.snapshot.name, file.key), now) == now:
+        if self.is_new_use(client, served.snapshot.name, file.key):
             in_thread(note)
+
+    def is_new_use(self, client: str, *what: str) -> bool:
+        """True once in `_ONE_USE` seconds for the same arguments. Any thread may ask."""
+        now = time.monotonic()
+        return self._noted.setdefault((client, *what), now) is now
 
     def transfers(self) -> list[tuple[Source, File]]:
         """The files that are being fetched, each once. Any thread may ask."""

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from html import escape
 
 from aiohttp import web
@@ -64,16 +64,8 @@ def _render(service: Service, *, trusted: bool) -> str:
     budget = f"of {format_size(home.budget.max_size)}" if home.budget else "no budget"
     evicted = format_size(home.budget.evicted if home.budget else 0)
     cards = (
-        (
-            "Hit rate, by bytes",
-            _rate(metrics.served),
-            f"{format_size(metrics.served.total())} served",
-        ),
-        (
-            "Hit rate, by requests",
-            _rate(metrics.requests),
-            f"{metrics.requests.total():,} requests",
-        ),
+        ("Hit rate, by bytes", *_rate(metrics.served, format_size, "served")),
+        ("Hit rate, by requests", *_rate(metrics.requests, "{:,}".format, "requests")),
         ("From origins", format_size(home.meter.total), "since the server started"),
         ("Cache", format_size(home.store.usage()), f"{budget}, {evicted} evicted"),
     )
@@ -95,8 +87,10 @@ def _render(service: Service, *, trusted: bool) -> str:
     )
 
 
-def _rate(counts: Counter[str]) -> str:
-    return f"{counts['hit'] / counts.total():.0%}" if counts.total() else "&ndash;"
+def _rate(counts: Counter[str], show: Callable[[int], str], noun: str) -> tuple[str, str]:
+    own = counts["hit"] + counts["miss"]
+    relayed = f", and {show(counts['peer'])} from peers" if counts["peer"] else ""
+    return f"{counts['hit'] / own:.0%}" if own else "&ndash;", f"{show(own)} {noun}{relayed}"
 
 
 def _table(heads: Iterable[str], rows: Iterable[Iterable[str]], empty: str) -> str:
