@@ -142,9 +142,8 @@ def _say_plan(plan: Plan) -> None:
     described = _described(plan)
     rows = []
     for host in [described["main"], *described["workers"]]:
-        layers = [format_ranges(host["layers"])] * bool(host["layers"]) + ["output"] * host[
-            "output"
-        ]
+        layers = [format_ranges(host["layers"])] if host["layers"] else []
+        layers += ["output"] if host["output"] else []
         size, count = format_size(host["size"]), len(host["tensors"])
         rows.append((host.get("address", "main host"), ", ".join(layers) or "none", count, size))
     say_table(("HOST", "LAYERS", "TENSORS", "SIZE"), rows, right="TENSORS SIZE")

@@ -13,7 +13,7 @@ from preheat._origins import Source, parse_source
 from preheat._server.aliases import as_commit
 from preheat._server.delivery import Delivery, asked_span
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
-from preheat._server.served import Served
+from preheat._server.served import Served, folders_of
 from preheat._server.service import Service
 from preheat._server.threads import finishes, in_thread
 from preheat._transfer import Priority
@@ -103,11 +103,10 @@ def _row(service: Service, file: File) -> Row:
 
 
 def _rows(service: Service, served: Served, wanted: Callable[[str], bool]) -> list[Row]:
-    folders = {path[: slash.start()] for path in served.files for slash in re.finditer("/", path)}
     oid = as_commit(served.snapshot.revision)
     rows: list[Row] = [
         {"type": "directory", "path": path, "size": 0, "oid": oid}
-        for path in sorted(filter(wanted, folders))
+        for path in sorted(filter(wanted, folders_of(served.files)))
     ]
     return rows + [_row(service, file) for path, file in served.files.items() if wanted(path)]
 

@@ -20,6 +20,7 @@ from preheat._origins import FileReader, Source
 from preheat._selection import Selection
 from preheat._server.aliases import as_commit
 from preheat._server.home import ServerHome, upload_key
+from preheat._server.served import folders_of
 from preheat._spans import Spans
 from preheat._store import DiskStore
 from preheat._system import disk
@@ -84,8 +85,7 @@ def _peek(home: ServerHome, source: Source, files: Sequence[File]) -> Supply:
 def publish(home: ServerHome, source: Source, files: Sequence[File]) -> Source:
     """Check that staged files make a model, and only then make it the source's `main`."""
     supply, work = _peek(home, source, files), Work()
-    folders = {path[: slash.start()] for path in supply.files for slash in re.finditer("/", path)}
-    if len(supply.files) < len(files) or not folders.isdisjoint(supply.files):
+    if len(supply.files) < len(files) or not folders_of(supply.files).isdisjoint(supply.files):
         raise UsageError("Two of the files have the same path, or one's path is another's folder.")
     with home.store.lease([file.key for file in files]):
         for file in files:
