@@ -1,7 +1,9 @@
 """One snapshot that is being served: its files, how each is cut, and whose each is."""
 
 import contextlib
+import re
 import time
+from collections.abc import Iterable
 from dataclasses import replace
 
 import msgspec
@@ -17,6 +19,11 @@ from preheat._server.home import ServerHome
 from preheat._transfer import Layout, Supply, Work
 
 
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder that holds one of these files, at any depth."""
+    return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
+
+
 class Served:
     """Any thread may use it. Its methods block."""
 
@@ -25,8 +32,8 @@ class Served:
         self.source = source.at(snapshot.revision)
         self.direct = home.supply(source, snapshot, home.origin(self.source))
         self.files = self.direct.files
-        route = home.peers.route(self.source)
-        self.peered = replace(self.direct, relay=route) if route else self.direct
+        self.route = home.peers.route(self.source)
+        self.peered = replace(self.direct, relay=self.route) if self.route else self.direct
         """For stock clients, who cannot go to a file's own server themselves."""
         self.branches: dict[str, Source] = {}
         """Those that have resolved to it."""
