@@ -1,11 +1,22 @@
 import select
 import socket
+import sys
 
 import pytest
 
 from preheat._errors import AccessError, OriginError, TransientError, UsageError
+from preheat._origins.client import Client
 from preheat._origins.urls import place_of
-from tests.origins.helpers import DATA, NAME, Opened, drain, everything_in, in_child, serve_data
+from tests.origins.helpers import (
+    DATA,
+    NAME,
+    WAIT,
+    Opened,
+    drain,
+    everything_in,
+    in_child,
+    serve_data,
+)
 from tests.support.servers import Nginx
 
 BUNDLES = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"]
@@ -139,3 +150,32 @@ def test_a_socks_proxy_is_named(web, nowhere, monkeypatch):
 )
 def test_where_credentials_may_go(home, other, shared):
     assert place_of(home).shares_credentials_with(place_of(other)) == shared
+
+
+def test_a_discarded_body_that_comes_in_pieces_keeps_its_connection(tiny, monkeypatch):
+    monkeypatch.setattr("preheat._origins.response._DRAIN_TIME", WAIT)
+    ports = set()
+
+    def answer(request):
+        ports.add(request.client_address[1])
+        return 404, {}, bytes(60_000)
+
+    url = tiny(answer).url
+    for _ in range(3):
+        Client().request("GET", url, what="a file", timeout=WAIT).discard()
+    assert len(ports) == 1
+
+
+def test_a_body_that_falls_silent_gives_what_came_and_times_out(tiny):
+    server = tiny(lambda request: (200, {"Content-Length": len(DATA) + 1}, DATA))
+    got, buffer = bytearray(), memoryview(bytearray(1 << 20))
+    with Client().request("GET", server.url, what="a file", timeout=WAIT) as response:
+        response.set_timeout(1)
+
+        def read_all():
+            while count := response.readinto(buffer):
+                got.extend(buffer[:count])
+
+        with pytest.raises(TransientError, match="timed out"):
+            read_all()
+    assert got == DATA or sys.platform != "linux"

@@ -24,8 +24,9 @@ from preheat._origins import (
     runtime,
 )
 from preheat._origins.base import Reply
-from preheat._origins.client import Client, Response
+from preheat._origins.client import Client
 from preheat._origins.listing import checked, collect
+from preheat._origins.response import Response
 from preheat._origins.source import Source
 from preheat._origins.stream import StreamReply
 

@@ -12,8 +12,8 @@ from preheat._errors import (
     UsageError,
 )
 from preheat._manifest import File
-from preheat._origins.client import Response
 from preheat._origins.ranges import changed, content_range
+from preheat._origins.response import Response
 
 _BAD_CREDENTIALS = (
     *("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired"),

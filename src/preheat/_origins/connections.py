@@ -1,4 +1,4 @@
-"""The process's connections: proxies, TLS, and the pool of idle ones.
+"""The process's connections: proxies, and the pool of idle ones.
 
 urllib3 makes each connection, but its pools are not used: they log every URL, signed ones too, and
 do not say whether a connection was reused. This module is imported at the first request.
@@ -24,6 +24,7 @@ from urllib3.util import Url
 
 from preheat._errors import AccessError, Error, OriginError, TransientError, UsageError
 from preheat._origins.settings import ca_bundles, path_setting, setting
+from preheat._origins.tls import tls_context
 from preheat._origins.urls import URL_SAFE, Place, basic_auth, place_of
 
 FAILURES = (OSError, HTTPException, HTTPError)
@@ -34,6 +35,8 @@ _MAX_IDLE = 128
 _MAX_IDLE_TIME = 50.0
 # Servers send one or two interim replies. One that never stops must not hold a request for ever.
 _MAX_INTERIM = 20
+# The kernel times a whole call, not a silence: in one wait, a time-out could take twice as long.
+_WAITS = 16
 
 
 class _Route(NamedTuple):
@@ -49,8 +52,6 @@ class _Route(NamedTuple):
 
 _lock = threading.Lock()
 _idle: dict[_Route, list["Connection"]] = {}
-_tls_lock = threading.Lock()
-_contexts: dict[tuple[tuple[str, ...], str], ssl.SSLContext] = {}
 
 
 class _FinalResponse(HTTPResponse):
@@ -91,17 +92,22 @@ class Connection:
         return sys.platform == "linux" and type(self._socket) is socket.socket
 
     def fill(self, buffer: memoryview) -> int:
-        """Receive a whole buffer in one call. With a time-out of its own, Python would poll, and
-        take the GIL back, for each packet or so; here the kernel keeps the time."""
+        """Receive a whole buffer in one call, or less if it comes slowly.
+
+        With a time-out of its own, Python would poll, and take the GIL back, for each packet or
+        so; here the kernel keeps the time.
+        """
         assert self._socket is not None
         if (seconds := self._socket.gettimeout()) is not None:
-            limit = struct.pack("ll", *divmod(max(int(seconds * 1e6), 1), 10**6))
+            limit = struct.pack("ll", *divmod(max(int(seconds * 1e6 / _WAITS), 1), 10**6))
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
             self._socket.settimeout(None)
-        try:
-            return self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
-        except BlockingIOError:
-            raise TimeoutError from None
+        for _ in range(_WAITS):
+            try:
+                return self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+            except BlockingIOError:
+                continue
+        raise TimeoutError
 
     def close(self) -> None:
         self._http.close()
@@ -258,7 +264,7 @@ def _unopened(route: _Route) -> HTTPConnection:
     host = proxy.host if proxy else route.address or place.host
     if "https" not in (place.scheme, first.scheme):
         return HTTPConnection(host, first.port)
-    context = _tls(route.bundles, route.extra_bundle)
+    context = tls_context(route.bundles, route.extra_bundle)
     if proxy is None or place.scheme == "http":
         return HTTPSConnection(host, first.port, ssl_context=context, server_hostname=first.host)
     connection = HTTPSConnection(
@@ -273,41 +279,11 @@ def _unopened(route: _Route) -> HTTPConnection:
     return connection
 
 
-def _tls(bundles: tuple[str, ...], extra: str) -> ssl.SSLContext:
-    """`bundles` replace the usual authorities. `extra` adds to them, as it is meant for S3."""
-    with _tls_lock:  # Loading takes tens of milliseconds: once, not once a thread.
-        if (bundles, extra) not in _contexts:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            paths = [*bundles, extra]
-            if not bundles:
-                import certifi
-
-                context.load_default_certs()
-                paths.append(certifi.where())
-            for path in filter(None, dict.fromkeys(paths)):
-                _trust(context, path)
-            _contexts[bundles, extra] = context
-        return _contexts[bundles, extra]
-
-
-def _trust(context: ssl.SSLContext, path: str) -> None:
-    try:
-        if os.path.isdir(path):
-            context.load_verify_locations(capath=path)
-        else:
-            context.load_verify_locations(cafile=path)
-    except OSError as error:
-        raise UsageError(
-            f"{path} is missing, or holds no PEM certificate. Check SSL_CERT_FILE, SSL_CERT_DIR, "
-            "REQUESTS_CA_BUNDLE, CURL_CA_BUNDLE and AWS_CA_BUNDLE."
-        ) from error
-
-
 def _drop_all() -> None:
     # Closing sends nothing, so in a forked child it leaves the parent's connections as they are.
-    global _lock, _idle, _tls_lock
+    global _lock, _idle
     dropped, _idle = _idle, {}
-    _lock, _tls_lock = threading.Lock(), threading.Lock()
+    _lock = threading.Lock()
     for connections in list(dropped.values()):
         for connection in connections:
             connection.close()

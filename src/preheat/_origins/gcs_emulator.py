@@ -14,8 +14,9 @@ from preheat._errors import AccessError, NotFoundError, TransientError
 from preheat._manifest import MAX_HEADER_SIZE, File, file_key
 from preheat._origins import clouds, ranges
 from preheat._origins.base import Reply
-from preheat._origins.client import Client, Response
+from preheat._origins.client import Client
 from preheat._origins.listing import check_count, checked, collect
+from preheat._origins.response import Response
 from preheat._origins.source import Source
 
 _T = TypeVar("_T")

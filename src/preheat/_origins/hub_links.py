@@ -7,7 +7,8 @@ until a link has been refused.
 
 import threading
 
-from preheat._origins.client import Client, Response
+from preheat._origins.client import Client
+from preheat._origins.response import Response
 
 _REFUSALS = (400, 401, 403, 404, 410)
 

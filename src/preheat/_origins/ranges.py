@@ -7,7 +7,7 @@ from collections.abc import Callable
 from preheat._errors import ChangedError, TransientError
 from preheat._manifest import File
 from preheat._origins.base import Reply
-from preheat._origins.client import Response, parse_date
+from preheat._origins.response import Response, parse_date
 from preheat._origins.source import BINARY_SUFFIXES
 
 Send = Callable[[dict[str, str]], Response]

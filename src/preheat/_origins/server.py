@@ -20,7 +20,8 @@ from preheat._errors import (
     UsageError,
 )
 from preheat._manifest import MAX_HEADER_SIZE
-from preheat._origins.client import Client, Response
+from preheat._origins.client import Client
+from preheat._origins.response import Response
 from preheat._origins.settings import setting
 from preheat._origins.urls import place_of
 

@@ -11,7 +11,7 @@ from preheat._errors import Error, OriginError, TransientError
 from preheat._manifest import File
 from preheat._origins import ranges
 from preheat._origins.base import Reply
-from preheat._origins.client import Response
+from preheat._origins.response import Response
 from preheat._origins.server import CACHE_HEADER, PENDING, RefusedError, Server
 from preheat._system.threads import spawn
 

@@ -7,8 +7,9 @@ from preheat._errors import AccessError, NotFoundError, TransientError, UsageErr
 from preheat._manifest import MAX_FILE_SIZE, File, file_key
 from preheat._origins import ranges
 from preheat._origins.base import Reply
-from preheat._origins.client import Client, Response, parse_date
+from preheat._origins.client import Client
 from preheat._origins.listing import checked
+from preheat._origins.response import Response, parse_date
 from preheat._origins.source import Source
 from preheat._origins.urls import basic_auth, is_signed
 
