@@ -1,10 +1,11 @@
 """Whole-file hashes, run right behind the download."""
 
 import hashlib
+from collections.abc import Iterable
 from typing import Protocol
 
 from preheat._errors import DiscardedError, IntegrityError
-from preheat._manifest import Level
+from preheat._manifest import File, Level
 from preheat._spans import Spans
 from preheat._store import LocalMirror
 from preheat._transfer.part import Part
@@ -26,16 +27,38 @@ def new_hash(kind: str, size: int) -> Hasher:
     return hashlib.new(kind, usedforsecurity=False)
 
 
+class FileHashes:
+    """The hashes that are published for a file, taken of its bytes in order."""
+
+    def __init__(self, file: File, checksums: Iterable[str]) -> None:
+        self._path = file.path
+        self._hashes = [
+            (kind, expected, new_hash(kind, file.size))
+            for kind, _, expected in (text.partition(":") for text in checksums)
+        ]
+
+    def update(self, data: memoryview) -> None:
+        for _, _, hasher in self._hashes:
+            hasher.update(data)
+
+    def mismatch(self) -> str | None:
+        """After the last byte: a sentence on the first hash that is wrong, if one is."""
+        for kind, expected, hasher in self._hashes:
+            if (got := hasher.hexdigest()) != expected.lower():
+                return (
+                    f"{self._path} has the {_NAMES[kind]} hash {got}, but {expected} is published "
+                    "for it."
+                )
+        return None
+
+
 class Check:
     """Hashes one file from its mirror, as far as its blocks are present. One thread at a time."""
 
     def __init__(self, part: Part) -> None:
         self.part = part
         self.at = 0
-        self._hashes = [
-            (kind, expected, new_hash(kind, part.file.size))
-            for kind, _, expected in (text.partition(":") for text in part.layout.checksums)
-        ]
+        self._hashes = FileHashes(part.file, part.layout.checksums)
 
     @property
     def ready(self) -> int:
@@ -54,26 +77,23 @@ class Check:
             return True
         end = self.at + min(self.ready, _STEP)
         view, base = mirror.view(self.at, end)  # a copy would cost a sixth of the hash again
-        for _, _, hasher in self._hashes:
-            hasher.update(view[self.at - base :])
+        self._hashes.update(view[self.at - base :])
         self.at = end
         if self.at < size:
             return False
-        for kind, expected, hasher in self._hashes:
-            if hasher.hexdigest() != expected.lower():
-                raise self._failed(_NAMES[kind], hasher.hexdigest(), expected)
+        if mismatch := self._hashes.mismatch():
+            raise self._failed(mismatch)
         mirror.refresh()
         self.part.raise_if_condemned()
         mirror.vouch(Spans([(0, size)]), Level.FILE)
         return True
 
-    def _failed(self, name: str, got: str, expected: str) -> IntegrityError:
-        file, mirror = self.part.file, self.part.mirror
-        message = f"{file.path} has the {name} hash {got}, but {expected} is published for it.\n"
+    def _failed(self, mismatch: str) -> IntegrityError:
+        mirror = self.part.mirror
         if isinstance(mirror, LocalMirror):
-            return IntegrityError(message + "The file is damaged: copy it again.")
+            return IntegrityError(f"{mismatch}\nThe file is damaged: copy it again.")
         mirror.discard(condemn=True)
         return DiscardedError(
-            message + "It is damaged at its origin or on the way. None of it was kept.",
-            key=file.key,
+            f"{mismatch}\nIt is damaged at its origin or on the way. None of it was kept.",
+            key=self.part.file.key,
         )

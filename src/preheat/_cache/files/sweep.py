@@ -12,7 +12,7 @@ from preheat._spans import Spans
 from preheat._store import DiskStore, Mirror
 from preheat._system import machine
 from preheat._transfer import Fetch, Layout, Supply, Want, Work, is_cached
-from preheat._transfer.checks import new_hash
+from preheat._transfer.checks import FileHashes
 
 WINDOW = 96 << 20  # enough to keep a host's connections busy; two are in memory at a time
 _STEP = 4 << 20
@@ -79,27 +79,22 @@ class _Check:
 
     def __init__(self, supply: Supply, layout: Layout) -> None:
         self._supply, self._file, self._seen = supply, layout.file, 0
-        self._hashes = {t: new_hash(t.partition(":")[0], self._file.size) for t in layout.checksums}
+        self._hashes = FileHashes(layout.file, layout.checksums)
 
     def take(self, window: Window) -> bool:
         """True once the file has passed. Raises if it fails."""
         file = self._file
-        for chunk, hasher in ((c, h) for c in window.chunks() for h in self._hashes.values()):
-            hasher.update(chunk)
+        for chunk in window.chunks():
+            self._hashes.update(chunk)
         self._seen += window.spans.size
         if self._seen < file.size:
             return False
-        for checksum, hasher in self._hashes.items():
-            kind, _, expected = checksum.partition(":")
-            if hasher.hexdigest() != expected.lower():
-                if holding := self._supply.take(file):
-                    with contextlib.closing(holding):
-                        holding.discard(condemn=True)
-                raise DiscardedError(
-                    f"{file.path} has the {kind} hash {hasher.hexdigest()}, but {expected} is "
-                    "published for it.\nIt is damaged at its origin or on the way.",
-                    key=file.key,
-                )
+        if mismatch := self._hashes.mismatch():
+            if holding := self._supply.take(file):
+                with contextlib.closing(holding):
+                    holding.discard(condemn=True)
+            message = f"{mismatch}\nIt is damaged at its origin or on the way."
+            raise DiscardedError(message, key=file.key)
         return True
 
 
