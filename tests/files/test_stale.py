@@ -153,3 +153,16 @@ def test_a_link_that_spoils_every_reply_is_not_taken_for_retraining(hub, embedde
     hub.fail(faults.flip(), times=None)
     with pytest.raises(preheat.IntegrityError, match="does not match"):
         load(SOURCE, layers=1)
+
+
+@pytest.mark.parametrize("replace", ["web"], indirect=True)
+def test_prune_keeps_the_finding_as_long_as_the_model(run, replace):
+    assert_stale(source := replace(models.checkpoint(RETRAINED)[FILE], newer=True))
+    cache = preheat.Cache()
+    run("prune")
+    assert len(list(cache.path.glob("records/stale/*"))) == 1
+    cache.remove(source)
+    run("prune", "--dry-run")
+    assert len(list(cache.path.glob("records/stale/*"))) == 1
+    run("prune")
+    assert not list(cache.path.glob("records/stale/*"))

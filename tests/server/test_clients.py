@@ -2,11 +2,13 @@
 
 import re
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
 import preheat
+from preheat._cache.servers.teller import Teller
 from preheat._errors import PreheatWarning
 from preheat._origins import parse_source
 from preheat._system.fnv import fnv1a64
@@ -123,7 +125,7 @@ def test_a_warm_pinned_load_does_not_wait_for_a_server(hub, tmp_path, monkeypatc
         askers.append(threading.current_thread())
         return []
 
-    monkeypatch.setattr("preheat._cache.servers_fleet.Fleet.up", ask)
+    monkeypatch.setattr("preheat._cache.servers.fleet.Fleet.up", ask)
     got = load(preheat.Cache(servers="127.0.0.1:9"), source, layers=1)
     models.assert_same(got, models.layers_of(models.reference(files), [1]))
     assert threading.current_thread() not in until(lambda: askers)
@@ -225,3 +227,34 @@ def test_a_url_with_a_secret_is_not_sent_to_a_server(hub, server, client):
     # The server would refuse this origin, which would be a warning.
     got = load(client(server.url), f"{hub.plain_url('org/signed')}/model.safetensors?token=x")
     models.assert_same(got, models.reference(files))
+
+
+def test_uses_wait_for_one_thread_and_the_oldest_are_dropped(monkeypatch):
+    told, began, go_on = [], threading.Event(), threading.Event()
+
+    def tell(fleet, use):
+        began.set()
+        assert go_on.wait(60)
+        told.append((threading.current_thread(), use))
+
+    monkeypatch.setattr("preheat._cache.servers.teller._tell", tell)
+    monkeypatch.setattr("preheat._cache.servers.teller._BACKLOG", 3)
+    teller, fleet = Teller(), object()
+    teller.add(fleet, 0)
+    assert began.wait(60)
+    for use in range(1, 10):
+        teller.add(fleet, use)
+    go_on.set()
+    until(lambda: told and not told[0][0].is_alive())
+    assert told == [(told[0][0], use) for use in (0, 7, 8, 9)]
+    teller.add(fleet, 10)
+    until(lambda: told[-1][1] == 10)
+
+
+def test_prune_forgets_servers_whose_rest_is_over(hub, cli):
+    load(cache := preheat.Cache(), add(hub, llama()), layers=1)
+    records, now = cache._home.store.records, time.time()
+    for name, text in {"resting": now + 500, "over": now - 1, "far": now + 1e6, "bad": "x"}.items():
+        records.put(f"servers/{name}", str(text).encode())
+    cli("prune", check=True)
+    assert list(records.list("servers/")) == ["servers/resting"]

@@ -9,10 +9,12 @@ from preheat._cache.budget import Budget
 from preheat._cache.eviction import Eviction, is_bloated
 from preheat._cache.home import Home
 from preheat._cache.inventory import CachedModel, Held, describe, held_models, last_uses, matching
+from preheat._cache.servers import forget_old_failures
 from preheat._cache.strays import ABANDONED, find_strays, remove_strays, room_of
 from preheat._errors import StoreError, UsageError
 from preheat._origins import Source
 from preheat._store import DiskStore
+from preheat._transfer import forget_stale
 
 
 class Removal(NamedTuple):
@@ -102,6 +104,9 @@ def prune(
         removal = _remove(home, [m for m in idle if m in doomed], models, dry_run=dry_run)
         rest = [model for model in models if model not in doomed or model not in idle]
         freed += removal.freed + _deflate(home, rest, dry_run=dry_run)
+        if not dry_run:
+            forget_stale(store, (model.snapshot for model in rest))
+            forget_old_failures(store)
         if max_size is None or usage - freed <= max_size:
             return removal._replace(freed=freed)
         step = Eviction(home, {}, rest).plan(usage - freed - max_size)

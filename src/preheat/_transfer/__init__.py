@@ -7,6 +7,7 @@ from preheat._transfer.job import Job
 from preheat._transfer.layout import Layout
 from preheat._transfer.reads import is_cached, read_file, read_hashes, read_known, restarting
 from preheat._transfer.retry import retrying
+from preheat._transfer.staleness import forget_stale
 from preheat._transfer.supply import Room, Supply, open_files
 from preheat._transfer.work import Priority, Progress, Work
 
@@ -22,6 +23,7 @@ __all__ = [
     "Want",
     "Work",
     "cached_layout",
+    "forget_stale",
     "is_cached",
     "new_work",
     "open_files",

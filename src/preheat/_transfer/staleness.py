@@ -9,11 +9,13 @@ import contextlib
 import functools
 import threading
 from bisect import bisect_left
+from collections.abc import Iterable
 
 from blake3 import blake3
 
 from preheat._errors import IntegrityError, StoreError, TransientError
-from preheat._manifest import Block, File, Manifest, file_key
+from preheat._manifest import MANIFEST_SUFFIX, Block, File, Manifest, Snapshot, file_key
+from preheat._store import FileStore
 from preheat._transfer import retry
 from preheat._transfer.hashes import Known, mismatch, set_aside
 from preheat._transfer.supply import Supply
@@ -24,6 +26,7 @@ _NEIGHBOURS = 2  # on each side: a layer's next tensor may be a norm that did no
 _SECTOR = 512  # the least that a disk loses
 _MOST_PADDING = 64 << 10  # above any format's alignment
 _MOST_SKIPPED = 256 << 20  # where `Range` is ignored, a sample costs all that lies before it
+_PREFIX = "stale/"
 
 
 class Unbound(Known):
@@ -39,7 +42,7 @@ class Unbound(Known):
         self._lock = threading.Lock()
         # Without the record, each load would drop the cached blocks and find all this out again.
         self._store = None if supply.local else supply.store
-        self._record = f"stale/{file_key(file.key, beside.key if beside else '')}"
+        self._record = _record_key(file, beside)
         if self._store is not None and self._store.records.get(self._record):
             self._set_aside(file)
 
@@ -81,6 +84,22 @@ class Unbound(Known):
         found = [self._sampler.is_rewritten(block) for block in spread]
         # Near both ends, because a download that resumed at the wrong place spoils all the rest.
         return found.count(True) > max(count // 2, 1) and any(found[:2]) and any(found[-2:])
+
+
+def forget_stale(store: FileStore, kept: Iterable[Snapshot]) -> None:
+    """Remove what was found out about the manifests of files that are in none of `kept`."""
+    unneeded = set(store.records.list(_PREFIX))
+    for snapshot in kept if unneeded else ():
+        files = {file.path: file for file in snapshot.files}
+        for file in snapshot.files:
+            beside = files.get(file.path + MANIFEST_SUFFIX)
+            unneeded -= {_record_key(file, beside), _record_key(file, None)}
+    for key in unneeded:
+        store.records.delete(key)
+
+
+def _record_key(file: File, beside: File | None) -> str:
+    return _PREFIX + file_key(file.key, beside.key if beside else "")
 
 
 def _is_padding(block: Block) -> bool:

@@ -19,6 +19,7 @@ _CHECK = 3.0  # for a name's addresses, and for a server's first answer
 _RECHECK = 0.25  # a server that failed last time has to answer at once to be used again
 _LIST_LASTS = 30.0  # as long as Kubernetes' DNS answers do
 _LONGEST_REST = 600.0  # a record that says more was written under a wrong clock
+_PREFIX = "servers/"
 
 _fleets: dict[object, "Fleet"] = {}
 os.register_at_fork(after_in_child=_fleets.clear)
@@ -154,5 +155,16 @@ class Fleet:
                 self._store.records.delete(_key(server.url, server.address))
 
 
+def forget_old_failures(store: FileStore) -> None:
+    """Remove the records of servers whose rest is over."""
+    for key in list(store.records.list(_PREFIX)):
+        try:
+            rest = float(store.records.get(key) or 0) - time.time()
+        except ValueError:
+            rest = 0.0
+        if not 0 < rest < _LONGEST_REST:
+            store.records.delete(key)
+
+
 def _key(url: str, address: str) -> str:
-    return f"servers/{file_key(url, address)}"
+    return _PREFIX + file_key(url, address)

@@ -1,9 +1,6 @@
 """The Preheat servers in front of every origin. Nothing that they do wrong fails a load."""
 
-import atexit
 import contextlib
-import os
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,8 +8,9 @@ from collections.abc import Sequence
 import msgspec
 
 from preheat._cache.history import Request
-from preheat._cache.servers_fleet import Fleet
-from preheat._cache.servers_route import Route
+from preheat._cache.servers.fleet import Fleet
+from preheat._cache.servers.route import Route
+from preheat._cache.servers.teller import teller
 from preheat._errors import AccessError, Error, NotFoundError, OriginError, warn
 from preheat._manifest import Snapshot, file_key, fingerprint
 from preheat._origins import Source
@@ -21,10 +19,7 @@ from preheat._origins.server import PENDING, RefusedError, Server, rank, token_s
 from preheat._origins.server_reads import PATIENCE, Watch
 from preheat._origins.source import FINGERPRINT
 from preheat._store import FileStore
-from preheat._system.threads import spawn
 from preheat._transfer import Work
-
-_PARTING = 1.0  # the most that a process waits, as it ends, to tell the servers what it used
 
 Runs = tuple[tuple[int, int], ...]
 
@@ -142,18 +137,7 @@ class Servers:
     def tell(self, request: Request) -> None:
         """Tell every server of a use, in the background."""
         if self._urls and not request.ahead and "?~" not in request.source:
-            with contextlib.suppress(RuntimeError):  # no thread to be had
-                _telling[spawn(lambda: self._tell(request), "tell")] = self._fleet
-            for thread in [thread for thread in list(_telling) if not thread.is_alive()]:
-                _telling.pop(thread, None)
-
-    def _tell(self, request: Request) -> None:
-        use = {name: getattr(request, name) for name in ("source", "model", "size", "layers")}
-        body, headers = msgspec.json.encode(use), {"Content-Type": "application/json"}
-        for watch in self._fleet.up(quiet=True):
-            with contextlib.suppress(Error):
-                send = watch.server.request
-                send("POST", "uses", {}, what="a use", headers=headers, body=body).discard()
+            teller.add(self._fleet, request)
 
     def demand(self, work: Work) -> list[Wish]:
         """What the servers' clients ask for, likeliest first. Raises if no server says."""
@@ -193,16 +177,3 @@ def _parse_resolved(source: Source, body: bytes) -> Resolved:
     ):
         raise ValueError
     return Resolved(Snapshot(source.name, revision, files), resolved.checked)
-
-
-_telling: dict[threading.Thread, Fleet] = {}
-os.register_at_fork(after_in_child=_telling.clear)
-
-
-@atexit.register
-def _finish_telling() -> None:
-    deadline = time.monotonic() + _PARTING
-    for thread, fleet in list(_telling.items()):
-        thread.join(max(deadline - time.monotonic(), 0))
-        if thread.is_alive():
-            fleet.doubt_silent()
