@@ -26,6 +26,7 @@ from tests.support.scene import (
     size_of,
     stack,
     start_load,
+    until,
 )
 
 TENSORS = stack(4, 5 * MB)
@@ -36,26 +37,29 @@ def load(source=SOURCE, **options):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_after_a_kill_at_80_percent_only_what_was_missing_or_in_flight_is_fetched(hub, cli, stop):
+def test_after_a_kill_at_80_percent_only_what_was_missing_or_in_flight_is_fetched(hub, stop):
     tensors = stack(25, BLOCK_SIZE)
     size = size_of(tensors)
     add(hub, tensors)
-    hub.link_rate = 100e6
     hub.hold_after(int(0.8 * size))
-    process = cli.start("pull", SOURCE)
-    assert hub.held.wait(60)
-    in_flight = hub.peak_connections * BLOCK_SIZE
-    process.send_signal(stop)
-    out, err = process.communicate(timeout=30)
+    # How many connections there are follows the clock, so here it is fixed.
+    code = "from preheat import _cli, _transfer; _transfer.governor.MOST = 4; _cli.main()"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code, "pull", SOURCE], **pipes) as process:
+        try:
+            assert hub.held.wait(60)
+            until(lambda: len(preheat.Cache().list()[0].layers) >= 20 - 5)
+        finally:
+            process.send_signal(stop)
+        out, err = process.communicate(timeout=30)
     assert (process.returncode, out) == (130 if stop == signal.SIGINT else -9, "")
     assert "Traceback" not in err
     assert not list(preheat.Cache().path.rglob(f"*{WEIGHTS}"))
     hub.release()
     hub.reset()
-    hub.link_rate = None
+    missing = 25 - len(preheat.Cache().list()[0].layers)
     assert_same(load(), tensors)
-    assert hub.sent(WEIGHTS) <= 0.2 * size + in_flight + BLOCK_SIZE
-    assert in_flight < 0.4 * size
+    assert hub.sent(WEIGHTS) == missing * BLOCK_SIZE
 
 
 def test_a_stopped_process_does_not_hold_up_the_next(hub, monkeypatch):

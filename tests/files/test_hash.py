@@ -13,6 +13,7 @@ from blake3 import blake3
 
 from preheat._cache.files import digests
 from tests.files.helpers import MANIFEST, REPO, SOURCE, flipped, hashed, load
+from tests.llama.cluster import stock_tokens
 from tests.support import models, tools
 
 GGUF = models.gguf_llama(alignment=256)
@@ -155,7 +156,6 @@ def test_embed_keeps_a_split_models_numbering(minio, run, small_windows):
 
 
 def test_stock_llama_cpp_runs_an_embedded_copy(run, tmp_path):
-    program = tools.require("llama-completion")
     tokens = [f"<0x{byte:02X}>" for byte in range(256)]
     vocabulary = {
         "tokenizer.ggml.model": "llama",
@@ -164,14 +164,8 @@ def test_stock_llama_cpp_runs_an_embedded_copy(run, tmp_path):
     }
     folder = models.write(models.gguf_llama(metadata=vocabulary), tmp_path / "m")
     run("hash", folder, "--embed")
-    options = "-p a -n 8 --temp 0 -no-cnv --no-warmup -fit off -c 64 -t 1 --ignore-eos"
-
-    def complete(name):
-        command = [program, "-m", folder / name, *options.split()]
-        return subprocess.run(command, capture_output=True, check=True, input=b"").stdout
-
-    assert len(original := complete("model.gguf")) > 8
-    assert complete("model.hashed.gguf") == original
+    assert len(original := stock_tokens(folder / "model.gguf")) > 8
+    assert stock_tokens(folder / "model.hashed.gguf") == original
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
 
 # An enum's members take long to look up, for a loop over every frame.
 _BLOCKS, _SYNCED, _CHECKED, _DAMAGED = Kind.BLOCKS, Kind.SYNCED, Kind.CHECKED, Kind.DAMAGED
-_FRESH = 0.02  # seconds; claims keep writers apart, and digests tell where they did not
 _TAIL = 64 << 10  # a refresh rarely finds more
 
 
@@ -55,7 +53,6 @@ class DiskMirror(Mirror):
         self._mtime = -1  # after the store's last write
         self._last_mark = self._synced = self._checked = 0  # ledger positions
         self._writing = False
-        self._refreshed = 0.0
         self._pid = os.getpid()
 
     def open(self, *, check: bool) -> None:
@@ -156,7 +153,6 @@ class DiskMirror(Mirror):
 
     def refresh(self) -> None:
         with self._lock:
-            self._refreshed = time.monotonic()
             try:
                 if frames := self._new_frames():
                     self._apply(frames)
@@ -213,8 +209,7 @@ class DiskMirror(Mirror):
     def write(self, offset: int, data: bytes | memoryview) -> None:
         if offset + len(data) == self.size:  # it would give a file that was cut its length back
             self._mtime_if_whole()
-        if time.monotonic() - self._refreshed > _FRESH:
-            self.refresh()
+        self.refresh()
         super().write(offset, data)
 
     def _mtime_if_whole(self) -> int:

@@ -6,7 +6,7 @@ FEWEST = 4  # fills a fast link
 MOST = 64  # what an origin that caps each connection needs
 
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.04, 0.25
-_READS_A_CONNECTION = 3  # fewer, and a slow link's rate is mostly rounding
+_READS_A_CONNECTION = 4  # fewer, and a slow link's rate is mostly rounding
 _WORTH_IT = 1.25  # smaller gains are noise
 _IN_PROPORTION = 0.85  # this near to linear, the link is far from full: take a larger step
 _WINDOWS = 4  # a probe has to beat the best of so many, or one slow window would pass for a gain

@@ -12,7 +12,7 @@ from preheat._origins import Reply
 from preheat._transfer.part import Part
 
 # A read should take about this long, so that rates are current and a drop loses little.
-_READ_SECONDS = 0.03
+_READ_SECONDS = 0.01
 _SMALLEST_READ = 32 << 10
 # On a slow link, write at least this often: other processes take the mtime as a sign of life.
 _FLUSH_SECONDS = 0.25
