@@ -202,3 +202,10 @@ def test_a_pull_that_is_refused_evicts_nothing(hub, abc, room):
     with cache._home.store.lease(busy), pytest.raises(preheat.NoSpaceError):
         cache.pull(big)
     assert folder.exists()
+
+
+def test_a_mirror_that_lost_its_ledger_gives_way_to_its_own_successor(abc):
+    cache = preheat.Cache(max_size=4 * MB + SPARE)
+    load(cache, abc[0])
+    next(cache.path.glob("files/*.ledger")).unlink()
+    assert (cache.pull(abc[0]) / "model.safetensors").exists()

@@ -14,8 +14,6 @@ from preheat._store import DiskStore, FileStore
 from preheat._system import disk
 
 ID_LENGTH = 12
-PUBLISHING = "publishing"
-"""The lease of everyone who is building a folder."""
 
 
 def folder_for(store: DiskStore, record: ModelRecord) -> Path:
@@ -62,7 +60,7 @@ def publish(store: DiskStore, folder: Path, files: Mapping[str, Path | None]) ->
             f"The cache in {store.root} cannot be written ({store.why_read_only}), so no folder "
             "can be made in it. Use `preheat export`, or pull the model where it can."
         )
-    with disk.explained(store.root), store.lease([PUBLISHING]):
+    with disk.explained(store.root), store.lease([store.NAMING]):
         if not folder.is_dir():
             temporary = disk.temporary_name(folder)
             try:

@@ -21,14 +21,15 @@ def find_strays(store: FileStore, models: Iterable[Held]) -> list[Path]:
     given_out = {model.folder for model in models}
     unowned = set(store.root.glob(f"pulled/*-{'[0-9a-f]' * folders.ID_LENGTH}")) - given_out
     leftovers = store.leftovers()
-    is_publishing = store.is_leased(folders.PUBLISHING)  # asked last, so that none is missed
+    # What was left over both before and after a moment when no one was at work is no one's.
+    is_at_work = store.is_leased(store.NAMING)
+    leftovers = list(set(leftovers).intersection(store.leftovers() if leftovers else ()))
     strays = []
     for path in (*leftovers, *unowned):
         with contextlib.suppress(OSError):
             is_old = path.lstat().st_mtime < time.time() - ABANDONED
-            # A writer with no lease yet has only an empty mirror to lose, and makes another.
-            is_data = path.suffix == ".data" and not store.is_leased(path.name.partition(".")[0])
-            is_dead = not is_publishing if path.is_dir() else is_data
+            # A writer whose new and empty mirror is taken just makes another.
+            is_dead = not is_at_work and (path.is_dir() or path.suffix == ".data")
             if is_old or (is_dead and path not in unowned):
                 strays.append(path)
     return strays

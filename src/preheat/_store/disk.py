@@ -29,6 +29,8 @@ class DiskStore:
     """A `FileStore`. It touches only its own entries, whatever else the folder holds."""
 
     ENTRIES = ("files", "records", "pulled", "history", "locks", "format")
+    NAMING = "naming"
+    """The lease of everyone who has made a file or a folder, and is about to give it its name."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -155,8 +157,9 @@ class DiskStore:
         path = self._ledger_path(key)
         try:
             self.remove(key)
-            os.link(mirror.path, data_path(path, mirror.generation))
-            return _write_unless_there(path, self._ledger_path(mirror.key).read_bytes())
+            with self.lease([self.NAMING]):
+                os.link(mirror.path, data_path(path, mirror.generation))
+                return _write_unless_there(path, self._ledger_path(mirror.key).read_bytes())
         except OSError:
             return False
 

@@ -241,6 +241,11 @@ class DiskMirror(Mirror):
         self._locks.release(self.generation, start, end)
 
     @property
+    def allocated(self) -> int:
+        with disk.explained(self.place):
+            return os.fstat(self.fd).st_blocks * 512
+
+    @property
     def is_synced(self) -> bool:
         return self._synced > self._last_mark or not self._last_mark
 

@@ -1,7 +1,7 @@
 """What one call wants of a file, beside what the store has of it."""
 
 from preheat._spans import Spans
-from preheat._store import Holding
+from preheat._store import DiskMirror, Holding
 from preheat._store.journal import FRAME_SIZE
 from preheat._store.ledger import ROW
 from preheat._transfer.hashes import Known
@@ -38,6 +38,8 @@ class Entry:
         if not fresh:
             return 0
         pages = sum(end - start + 2 * _PAGE for start, end in fresh)
+        if isinstance(self.holding, DiskMirror):  # a power cut may keep room, and lose its frame
+            pages = min(pages, max(self.holding.size + 2 * _PAGE - self.holding.allocated, 0))
         ledger = self.layout.count(fresh) * (ROW.size + FRAME_SIZE) + 2 * _PAGE
         return pages + ledger + (0 if self.holding else len(self.layout.head) + _PAGE)
 
