@@ -1,5 +1,6 @@
 """The `preheat` command. Only the module of the command that was asked for is imported."""
 
+import gc
 import importlib
 import os
 import sys
@@ -32,6 +33,10 @@ COMMANDS = {
     "profile": "profile:profile",
     "simulate": "simulate:simulate",
 }
+_LONG_LIVED = ("serve", "preload")
+# The collector would walk a large model's tensors again and again, and a short command leaves it
+# little to find.
+_RARELY = 200_000
 
 
 def _print_version(asked: bool) -> None:
@@ -80,6 +85,9 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     try:
         asked = [name for name in sys.argv[1:2] if name in COMMANDS]
+        if asked and asked[0] not in _LONG_LIVED:
+            gc.freeze()
+            gc.set_threshold(_RARELY)
         try:
             build(asked or list(COMMANDS))(prog_name="preheat")
         finally:
