@@ -9,6 +9,7 @@ _SHORTEST_WINDOW, _LONGEST_WINDOW = 0.04, 0.25
 _READS_A_CONNECTION = 4  # fewer, and a slow link's rate is mostly rounding
 _WORTH_IT = 1.25  # smaller gains are noise
 _IN_PROPORTION = 0.85  # this near to linear, the link is far from full: take a larger step
+_QUICK = 150e6  # bytes a second: more than a gigabit link gives
 _WINDOWS = 4  # a probe has to beat the best of so many, or one slow window would pass for a gain
 _LONGEST_REST = 64  # windows between probes
 
@@ -50,7 +51,8 @@ class Governor:
             self._opens = None
 
     def _judge(self, rate: float) -> None:
-        step = 2
+        # At such a rate a probe is over in a moment, so the first may as well be a large one.
+        step = 4 if not self._rates and self._before is None and rate >= _QUICK else 2
         if self._before is not None:
             limit, before = self._before
             self._before = None

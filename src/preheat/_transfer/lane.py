@@ -50,6 +50,10 @@ class Lane:
         self._paused_until = self._used = 0.0
         self._failures = 0
 
+    @property
+    def connections(self) -> int:
+        return self._governor.limit
+
     def submit(self, task: Task, delay: float = 0.0) -> None:
         with self._changed:
             now = time.monotonic()

@@ -13,6 +13,7 @@ from preheat._transfer.part import Part
 
 # A read should take about this long, so that rates are current and a drop loses little.
 _READ_SECONDS = 0.01
+_CROWD = 8  # connections; more take longer reads, or their threads would queue for the GIL
 _SMALLEST_READ = 32 << 10
 # On a slow link, write at least this often: other processes take the mtime as a sign of life.
 _FLUSH_SECONDS = 0.25
@@ -37,11 +38,13 @@ class Receiver:
         guard: AbstractContextManager[object],
         on_read: Callable[[int, float], None],
         on_mark: Callable[[], None],
+        connections: int,
     ) -> None:
         self._part, self._reply, self._buffer = part, reply, buffer
         self._guard, self._on_read, self._on_mark = guard, on_read, on_mark
         self._at = reply.start
         self._read_size = 4 * _SMALLEST_READ
+        self._read_seconds = _READ_SECONDS * max(connections / _CROWD, 1)
         self._held: list[Block] = []
         self.written = 0
         """The offset up to which the last span is written and may be resumed from."""
@@ -88,9 +91,9 @@ class Receiver:
             if not count:
                 raise TransientError(f"The reply for {self._part.file.path} ended early.")
             now = time.monotonic()
-            if now - then > 2 * _READ_SECONDS:
+            if now - then > 2 * self._read_seconds:
                 self._read_size = max(self._read_size // 2, _SMALLEST_READ)
-            elif now - then < _READ_SECONDS / 2:
+            elif now - then < self._read_seconds / 2:
                 self._read_size = min(self._read_size * 8, len(self._buffer))
             filled, then = filled + count, now
             self._at += count

@@ -172,7 +172,13 @@ class Request:
 
         self.reply = reply
         receiver = Receiver(
-            part, reply, buffer, guard=transfer.guard, on_read=on_read, on_mark=transfer.advanced
+            part,
+            reply,
+            buffer,
+            guard=transfer.guard,
+            on_read=on_read,
+            on_mark=transfer.advanced,
+            connections=lane.connections,
         )
         try:
             transfer.raise_if_stopped()
