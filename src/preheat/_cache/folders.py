@@ -57,7 +57,7 @@ def publish(store: DiskStore, folder: Path, files: Mapping[str, Path | None]) ->
         if not stale_links(folder, files, allow_copies=True):
             return
         raise StoreError(
-            f"The cache in {store.root} cannot be written ({store.why_read_only}), so no folder "
+            f"{store.unwritable}, so no folder "
             "can be made in it. Use `preheat export`, or pull the model where it can."
         )
     with disk.explained(store.root), store.lease([store.NAMING]):

@@ -28,8 +28,7 @@ class Removal(NamedTuple):
 
 def _require_writable(home: Home) -> None:
     if isinstance(home.store, DiskStore) and not home.store.writable:
-        store = home.store
-        raise StoreError(f"The cache in {store.root} cannot be written ({store.why_read_only}).")
+        raise StoreError(f"{home.store.unwritable}.")
 
 
 def pin(home: Home, source: Source, pinned: bool) -> list[Held]:

@@ -10,6 +10,8 @@ from urllib.parse import quote, unquote
 Scheme = Literal["hf", "s3", "gs", "az", "http", "local"]
 
 TEMPLATE = "{layer_id}"
+REMOTE = re.compile(r"(hf|s3|gs|az|https?)://")
+"""How the canonical form of a remote source starts."""
 COMMIT = re.compile(r"[0-9a-f]{40}")
 FINGERPRINT = re.compile(r"[0-9a-f]{32}")
 # The revisions whose slashes can be told from those of a path.

@@ -10,6 +10,7 @@ from preheat._demand import Demand
 from preheat._errors import CancelledError, Error, warn
 from preheat._model import OUTSIDE
 from preheat._origins import Source, parse_source
+from preheat._origins.source import REMOTE
 from preheat._preload import wildcards
 from preheat._preload.plan import Plan, Wish
 from preheat._selection import Selection, Span
@@ -103,7 +104,7 @@ def _from_server(home: Home, work: Work) -> list[Ranked]:
     models = []
     for wanted in home.servers.demand(work):
         # Another machine's word must not make this one read its own files.
-        if re.match(r"(hf|s3|gs|az|https?)://", wanted.source):
+        if REMOTE.match(wanted.source):
             try:
                 source, selection = parse_source(wanted.source), _selection(wanted.layers)
             except Error as error:

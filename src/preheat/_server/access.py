@@ -11,10 +11,10 @@ from fnmatch import fnmatchcase
 from aiohttp import web
 
 from preheat._origins import Source, parse_source
-from preheat._origins.source import TEMPLATE
+from preheat._origins.source import REMOTE, TEMPLATE
 from preheat._origins.urls import place_of
 from preheat._server.aliases import aliased
-from preheat._server.options import REMOTE, Options, is_loopback
+from preheat._server.options import Options, is_loopback
 from preheat._server.replies import Refusal
 
 IS_PUBLIC = web.RequestKey("is_public", bool)

@@ -10,9 +10,8 @@ from typing import Self
 from preheat._errors import UsageError
 from preheat._origins import Source, parse_source
 from preheat._origins.server import server_url, token_setting
+from preheat._origins.source import REMOTE
 from preheat._units import parse_size, shown
-
-REMOTE = re.compile(r"(hf|s3|gs|az|https?)://")
 
 
 @dataclass(frozen=True)

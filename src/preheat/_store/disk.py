@@ -65,6 +65,11 @@ class DiskStore:
             self.why_read_only = "it is read-only"
         return not self.why_read_only
 
+    @property
+    def unwritable(self) -> str:
+        """The start of a message, for a store that is not `writable`."""
+        return f"The cache in {self.root} cannot be written ({self.why_read_only})"
+
     @functools.cached_property
     def _locks(self) -> Locks:
         return Locks.at(self.root / "locks") if self.writable else Locks(None)

@@ -141,7 +141,7 @@ class Fetch:
             and entry.lacks
             and not self._passing
         ):
-            problem = f"The cache in {store.root} cannot be written ({store.why_read_only})"
+            problem = store.unwritable
             if self._keep:
                 raise StoreError(f"{problem}. Set PREHEAT_CACHE to a folder that can.")
             self._supply.warn_once("read-only", f"{problem}: going through memory.")
