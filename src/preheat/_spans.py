@@ -23,6 +23,11 @@ class Spans:
                 edges[-1] = end
         self._edges = edges
 
+    @classmethod
+    def first(cls, count: int) -> "Spans":
+        """The offsets below `count`: a whole file, or its head."""
+        return cls([(0, count)])
+
     def add(self, start: int, end: int) -> None:
         if start >= end:
             return

@@ -80,7 +80,7 @@ class Eviction:
             size = max(sum(file.size for file in model.files), 1)
             cost = fetch_seconds(size, rate_of(own))
             top = policy.score(items, now, size=size, cost=cost)
-            whole = {file.key: Spans([(0, file.size)]) for file in model.files}
+            whole = {file.key: Spans.first(file.size) for file in model.files}
             is_busy = not model.keys.isdisjoint(self._spare) or any(
                 self._store.is_leased(key) for key in model.keys & self._fixed
             )

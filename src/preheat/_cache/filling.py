@@ -46,7 +46,7 @@ def layout_of(supply: Supply, file: File, work: Work) -> Layout:
 
 
 def _whole(file: File) -> Spans:
-    return Spans([(0, file.size)])
+    return Spans.first(file.size)
 
 
 def fill_whole(opened: Opened, work: Work, *, verify: bool = False) -> list[File]:

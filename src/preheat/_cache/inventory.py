@@ -119,7 +119,7 @@ class Held:
                 layouts = shards.cached(shards.paths)
                 for layout in layouts.values():
                     key, infos = layout.file.key, checkpoint.tensors_of(layout)
-                    contents.heads[key] = Spans([(0, len(layout.head))])
+                    contents.heads[key] = Spans.first(len(layout.head))
                     contents.weights[key] = Spans((i.offset, i.offset + i.size) for i in infos)
                     for info in infos:
                         layer = OUTSIDE if (number := layer_of(info.name)) is None else number
@@ -128,12 +128,12 @@ class Held:
                 for name, path in homes.items() if len(layouts) < len(shards.paths) else ():
                     if path not in layouts and (number := layer_of(name)) is not None:
                         contents.unknown.add(number)
-            contents.heads |= {file.key: Spans([(0, file.size)]) for file in opened.small_files}
+            contents.heads |= {file.key: Spans.first(file.size) for file in opened.small_files}
         for file in self.files:
             if file.key not in contents.heads:
                 spans.setdefault(OUTSIDE, {})[file.key] = [(0, file.size)]
                 if _formats.is_weights(file.path):
-                    contents.weights[file.key] = Spans([(0, file.size)])
+                    contents.weights[file.key] = Spans.first(file.size)
         for layer, by_key in spans.items():
             contents.layers[layer] = {key: Spans(found) for key, found in by_key.items()}
         return contents

@@ -81,7 +81,7 @@ def survey(opened: Opened, selection: Selection, worlds: Iterable[int], work: Wo
 def _state(opened: Opened, file: File) -> tuple[Spans, Level | None]:
     """What is here of a file, and the weakest level of what is here of its weights."""
     if opened.is_local:
-        return Spans([(0, file.size)]), None
+        return Spans.first(file.size), None
     holding = opened.home.store.peek(file.key, file.size)
     if holding is None:
         return Spans(), None
@@ -92,7 +92,7 @@ def _state(opened: Opened, file: File) -> tuple[Spans, Level | None]:
         )
         layout = next((layout for found in layouts for layout in found.values()), None)
         weights = (
-            Spans([(0, file.size)]) if layout is None else Piece.of(layout, layout.tensors).spans
+            Spans.first(file.size) if layout is None else Piece.of(layout, layout.tensors).spans
         )
         levels = (ledger.level(*span) for span in weights & ledger.present)
         return ledger.present, min(levels, default=None)

@@ -106,7 +106,7 @@ def _repair(model: Held, findings: dict[str, _Finding], work: Work) -> str:
     """Fetch the damaged blocks and no others. Returns why that failed, if it did."""
     home, source = model.home, model.source
     spans = {
-        file: Spans(findings[file.key].damaged) & Spans([(0, file.size)])
+        file: Spans(findings[file.key].damaged) & Spans.first(file.size)
         for file in model.files
         if findings[file.key].damaged
     }

@@ -83,7 +83,7 @@ class Fill:
             order=[(layout, self._first, self.span[1])],
             keep=not self.passing,
             passing=self.passing,
-            spare={file.key: Spans([(0, file.size)])},
+            spare={file.key: Spans.first(file.size)},
         ) as fetch:
             self._mirror = fetch.mirror(layout)
             self.view = View(self._mirror)

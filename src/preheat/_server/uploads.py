@@ -68,7 +68,7 @@ class Spool:
         with contextlib.closing(supply):
             has_header = _formats.has_header(file.path)
             layout = read_layout(supply, file, work) if has_header else Layout(file)
-            fill(supply, [Piece(layout, Spans([(0, file.size)]))], work)
+            fill(supply, [Piece(layout, Spans.first(file.size))], work)
         return layout
 
     def close(self) -> None:

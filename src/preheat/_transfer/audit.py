@@ -22,7 +22,7 @@ def audit(supply: Supply, entry: Entry, *, verify: bool) -> None:
         return
     wrong: set[Block] = set()
     if verify:
-        head = Spans([(0, len(entry.layout.head))])
+        head = Spans.first(len(entry.layout.head))
         wrong.update(holding.damaged(holding.ledger.blocks_in(entry.spans | head)))
     if entry.known is not None:
         wrong.update(_compare(entry, holding, entry.known))
@@ -64,7 +64,7 @@ def _same_head(layout: Layout, holding: Holding) -> None:
 
 def _compare(entry: Entry, holding: Holding, known: Known) -> list[Block]:
     """Blocks fetched before their digests were published: confirm them, or return them as wrong."""
-    spans = entry.spans | Spans([(0, len(entry.layout.head))])
+    spans = entry.spans | Spans.first(len(entry.layout.head))
     right, wrong = [], []
     for block in holding.ledger.blocks_in(holding.ledger.unproven(spans)):
         if (expected := known.get(block.offset, block.size)) is None:
@@ -87,7 +87,7 @@ def _compare(entry: Entry, holding: Holding, known: Known) -> list[Block]:
 
 def _check_in_place(entry: Entry, mirror: LocalMirror, known: Known) -> None:
     """A local file has no ledger, so the wanted blocks are hashed on each load."""
-    spans = entry.spans | Spans([(0, len(entry.layout.head))])
+    spans = entry.spans | Spans.first(len(entry.layout.head))
     blocks = [b for b in known.blocks.values() if spans.within(b.offset, b.offset + b.size)]
     if wrong := mirror.damaged(blocks):
         known.overrule(entry.layout.file, mirror.digest(wrong[0]))

@@ -85,7 +85,7 @@ class Check:
             raise self._failed(mismatch)
         mirror.refresh()
         self.part.raise_if_condemned()
-        mirror.vouch(Spans([(0, size)]), Level.FILE)
+        mirror.vouch(Spans.first(size), Level.FILE)
         return True
 
     def _failed(self, mismatch: str) -> IntegrityError:

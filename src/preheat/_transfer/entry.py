@@ -52,8 +52,8 @@ class Entry:
         low, high = 0, len(edges) - 1
         while low < high:
             middle = (low + high + 1) // 2
-            if self.cost(lacks & Spans([(0, edges[middle])])) <= room:
+            if self.cost(lacks & Spans.first(edges[middle])) <= room:
                 low = middle
             else:
                 high = middle - 1
-        return lacks & Spans([(0, edges[low])])
+        return lacks & Spans.first(edges[low])

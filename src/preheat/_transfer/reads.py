@@ -45,7 +45,7 @@ def is_cached(supply: Supply, file: File, spans: Spans | None = None) -> bool:
     holding = supply.take(file)
     try:
         present = holding.ledger.present if holding else Spans()
-        return not (Spans([(0, file.size)]) if spans is None else spans) - present
+        return not (Spans.first(file.size) if spans is None else spans) - present
     finally:
         supply.give(holding)
 
@@ -60,7 +60,7 @@ def read_file(supply: Supply, file: File, work: Work, parse: Callable[[str, byte
     layout = Layout(file)
 
     def read(last: bool) -> T:
-        wants = [Want(layout, Spans([(0, file.size)]))]
+        wants = [Want(layout, Spans.first(file.size))]
         with Fetch(supply, wants, work.aside(), verify=True, budgeted=False) as fetch:
             fetch.wait()
             mirror = fetch.mirror(layout)

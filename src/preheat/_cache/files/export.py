@@ -43,7 +43,7 @@ def export(
         _check_linkable(opened, is_original=is_original)
     to = Destination(place, work, force=force)
     files = filling.whole_files(opened, work)
-    spare = {} if opened.is_local else {f.key: Spans([(0, f.size)]) for f in files}
+    spare = {} if opened.is_local else {f.key: Spans.first(f.size) for f in files}
     try:
         with opened.home.store.lease(spare if selection.is_all else ()):
             if is_original:

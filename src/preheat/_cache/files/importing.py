@@ -62,7 +62,7 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
     supply = Supply(home.store, snapshot, _Brought(origin, brought, work), room=home.budget)
     with _Unlisted(home, source.at(""), supply) as unlisted:
         files = filling.whole_files(unlisted, work)
-        spare = {file.key: Spans([(0, file.size)]) for file in files}
+        spare = {file.key: Spans.first(file.size) for file in files}
         try:
             with home.store.lease(spare):
                 filling.fill_whole(unlisted, work)

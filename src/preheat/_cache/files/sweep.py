@@ -71,7 +71,7 @@ def sweep(
 
 
 def whole(layout: Layout) -> Piece:
-    return Piece(layout, Spans([(0, layout.file.size)]))
+    return Piece(layout, Spans.first(layout.file.size))
 
 
 class _Check:
