@@ -61,6 +61,17 @@ def test_only_a_dead_idle_connection_is_retried(tiny):
     assert len(dead.requests) == 1
 
 
+def test_late_bytes_of_one_reply_do_not_spoil_the_next(tiny):
+    def answer(request):
+        if len(server.requests) == 2:  # too late for the pool to see them
+            request.wfile.write(b"past the length that was given\n")
+        return serve_data(request)
+
+    server = tiny(answer)
+    assert Opened(server.url).read() == DATA
+    assert len(server.requests) == 3
+
+
 def test_no_network_is_transient(nowhere, monkeypatch):
     def no_such_host(*_):
         raise socket.gaierror(socket.EAI_NONAME, "unknown")

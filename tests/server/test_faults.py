@@ -146,13 +146,20 @@ def test_a_damaged_cached_file_is_fetched_again(hub, server):
 
 def test_a_waiting_reader_comes_before_read_ahead(hub, serve):
     server, (large, _), (small, data) = serve(), one_file(hub, 40 * MIB), one_file(hub, 1000)
-    rule = hub.fail(faults.stall(0), times=None, after=1, path=large.replace("main", "*"))
+    stalled = []
+
+    def stall_all_but_the_start(request, reply):  # requests reach the hub in any order
+        if reply.start:
+            stalled.append(reply.start)
+            faults.stall(0)(request, reply)
+
+    hub.fail(stall_all_but_the_start, times=None, path=large.replace("main", "*"))
     with open_stream(server, large) as reply:
         reply.read(1)
-    until(lambda: rule.hits >= 4)
-    stalled = rule.hits
+    until(lambda: len(stalled) >= 4)
+    before = len(stalled)
     assert server.get(small).data == data
-    assert rule.hits <= stalled + 2, "it had to wait for the read-ahead to time out"
+    assert len(stalled) <= before + 2, "it had to wait for the read-ahead to time out"
 
 
 def test_the_budget_holds_and_what_does_not_fit_passes_through(hub, serve):

@@ -13,8 +13,8 @@ import struct
 import sys
 import threading
 import time
+from http.client import BadStatusLine, HTTPException, HTTPResponse, LineTooLong
 from http.client import HTTPConnection as BareConnection
-from http.client import HTTPException, HTTPResponse
 from typing import NamedTuple, cast
 from urllib.parse import quote, urlsplit
 
@@ -28,6 +28,9 @@ from preheat._origins.tls import tls_context
 from preheat._origins.urls import URL_SAFE, Place, basic_auth, place_of
 
 FAILURES = (OSError, HTTPException, HTTPError)
+# An idle connection was closed, or still carried the tail of an overlong reply. Neither says
+# anything of the server now.
+_STALE = (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError, BadStatusLine, LineTooLong)
 
 # Twice the most connections that one load opens to a host.
 _MAX_IDLE = 128
@@ -174,8 +177,8 @@ def exchange(
         if connection := _take_idle(route):
             try:
                 return connection, connection._ask(method, target, headers, body, timeout)
-            except (ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
-                pass  # The server closed it while it was idle, which says nothing of the server.
+            except _STALE:
+                pass
         connection = Connection(route)
         return connection, connection._ask(method, target, headers, body, timeout)
     except FAILURES as error:
