@@ -11,6 +11,7 @@ from blake3 import blake3
 from preheat._manifest import Block, Level
 from preheat._spans import Spans
 from preheat._store.ledger import Ledger, end_of, runs
+from preheat._store.locks import Locks
 from preheat._system.machine import cores
 from preheat._system.threads import parallel
 
@@ -118,16 +119,15 @@ class Holding(ABC):
         return run if data is None else mismatches(run, data)
 
 
-class FileStore(Protocol):
+class FileStore(ABC):
     """A store, seen a file at a time."""
 
-    @property
-    def records(self) -> Store:
-        """Names, pins and the like."""
+    records: Store
+    """Names, pins and the like."""
+    writable = True
+    _locks: Locks
 
-    @property
-    def writable(self) -> bool: ...
-
+    @abstractmethod
     def hold(
         self, key: str, size: int, *, create: bool = False, repair: bool = True
     ) -> Holding | None:
@@ -136,28 +136,36 @@ class FileStore(Protocol):
         With `repair`, an entry that is found damaged is first replaced by its sound blocks.
         """
 
+    @abstractmethod
     def peek(self, key: str, size: int) -> Holding | None:
         """A handle that shows what is marked, with nothing checked and nothing repaired."""
 
+    @abstractmethod
     def sizes(self) -> dict[str, int]:
         """The room that each file takes, by key."""
 
+    @abstractmethod
     def usage(self) -> int:
         """The room that everything takes."""
 
+    @abstractmethod
     def remove(self, key: str) -> None: ...
 
+    @abstractmethod
     def find(self, digests: set[bytes]) -> dict[str, tuple[int, list[Block]]]:
         """Where blocks with these digests may be: each file's size and blocks, by key."""
 
     def lease(self, keys: Iterable[str]) -> AbstractContextManager[None]:
         """Ask eviction to pass over these files for now."""
+        return self._locks.flags([key.encode() for key in keys])
 
     def is_leased(self, key: str, *, own: int = 0) -> bool:
         """Whether there are leases on the file beyond the caller's `own`."""
+        return self._locks.is_raised(key.encode(), own=own)
 
     def exclusive(self) -> AbstractContextManager[None]:
         """Keep others from making room meanwhile, as far as locks allow."""
+        return self._locks.exclusive()
 
 
 def mismatches(run: Sequence[Block], data: bytes | memoryview) -> list[Block]:

@@ -5,13 +5,13 @@ import functools
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from pathlib import Path
 
 from preheat._errors import StoreError
 from preheat._manifest import Block
 from preheat._store import journal
+from preheat._store.base import FileStore
 from preheat._store.disk_mirror import DiskMirror, data_path
 from preheat._store.ledger import ROW
 from preheat._store.locks import Locks
@@ -25,8 +25,8 @@ _FILE_NAME = re.compile(r"([0-9a-f]{32})\.(?:ledger|[0-9a-f]{16}\.data)")
 _OPEN_ATTEMPTS = 8
 
 
-class DiskStore:
-    """A `FileStore`. It touches only its own entries, whatever else the folder holds."""
+class DiskStore(FileStore):
+    """It touches only its own entries, whatever else the folder holds."""
 
     ENTRIES = ("files", "records", "pulled", "history", "locks", "format")
     NAMING = "naming"
@@ -248,15 +248,6 @@ class DiskStore:
                         if blocks := [Block(*row) for row in rows if row[2] in digests]:
                             found[key] = (head[1], blocks)
         return found
-
-    def lease(self, keys: Iterable[str]) -> AbstractContextManager[None]:
-        return self._locks.flags([key.encode() for key in keys])
-
-    def is_leased(self, key: str, *, own: int = 0) -> bool:
-        return self._locks.is_raised(key.encode(), own=own)
-
-    def exclusive(self) -> AbstractContextManager[None]:
-        return self._locks.exclusive()
 
 
 def _write_unless_there(path: Path, data: bytes) -> bool:

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from preheat._errors import Error, StoreError
 from preheat._manifest import Block, Level, file_key
 from preheat._spans import Spans
-from preheat._store.base import Holding, Store, mismatches
+from preheat._store.base import FileStore, Holding, Store, mismatches
 from preheat._store.ledger import end_of, pack, runs
 from preheat._store.locks import Locks
 
@@ -140,13 +139,11 @@ class KeyedHolding(Holding):
             self._store.delete(name)
 
 
-class KeyedStore:
-    """A `FileStore` over a `Store`."""
-
-    writable = True
+class KeyedStore(FileStore):
+    """Over a user's `Store`, with locks that hold only between threads."""
 
     def __init__(self, store: Store) -> None:
-        self.records: Store = _Guarded(store)
+        self.records = _Guarded(store)
         self._locks = Locks(None)
 
     def hold(
@@ -183,12 +180,3 @@ class KeyedStore:
             if block.digest in digests:
                 found.setdefault(key, (size, []))[1].append(block)
         return found
-
-    def lease(self, keys: Iterable[str]) -> AbstractContextManager[None]:
-        return self._locks.flags([key.encode() for key in keys])
-
-    def is_leased(self, key: str, *, own: int = 0) -> bool:
-        return self._locks.is_raised(key.encode(), own=own)
-
-    def exclusive(self) -> AbstractContextManager[None]:
-        return self._locks.exclusive()
