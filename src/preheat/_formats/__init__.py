@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from preheat._errors import FormatError
 from preheat._formats import gguf, mlc, safetensors
-from preheat._formats.choice import Choice, choose
+from preheat._formats.choice import Choice
+from preheat._formats.chooser import choose
 from preheat._formats.dtypes import dtype_bits
 from preheat._formats.gguf import embed_hashes
 from preheat._formats.index import Index

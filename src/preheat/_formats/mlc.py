@@ -23,21 +23,20 @@ _DTYPES = {
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "float8_e8m0fnu": "F8_E8M0",
 }
-_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class _Record(msgspec.Struct, rename="camel", gc=False):
     name: str
-    shape: tuple[_Count, ...]
+    shape: tuple[rules.Count, ...]
     dtype: str
-    nbytes: _Count
-    byte_offset: _Count
+    nbytes: rules.Count
+    byte_offset: rules.Count
     format: str = "raw"
 
 
 class _Shard(msgspec.Struct, rename="camel"):
     data_path: str
-    nbytes: _Count
+    nbytes: rules.Count
     records: list[_Record]
     md5sum: Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-fA-F]{32})?\Z")] | None = None
 

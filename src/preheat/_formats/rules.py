@@ -2,10 +2,15 @@
 
 import math
 from operator import attrgetter
+from typing import Annotated
+
+import msgspec
 
 from preheat._errors import FormatError
 from preheat._formats.dtypes import BITS
 from preheat._manifest import MAX_FILE_SIZE, MAX_HEADER_SIZE, MAX_TENSORS, TensorInfo
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 MAX_AXES = 32  # the most that every supported numpy takes
 _MAX_ELEMENTS = 1 << 56  # frameworks count an array's bytes in 63 bits, even an empty array's

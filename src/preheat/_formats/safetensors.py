@@ -1,7 +1,7 @@
 """safetensors: an 8-byte length, a JSON header of that length, then the tensors end to end."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -15,18 +15,17 @@ from preheat._formats.sniff import SNIFF_SIZE, not_weights, prefix
 from preheat._manifest import MAX_HEADER_SIZE, Header, TensorInfo
 
 _METADATA = "__metadata__"
-_Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
 
 class _Span(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
-    start: _Count
-    end: _Count
+    start: rules.Count
+    end: rules.Count
 
 
 class _Entry(msgspec.Struct, gc=False):
     # Every field is optional, so that one typed pass can step over the metadata too.
     dtype: str | None = None
-    shape: tuple[_Count, ...] | None = None
+    shape: tuple[rules.Count, ...] | None = None
     data_offsets: _Span | None = None
 
 
