@@ -1,20 +1,17 @@
 """A model's tensors as layers and sides, worked out from their names."""
 
-import fnmatch
 import functools
-import re
-from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
-from preheat._errors import NotFoundError, UsageError
+from preheat._errors import UsageError
 from preheat._selection.balance import balance
+from preheat._selection.globs import matching
+from preheat._selection.layers import check_world, within
 from preheat._selection.selection import Rank, Selection, Span
-from preheat._selection.sides import Side, Sides, find_shared, find_sides
-from preheat._selection.stacks import Layout, Stack, find_stacks, listed, match_stack, members
-from preheat._units import format_ranges, shown
-
-_GLOB = re.compile(r"[*?[]")
+from preheat._selection.sides import Side, Sides, around, find_shared, find_sides
+from preheat._selection.stacks import Layout, Stack, find_stacks, given_layout, match_stack, members
+from preheat._units import shown
 
 
 class Architecture:
@@ -84,13 +81,13 @@ class Architecture:
             return other.layers_for(selection)
         layers, stage = self.layers, selection.stage
         if selection.layers is not None:
-            return sorted({n for span in selection.layers for n in _within(span, layers)})
+            return sorted({n for span in selection.layers for n in within(span, layers)})
         if stage is None or stage == Rank(0, 1):
             return layers
         if isinstance(stage, Rank):
             run = self.stages(stage.world)[stage.rank]
             stage = Span(run.start, run.stop)
-        return _within(stage, layers, gaps=True)
+        return within(stage, layers, gaps=True)
 
     def select(self, selection: Selection) -> list[str]:
         """The tensors, in layer order: the input side, the layers, the output side."""
@@ -106,18 +103,17 @@ class Architecture:
             chosen = self._everything(self._choose(exact=False))
         else:
             chosen = self._everything(self.stack)
-        return chosen if selection.names is None else self._named(chosen, selection)
+        if selection.names is None:
+            return chosen
+        # With a layer a file, a glob's match may be in a file that was not opened.
+        by_layer = selection.layers is not None or selection.stage is not None
+        is_partial = by_layer and self._numbered is not None
+        return matching(chosen, selection, self._names, is_partial=is_partial)
 
     def stages(self, world: int) -> list[range]:
         """Each stage's layers, such that the largest stage has as few bytes as can be."""
         layers = self.layers
-        if not layers:
-            raise _no_layers()
-        if not 1 <= world <= len(layers):
-            raise UsageError(
-                f"Cannot make {world} stages of the model's {len(layers)} layers "
-                f"({_ranges(layers)}). Ask for 1 to {len(layers)} stages."
-            )
+        check_world(world, layers)
         if world in (1, len(layers)):
             edges = list(range(0, len(layers) + 1, len(layers) // world))
         else:
@@ -131,7 +127,7 @@ class Architecture:
             self._found_layout = (
                 find_stacks(self._names)
                 if self._numbered is None
-                else _given_layout(self._names, self._numbered)
+                else given_layout(self._names, self._numbered)
             )
         return self._found_layout
 
@@ -190,7 +186,7 @@ class Architecture:
     def _everything(self, main: str | None) -> list[str]:
         if main is None:
             return list(self._names)
-        return _around(members(self._layout.stacks[main]), self._sides(main), set(Side))
+        return around(members(self._layout.stacks[main]), self._sides(main), set(Side))
 
     def _stage(self, layers: list[int]) -> list[str]:
         every = self.layers
@@ -206,7 +202,7 @@ class Architecture:
             wanted |= {Side.INPUT, Side.BOTH}
         if layers[-1] == every[-1]:
             wanted |= {Side.OUTPUT, Side.BOTH}
-        return _around(inside, self._sides(self.stack or ""), wanted)
+        return around(inside, self._sides(self.stack or ""), wanted)
 
     def _weights(self) -> list[int]:
         """Each layer's bytes, with the sides on the first and last. What all stages get is not."""
@@ -223,92 +219,3 @@ class Architecture:
             if side in (Side.OUTPUT, Side.BOTH):
                 weights[-1] += sizes[name]
         return weights
-
-    def _named(self, chosen: list[str], selection: Selection) -> list[str]:
-        known = set(self._names)
-        narrowed = selection.layers is not None or selection.stage is not None
-        matched: set[str] = set()
-        for glob in selection.names or ():
-            if glob in known:
-                matched.add(glob)
-                continue
-            found: list[str] = []
-            if _GLOB.search(glob):
-                found = list(filter(re.compile(fnmatch.translate(glob)).match, self._names))
-            # With a layer a file, the match may be in a file that was not opened.
-            if not found and not (narrowed and self._numbered is not None):
-                raise NotFoundError(f"No tensor matches {shown(glob)}. {self._hint(glob)}")
-            matched.update(found)
-        both = [name for name in chosen if name in matched]
-        if not both:
-            where = f"stage {selection.stage}" if selection.stage else "the layers asked for"
-            raise NotFoundError(
-                f"No tensor in {where} matches {listed(selection.names or ())}. "
-                f"The tensors there are {listed(chosen, 4) or 'none'}."
-            )
-        return both
-
-    def _hint(self, glob: str) -> str:
-        if not self._names:
-            return "The model has no tensors."
-        text = glob.strip("*")
-        if text and (name := next((name for name in self._names if text in name), None)):
-            return f"A glob must match the whole name: {shown(f'*{text}*')} finds {shown(name)}."
-        return f"The model has {listed(self._names, 4)}."
-
-
-def _given_layout(names: Sequence[str], numbered: Mapping[str, int]) -> Layout:
-    """The layout of a source with a layer a file. Its main stack, if any is known, comes first."""
-    main: Stack = {}
-    for name in names:
-        if name in numbered:
-            main.setdefault(numbered[name], []).append(name)
-    outside = find_stacks(name for name in names if name not in numbered)
-    if not main:
-        return outside
-    prefix = next(iter(find_stacks(members(main)).stacks), "")
-    # Files outside the stack may hold names with its prefix; those have no layer.
-    loose = outside.loose + members(outside.stacks.pop(prefix, {}))
-    return Layout({prefix: dict(sorted(main.items())), **outside.stacks}, loose)
-
-
-def _around(inside: list[str], sides: Sides, wanted: set[Side]) -> list[str]:
-    # Without the input side, what both ends need is there for the output's sake.
-    last = Side.OUTPUT if Side.INPUT in wanted else Side.BOTH
-    before = [name for name, side in sides.items() if side in wanted and side < last]
-    after = [name for name, side in sides.items() if side in wanted and side >= last]
-    return before + inside + after
-
-
-def _within(span: Span, layers: list[int], *, gaps: bool = False) -> list[int]:
-    """The layers in `span`. One with both ends names each of its layers, unless `gaps`."""
-    if not layers:
-        raise _no_layers()
-    start = layers[0] if span.start is None else span.start
-    asked = range(start, layers[-1] + 1 if span.stop is None else span.stop, span.step)
-    run = layers[bisect_left(layers, asked.start) : bisect_left(layers, asked.stop)]
-    found = [number for number in run if number in asked]
-    if not found or asked[0] < layers[0] or asked[-1] > layers[-1]:
-        missing = asked[-1] if found and asked[0] >= layers[0] else start
-        if span.start is None and span.stop is not None and not asked:
-            missing = span.stop - 1
-    elif len(found) < len(asked) and not gaps and None not in (span.start, span.stop):
-        missing = min(set(asked).difference(found))
-    else:
-        return found
-    raise UsageError(
-        f"The model has no layer {missing}. Its {len(layers)} layers are {_ranges(layers)} "
-        "(a range leaves out its end)."
-    )
-
-
-def _ranges(layers: list[int]) -> str:
-    text = format_ranges(layers)
-    return text if len(text) < 200 else text[:200].rpartition(",")[0] + ",..."
-
-
-def _no_layers() -> UsageError:
-    return UsageError(
-        "The model has no numbered layers (names such as 'model.layers.0.mlp.weight'), "
-        "so it has no layers or stages to select. Select by names, or take it whole."
-    )

@@ -124,6 +124,15 @@ def find_shared(stack: Stack) -> list[str]:
     return shared
 
 
+def around(inside: list[str], sides: Sides, wanted: set[Side]) -> list[str]:
+    """`inside`, between the tensors of the sides that are wanted."""
+    # Without the input side, what both ends need is there for the output's sake.
+    last = Side.OUTPUT if Side.INPUT in wanted else Side.BOTH
+    before = [name for name, side in sides.items() if side in wanted and side < last]
+    after = [name for name, side in sides.items() if side in wanted and side >= last]
+    return before + inside + after
+
+
 def _side(words: list[str], own: list[int]) -> Side:
     for part, main in zip(_parts(words), own, strict=False):
         if part != main:

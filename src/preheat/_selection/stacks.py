@@ -1,7 +1,7 @@
 """Finds the numbered stacks among a model's tensor names."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from preheat._errors import UsageError
@@ -37,6 +37,21 @@ def find_stacks(names: Iterable[str]) -> Layout:
                 stacks.update(inner.stacks)
                 loose += inner.loose
     return Layout(stacks, loose)
+
+
+def given_layout(names: Sequence[str], numbered: Mapping[str, int]) -> Layout:
+    """The layout of a source with a layer a file. Its main stack, if any is known, comes first."""
+    main: Stack = {}
+    for name in names:
+        if name in numbered:
+            main.setdefault(numbered[name], []).append(name)
+    outside = find_stacks(name for name in names if name not in numbered)
+    if not main:
+        return outside
+    prefix = next(iter(find_stacks(members(main)).stacks), "")
+    # Files outside the stack may hold names with its prefix; those have no layer.
+    loose = outside.loose + members(outside.stacks.pop(prefix, {}))
+    return Layout({prefix: dict(sorted(main.items())), **outside.stacks}, loose)
 
 
 def members(stack: Stack) -> list[str]:
