@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from preheat._errors import FormatError, FrameworkError
+from preheat._formats.dtypes import BITS
 from preheat._frameworks.ring import Link
 from preheat._manifest import TensorInfo
 from preheat._units import shown
@@ -17,16 +18,7 @@ if TYPE_CHECKING:
     Bytes = NDArray[np.uint8]
 
 # The bytes in an element, which its address must be a multiple of. Packed dtypes count as 1.
-WIDTHS = {
-    dtype: width
-    for width, dtypes in (
-        (1, "BOOL U8 I8 F8_E4M3 F8_E4M3FNUZ F8_E5M2 F8_E5M2FNUZ F8_E8M0 F6_E2M3 F6_E3M2 F4"),
-        (2, "U16 I16 F16 BF16"),
-        (4, "U32 I32 F32"),
-        (8, "U64 I64 F64 C64"),
-    )
-    for dtype in dtypes.split()
-}
+WIDTHS = {dtype: -(-bits // 8) for dtype, bits in BITS.items()}
 
 
 class Framework(abc.ABC):
@@ -82,7 +74,7 @@ class Framework(abc.ABC):
         """
         flat = array.reshape(-1)
         if not info.raw and info.dtype in self.dtypes:
-            bits = 4 if info.dtype == "F4" else 8 * WIDTHS[info.dtype]
+            bits = BITS[info.dtype]
             if math.prod(info.shape) * bits != 8 * len(flat):
                 raise FormatError(
                     f"Tensor {shown(info.name)} is {info.dtype} with shape {list(info.shape)}, "

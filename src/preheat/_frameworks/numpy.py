@@ -24,16 +24,17 @@ NATIVE = {
     "F64": "float64",
     "C64": "complex64",
 }
-# The 6-bit floats are left out: safetensors does not say in which order their bits are packed.
-_ML_DTYPES = {
+# torch and ml_dtypes have the same names for these.
+SMALL_FLOATS = {
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
-    "F4": "float4_e2m1fn",
 }
+# The 6-bit floats are left out: safetensors does not say in which order their bits are packed.
+_ML_DTYPES = SMALL_FLOATS | {"F4": "float4_e2m1fn"}
 
 
 class Numpy(Framework):

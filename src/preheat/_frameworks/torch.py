@@ -11,21 +11,13 @@ import torch
 
 from preheat._errors import FrameworkError
 from preheat._frameworks.base import WIDTHS, Framework, first_line
-from preheat._frameworks.numpy import NATIVE
+from preheat._frameworks.numpy import NATIVE, SMALL_FLOATS
 from preheat._frameworks.ring import Link
 from preheat._frameworks.torch_links import PlainLink, StreamLink, moving_to
 from preheat._manifest import TensorInfo
 from preheat._units import shown
 
-_NAMES = NATIVE | {
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E4M3FNUZ": "float8_e4m3fnuz",
-    "F8_E5M2": "float8_e5m2",
-    "F8_E5M2FNUZ": "float8_e5m2fnuz",
-    "F8_E8M0": "float8_e8m0fnu",
-    "F4": "float4_e2m1fn_x2",
-}
+_NAMES = NATIVE | SMALL_FLOATS | {"F4": "float4_e2m1fn_x2"}
 _LINKS = {"cuda": StreamLink, "mps": PlainLink}
 
 
