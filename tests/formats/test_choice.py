@@ -140,6 +140,25 @@ def test_a_missing_part_is_named(suffix, path):
         pick(f"m-00001-of-00003.{suffix} m-00003-of-00003.{suffix}", path)
 
 
+def test_parts_of_two_uploads_are_not_mixed():
+    with pytest.raises(FormatError, match="both hold part 2"):
+        pick("m-1-of-2.safetensors m-2-of-2.safetensors m-00002-of-00002.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("files", "choices"),
+    [
+        ("m-Q4_K_M.gguf m-Q8_0.gguf vae.gguf", "hf://o/n/vae.gguf hf://o/n:Q4_K_M hf://o/n:Q8_0"),
+        ("m-int8.gguf m-Q8_0.gguf", "hf://o/n/m-int8.gguf hf://o/n:Q8_0"),
+        ("model.fp16.safetensors lora.safetensors", "hf://o/n/lora.safetensors hf://o/n:fp16"),
+    ],
+)
+def test_a_file_of_another_name_is_not_the_plain_variant(files, choices):
+    with pytest.raises(UsageError) as caught:
+        pick(files)
+    assert sources(caught.value) == choices.split()
+
+
 def test_mlc():
     choice = pick("mlc-chat-config.json ndarray-cache.json tensor-cache.json params_shard_0.bin")
     assert (choice.index, choice.config) == ("tensor-cache.json", "mlc-chat-config.json")
@@ -206,6 +225,11 @@ def test_a_template():
     assert choice.weights == (*choice.layer_ids, "layers/input.safetensors")
     assert (choice.folder, choice.index) == ("", "model.safetensors.index.json")
     assert choice.extras == ("config.json", "layers/10.safetensors.preheat.json")
+
+
+def test_a_template_does_not_pass_over_a_variant():
+    with pytest.raises(UsageError, match="takes no variant"):
+        pick(LAYERS, "layers/{layer_id}.safetensors", "fp16")
 
 
 def test_a_folder_of_layers_suggests_its_template():

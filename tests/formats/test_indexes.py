@@ -12,7 +12,7 @@ WEIGHT_MAP = {"a.é": "one.safetensors", "b": "layers/two.safetensors"}
 TEXT = encode_index(WEIGHT_MAP, 12).decode()
 
 
-@given(st.dictionaries(st.text(), st.sampled_from(sorted(WEIGHT_MAP.values()))))
+@given(st.dictionaries(st.text(), st.sampled_from(sorted(WEIGHT_MAP.values())), min_size=1))
 def test_round_trip(weight_map):
     data = encode_index(weight_map, 7)
     assert json.loads(data) == {"metadata": {"total_size": 7}, "weight_map": weight_map}
@@ -131,3 +131,15 @@ A = record("a", "int8", 4, 0)
 def test_mlc_damage_is_named(shards, message):
     with pytest.raises(FormatError, match=f"tensor-cache.json.*{message}"):
         parse_mlc(*shards)
+
+
+@pytest.mark.parametrize(
+    ("path", "data"),
+    [
+        ("model.safetensors.index.json", b'{"weight_map": {}}'),
+        ("tensor-cache.json", b'{"records": []}'),
+    ],
+)
+def test_an_index_of_nothing_is_no_model(path, data):
+    with pytest.raises(FormatError, match="lists no shards"):
+        parse_index(path, data)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
-from preheat._errors import Error, FormatError, NotFoundError, UsageError
+from preheat._errors import Error, NotFoundError, UsageError
 from preheat._formats import families, names
 from preheat._formats.choice import (
     Choice,
@@ -35,6 +35,11 @@ def choose(
     chooser = _Chooser(Listing(paths), spell)
     path = path.strip("/")
     if _LAYER_ID in path:
+        if variant:
+            raise UsageError(
+                f"The template {path} names its files, so it takes no variant. "
+                f"Write {variant} into the template if their names have it, or leave it out."
+            )
         return chooser.template(path)
     if path in chooser.listing.files:
         return chooser.file(path, variant)
@@ -106,10 +111,7 @@ class _Chooser:
             if not re.fullmatch("[0-9]{1,18}", match["id"]):
                 others.append(path)
             elif (twin := by_number.setdefault(int(match["id"]), path)) != path:
-                raise FormatError(
-                    f"{twin} and {path} both hold layer {int(match['id'])}. "
-                    "One is probably left from an earlier upload: remove it."
-                )
+                raise families.left_over(twin, path, f"layer {int(match['id'])}")
         if not by_number and not others:
             raise self.not_found(template, f"No .safetensors or .gguf file matches {template}")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from preheat._errors import NotFoundError
+from preheat._errors import FormatError, NotFoundError
 from preheat._formats import names
 
 _NUMBERING = re.compile(r"[-_.]([0-9]{1,6})-of-([0-9]{1,6})(?![0-9])", re.IGNORECASE)
@@ -128,7 +128,12 @@ def matching(families: list[Family], variant: str, below: str) -> list[Family]:
 def best(families: list[Family]) -> list[Family]:
     """Those with the strongest claim to be the model: one, unless the user has to pick."""
     families = [family for family in families if not family.is_aid] or families
-    families = [family for family in families if not family.variant] or families
+    plain = [family for family in families if not family.variant]
+    # `m.gguf` is the plain form of `m-Q8_0.gguf`. `vae.gguf` beside that is another model.
+    labels = [family.label.lower() for family in families if family.variant]
+    stems = tuple(family.stem for family in plain)
+    if any(f.is_usual or f.index for f in plain) or any(it.startswith(stems) for it in labels):
+        families = plain
     if len({family.variant.lower() for family in families}) > 1:
         return families
     lowest = min(family.rank() for family in families)
@@ -139,11 +144,12 @@ def whole(family: Family) -> tuple[str, ...]:
     """The files of a family that has no index, in order, once none is found to be missing."""
     if not family.total:
         return tuple(family.files)
-    by_number = {}
+    by_number: dict[int, str] = {}
     for path in family.files:
         numbering = _NUMBERING.search(path, len(family.folder))
         assert numbering is not None
-        by_number[int(numbering[1])] = path
+        if (twin := by_number.setdefault(int(numbering[1]), path)) != path:
+            raise left_over(twin, path, f"part {int(numbering[1])}")
         before, after = path[: numbering.start(1)], path[numbering.end(1) :]
         width = len(numbering[1]) if numbering[1].startswith("0") else 1
     first = 0 if 0 in by_number else 1
@@ -154,3 +160,10 @@ def whole(family: Family) -> tuple[str, ...]:
                 f"model's {family.total} parts are there. Upload or copy the rest beside them."
             )
     return tuple(by_number[number] for number in sorted(by_number))
+
+
+def left_over(one: str, other: str, what: str) -> FormatError:
+    return FormatError(
+        f"{one} and {other} both hold {what}. "
+        "One is probably left from an earlier upload: remove it."
+    )

@@ -3,7 +3,7 @@
 import msgspec
 
 from preheat._errors import FormatError
-from preheat._formats.rules import past_limit, quote
+from preheat._formats.rules import damaged, past_limit, quote
 from preheat._manifest import MAX_FILES, Header, is_safe_path
 
 
@@ -20,6 +20,8 @@ class Index(msgspec.Struct, frozen=True):
 
 
 def check_file_count(path: str, count: int) -> None:
+    if not count:
+        raise damaged(path, "it lists no shards")
     if count > MAX_FILES:
         raise past_limit(path, f"{count:,} files", MAX_FILES)
 
