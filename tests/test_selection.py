@@ -548,3 +548,12 @@ def test_150_000_names():
     architecture = model(names)
     assert len(select(architecture, stage="1/4")) == 37_500
     assert len(select(architecture, names=names)) == 150_000
+
+
+@pytest.mark.parametrize("draft", ["layers.3.eh_proj.weight", "layers.3.nextn.eh_proj.weight"])
+def test_a_stage_that_ends_before_a_drafting_layer_has_the_head(draft):
+    architecture = model([*weights("embed_tokens norm lm_head"), *plain(range(4)), draft])
+    output = weights("norm lm_head")
+    assert select(architecture, stage=range(1, 2)) == plain([1])
+    assert select(architecture, stage=range(1, 3)) == [*plain([1, 2]), *output]
+    assert select(architecture, stage=range(3, 4)) == [*plain([3]), draft, *output]

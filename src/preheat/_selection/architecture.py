@@ -9,7 +9,7 @@ from preheat._selection.balance import balance
 from preheat._selection.globs import matching
 from preheat._selection.layers import check_world, within
 from preheat._selection.selection import Rank, Selection, Span
-from preheat._selection.sides import Side, Sides, around, find_shared, find_sides
+from preheat._selection.sides import Side, Sides, around, find_drafting, find_shared, find_sides
 from preheat._selection.stacks import Layout, Stack, find_stacks, given_layout, match_stack, members
 from preheat._units import shown
 
@@ -200,7 +200,7 @@ class Architecture:
         wanted = {Side.EVERY}
         if layers[0] == every[0]:
             wanted |= {Side.INPUT, Side.BOTH}
-        if layers[-1] == every[-1]:
+        if find_drafting(main).issuperset(n for n in every if n > layers[-1]):
             wanted |= {Side.OUTPUT, Side.BOTH}
         return around(inside, self._sides(self.stack or ""), wanted)
 

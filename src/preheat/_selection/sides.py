@@ -88,6 +88,8 @@ _WORDS = (
 _MATRIX = re.compile("weight|scale|biases|zero")  # with what quantisation adds to it
 # Kept in one layer, or a few, and used by the others.
 _SHARED = ("relative_attention_bias", "attn_rel_b", ".shared_transformer.")
+# Marks a layer that drafts further tokens. DeepSeek-V3 and GLM number it after their own layers.
+_DRAFTING = ".eh_proj."
 
 
 class _Word(NamedTuple):
@@ -122,6 +124,16 @@ def find_shared(stack: Stack) -> list[str]:
         if len(holders) < len(stack):  # In UMT5 each layer has a bias of its own.
             shared += [name for layer in holders for name in layer if mark in name]
     return shared
+
+
+def find_drafting(stack: Stack) -> set[int]:
+    """The layers at a stack's end that the model gives its output without."""
+    found = set()
+    for number in reversed(stack):
+        if not any(_DRAFTING in name for name in stack[number]):
+            break
+        found.add(number)
+    return found
 
 
 def around(inside: list[str], sides: Sides, wanted: set[Side]) -> list[str]:
