@@ -112,6 +112,13 @@ def test_an_empty_tensor_may_lie_outside_an_empty_buffer(framework):
     assert [tuple(tensor.shape) for tensor in tensors] == [(0, 4), (0,)]
 
 
+@pytest.mark.parametrize("shape", [(0, 1 << 31), (1 << 31,)])
+def test_an_axis_that_is_too_long_for_mlx_is_refused_by_name(shape):
+    buffer = memoryview(mmap.mmap(-1, 1 << 31, flags=mmap.MAP_PRIVATE))  # never touched
+    with pytest.raises(FrameworkError, match=r"'t' has the shape .* on an axis"):
+        framework_named("mlx").tensors(buffer, 0, [info("U8", shape)])
+
+
 @pytest.mark.parametrize("offset", [96, 104])
 def test_a_tensor_outside_the_buffer_is_refused(framework, offset):
     with pytest.raises(FormatError, match="outside"):

@@ -1,5 +1,6 @@
 """MLX arrays. MLX shares host memory where it can; its CPU build always copies."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import mlx.core as mx
@@ -8,7 +9,10 @@ import numpy as np
 from preheat._errors import FrameworkError
 from preheat._frameworks.base import Framework
 from preheat._frameworks.numpy import NATIVE
+from preheat._manifest import TensorInfo
 from preheat._units import shown
+
+_MAX_AXIS = (1 << 31) - 1  # MLX keeps a shape in 32-bit numbers
 
 
 class Mlx(Framework):
@@ -29,6 +33,18 @@ class Mlx(Framework):
             raise FrameworkError(f"mlx has no device {shown(device)}. Give 'cpu' or 'gpu'.")
         if kind != "cpu" and not mx.is_available(mx.Device(mx.gpu)):
             raise FrameworkError("mlx finds no GPU on this machine. Pass device='cpu'.")
+
+    def tensors(self, buffer: memoryview, base: int, infos: Sequence[TensorInfo]) -> list[Any]:
+        try:
+            return super().tensors(buffer, base, infos)
+        except (OverflowError, ValueError):
+            for info in infos:
+                if max(self._form(info)[1], default=0) > _MAX_AXIS:
+                    raise FrameworkError(
+                        f"Tensor {shown(info.name)} has the shape {list(info.shape)}, and mlx "
+                        f"holds at most {_MAX_AXIS:,} elements on an axis. Take it in slices."
+                    ) from None
+            raise
 
     def _make(self, whole: Any, start: int, size: int, dtype: str, shape: tuple[int, ...]) -> Any:
         if dtype == "BF16":
