@@ -59,6 +59,10 @@ def main(folder):
         plan = folder / "plan.yaml"
         plan.write_text("models: [hf://org/gone, hf://org/planned]")
         try:
+            preload(["hf://org/planned"])
+        except preheat.UsageError as error:
+            seen["a list"] = str(error)
+        try:
             add_node("first")
             ray.init(address=cluster.address, log_to_driver=False)
             with preload(plan) as planned, preload("hf://org/staged", stages=2) as staged:

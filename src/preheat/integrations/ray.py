@@ -55,6 +55,9 @@ def preload(
     With `stages`, each node takes one stage of one pinned snapshot. With `resource`, only nodes
     that have some of it take part. Each node uses its own settings and credentials.
     """
+    given: object = source
+    if not isinstance(given, str | os.PathLike):
+        raise UsageError(f"Give one source or a plan's path, not a {type(given).__name__}.")
     if not ray.is_initialized():
         raise UsageError("Call ray.init() first, so that it is clear which cluster is meant.")
     text, pinned = os.fspath(source), None
