@@ -236,6 +236,22 @@ def test_json_files_however_they_were_saved(tmp_path, encoding):
     assert load_tokenizer(folder)("w3").input_ids == [3]
 
 
+@pytest.mark.parametrize(("encoding", "end"), [("cp1252", b""), ("utf-8", b"\x1a\0\0")])
+def test_a_config_that_only_preheat_can_read(tmp_path, encoding, end):
+    config = json.loads(models.llama()["config.json"]) | {"note": "café"}
+    saved = json.dumps(config, ensure_ascii=False).encode(encoding) + end
+    folder = models.write(models.llama() | {"config.json": saved}, tmp_path / "model")
+    assert load_config(folder).note == "café"
+
+
+def test_a_file_that_transformers_would_load_is_not_passed_over_in_silence(tmp_path):
+    folder = models.write(models.llama(shards=2) | models.llama(), tmp_path / "model")
+    with pytest.warns(preheat.PreheatWarning, match=r"would load model\.safetensors"):
+        from_pretrained(folder)
+    for name in ("model.safetensors", "model.safetensors.index.json"):
+        from_pretrained(folder / name)  # a warning fails the test
+
+
 def test_an_adapter_is_not_passed_over_in_silence(tmp_path):
     folder = models.write(models.llama() | {"adapter_config.json": b"{}"}, tmp_path / "model")
     with pytest.warns(preheat.PreheatWarning, match="adapter .* is not applied"):

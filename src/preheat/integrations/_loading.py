@@ -19,7 +19,8 @@ from preheat._cache import Cache
 from preheat._cache.cache import Location
 from preheat._cache.opened import Opened
 from preheat._errors import Error, FormatError, FrameworkError, NotFoundError, UsageError
-from preheat._formats.names import join
+from preheat._formats.jsonfile import decode_text
+from preheat._formats.names import join, suffix
 from preheat._frameworks import Target
 from preheat._model import HEADER_THREADS
 from preheat._origins import parse_source
@@ -91,7 +92,7 @@ def load_beside(
 ) -> tuple[dict[str, Any], T]:
     """The tensors, and the result of `prepare()`, which is called while they arrive."""
     for path in opened.checkpoint(work).shards.paths:
-        if _formats.names.suffix(path) in (".gguf", ".bin"):
+        if suffix(path) in (".gguf", ".bin"):
             raise FormatError(
                 f"{path} is not a safetensors file, and a model is built only from those. "
                 "Give the original checkpoint, or take the tensors with `preheat.load`."
@@ -140,7 +141,8 @@ class Folder:
         weakref.finalize(self, _remove, root, os.getpid())
         # transformers names a model's own code after its folder, so the name is the same each time.
         self.path = Path(root, f"model_{opened.id[:12]}")
-        self.path.mkdir()
+        with disk.explained(root):
+            self.path.mkdir()
         supply, choice, globs = opened.supply, opened.choice, list(globs)
         start = join(choice.folder, "")
         names = {
@@ -212,8 +214,10 @@ def _is_wanted(name: str, globs: Iterable[str]) -> bool:
 
 def _cleaned(path: str, data: bytes) -> bytes:
     """The libraries take only UTF-8 with no byte order mark, and pass over a damaged config."""
-    if path.endswith("config.json") and not isinstance(_formats.parse_json(path, data), dict):
-        raise FormatError(f"{path} does not hold a JSON object. Copy it from the model again.")
+    if path.endswith("config.json"):
+        if not isinstance(_formats.parse_json(path, data), dict):
+            raise FormatError(f"{path} does not hold a JSON object. Copy it from the model again.")
+        return decode_text(data).encode()
     encoding = json.detect_encoding(data)
     # Only JSON's encoding can be told without a mark: a vocabulary may start with a zero byte.
     is_marked = encoding in ("utf-8-sig", "utf-16", "utf-32") and path.endswith((".jinja", ".txt"))

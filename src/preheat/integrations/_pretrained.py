@@ -1,10 +1,10 @@
 """From a transformers model's small files and its tensors to the model."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from preheat._cache.opened import Opened
 from preheat._errors import FormatError, UsageError, warn
-from preheat._formats import Choice
 from preheat._formats.names import join
 from preheat._frameworks import get_framework
 from preheat._selection.stacks import listed
@@ -46,8 +46,9 @@ class Blueprint:
             if self._class.can_generate() and not own.get("generation_config"):
                 self._options["generation_config"] = self._generation_config()
 
-    def check_files(self, choice: Choice) -> None:
+    def check_files(self, opened: Opened, shards: Collection[str]) -> None:
         """transformers would read some folders otherwise than Preheat does."""
+        choice = opened.choice
         named = getattr(self._config, "transformers_weights", None)
         if named and join(choice.folder, named) not in (choice.index, *choice.weights):
             raise UsageError(
@@ -61,6 +62,13 @@ class Blueprint:
             )
         if join(choice.folder, "adapter_config.json") in choice.extras:
             warn(f"The adapter in {self._folder.source} is not applied: only its base is loaded.")
+        single = join(choice.folder, "model.safetensors")
+        is_passed_over = single in opened.supply.files and single not in shards
+        if is_passed_over and choice.index == f"{single}.index.json" != opened.source.path:
+            warn(
+                f"Loading the shards that {choice.index} names, where transformers would load "
+                f"{single}. One may be from an earlier upload: give the right one as the source."
+            )
 
     def build(self, tensors: dict[str, Any]) -> Any:
         source = self._folder.source

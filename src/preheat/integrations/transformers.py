@@ -63,7 +63,7 @@ def from_pretrained(
         def prepare() -> Blueprint:
             folder = Folder(opened, work, globs)
             blueprint = Blueprint(folder, model_class, device, trust_remote_code, options)
-            blueprint.check_files(opened.choice)
+            blueprint.check_files(opened, opened.checkpoint(work).shards.paths)
             return blueprint
 
         tensors, blueprint = _loading.load_beside(
