@@ -207,3 +207,11 @@ def test_shards_are_joined_in_one_file_but_never_in_a_gguf(cache, tmp_path):
     models.assert_same(load(cache.export(folder, tmp_path / "all.safetensors")), load(folder))
     with pytest.raises(preheat.UsageError, match="exported only whole"):
         cache.export(folder, tmp_path / "all.gguf")
+
+
+def test_one_file_is_exported_without_fetching_its_neighbours(hub, run, tmp_path):
+    files = models.gguf_llama()
+    hub.add(REPO, files | {"mmproj-F16.gguf": flipped(files["model.gguf"])})
+    run("export", SOURCE, tmp_path / "one.gguf")
+    assert (tmp_path / "one.gguf").read_bytes() == files["model.gguf"]
+    assert hub.sent("mmproj-F16.gguf") == 0

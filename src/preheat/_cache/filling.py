@@ -45,23 +45,23 @@ def layout_of(supply: Supply, file: File, work: Work) -> Layout:
         return Layout(file)
 
 
-def _whole(file: File) -> Spans:
-    return Spans.first(file.size)
+def spans_of(files: Sequence[File]) -> dict[str, Spans]:
+    """All of each file, by key."""
+    return {file.key: Spans.first(file.size) for file in files}
 
 
-def fill_whole(opened: Opened, work: Work, *, verify: bool = False) -> list[File]:
-    """Have the store keep every file of the model's folder."""
-    supply, files = opened.supply, whole_files(opened, work)
+def fill_whole(opened: Opened, files: Sequence[File], work: Work, *, verify: bool = False) -> None:
+    """Have the store keep all of these files."""
+    supply, spans = opened.supply, spans_of(files)
     if supply.room is not None:
-        supply.room.check({file.key: _whole(file) for file in files})
+        supply.room.check(spans)
 
     def attempt() -> None:
         layouts = {layout.file.key: layout for layout in layouts_of(opened, files, work).values()}
-        pieces = [Piece(layout, _whole(layout.file)) for layout in layouts.values()]
+        pieces = [Piece(layout, spans[key]) for key, layout in layouts.items()]
         fill(supply, pieces, work, verify=verify)
 
     opened.restarting(attempt)
-    return files
 
 
 def fill_selection(
@@ -90,12 +90,12 @@ def preload(opened: Opened, selection: Selection, work: Work) -> None:
     if not selection.is_all:
         fill_selection(opened, selection, work)
         return
-    spare = {file.key: _whole(file) for file in whole_files(opened, work)}
+    files = whole_files(opened, work)
     try:
-        fill_whole(opened, work)
+        fill_whole(opened, files, work)
         _kept(opened, Use(None, work.progress), ahead=True)
     finally:
-        opened.settle(spare)
+        opened.settle(spans_of(files))
 
 
 def _kept(opened: Opened, use: Use, *, ahead: bool) -> None:
@@ -108,17 +108,17 @@ def pull(opened: Opened, work: Work, *, verify: bool = False, ahead: bool = Fals
     """The model's folder, with every file whole and checked."""
     store = opened.home.store
     if opened.is_local:
-        fill_whole(opened, work, verify=verify)
+        fill_whole(opened, whole_files(opened, work), work, verify=verify)
         return Path(opened.source.base, opened.choice.folder)
     if not isinstance(store, DiskStore):
         raise UsageError("Only the disk store has folders to give out. Use `export` with this one.")
     files, folder = whole_files(opened, work), folders.folder_for(store, opened.record)
-    spare = {file.key: _whole(file) for file in files}
+    spare = spans_of(files)
     with store.lease(spare):
         try:
             if opened.supply.room is not None and store.writable:
                 _unlink_stale(opened.supply, folder, files)
-            fill_whole(opened, work, verify=verify)
+            fill_whole(opened, files, work, verify=verify)
             _kept(opened, Use(None, work.progress), ahead=ahead)
             folders.publish(store, folder, {f.path: data_of(opened.supply, f) for f in files})
         finally:

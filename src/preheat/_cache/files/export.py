@@ -15,7 +15,6 @@ from preheat._model import Use, fill, pieces_of
 from preheat._origins import Source, parse_destination
 from preheat._origins.source import TEMPLATE
 from preheat._selection import Selection
-from preheat._spans import Spans
 from preheat._store import DiskStore
 from preheat._transfer import Work
 
@@ -33,7 +32,8 @@ def export(
 ) -> Path:
     """Returns `dest`. A file there with other contents is replaced only with `force`."""
     place, lone = _place(dest)
-    is_original = selection.is_all and (not lone or _only_file(opened, lone, work) is not None)
+    only = _only_file(opened, lone, work) if lone else None
+    is_original = selection.is_all and (not lone or only is not None)
     if lone and not is_original and suffix(lone) != _SUFFIX:
         raise UsageError(
             f"Cannot write {lone}: a GGUF file is exported only whole, from a source that is one "
@@ -43,11 +43,12 @@ def export(
         _check_linkable(opened, is_original=is_original)
     to = Destination(place, work, force=force)
     files = filling.whole_files(opened, work)
-    spare = {} if opened.is_local else {f.key: Spans.first(f.size) for f in files}
+    spare = {} if opened.is_local else filling.spans_of(files)
     try:
         with opened.home.store.lease(spare if selection.is_all else ()):
             if is_original:
-                others = opened.restarting(lambda: _whole(opened, to, lone, work, link=link))
+                files = [only] if only else files
+                others = opened.restarting(lambda: _whole(opened, files, to, lone, work, link=link))
             else:
                 others = opened.restarting(lambda: _selected(opened, selection, to, lone, work))
     finally:
@@ -96,14 +97,14 @@ def _may_keep(opened: Opened) -> bool:
     return not opened.is_local and isinstance(store, DiskStore) and store.writable
 
 
-def _whole(opened: Opened, to: Destination, lone: str, work: Work, *, link: bool) -> list[str]:
-    only = _only_file(opened, lone, work) if lone else None
-    files = [only] if only else filling.whole_files(opened, work)
+def _whole(
+    opened: Opened, files: list[File], to: Destination, lone: str, work: Work, *, link: bool
+) -> list[str]:
     names = [lone or drafts.name_in_folder(opened, file) for file in files]
     others = to.check({name: file.size for name, file in zip(names, files, strict=True)})
     if link or _may_keep(opened):
         with contextlib.nullcontext() if link else contextlib.suppress(NoSpaceError):
-            filling.fill_whole(opened, work)
+            filling.fill_whole(opened, files, work)
     if link:
         with to.writing(0), to.explained():
             for name, file in zip(names, files, strict=True):

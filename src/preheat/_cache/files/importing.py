@@ -16,7 +16,6 @@ from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, file_key
 from preheat._model import Use
 from preheat._origins import Origin, Reply, Source, parse_source
 from preheat._origins.source import TEMPLATE, looks_like_file
-from preheat._spans import Spans
 from preheat._transfer import Progress, Supply, Work, retrying
 
 
@@ -62,10 +61,10 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
     supply = Supply(home.store, snapshot, _Brought(origin, brought, work), room=home.budget)
     with _Unlisted(home, source.at(""), supply) as unlisted:
         files = filling.whole_files(unlisted, work)
-        spare = {file.key: Spans.first(file.size) for file in files}
+        spare = filling.spans_of(files)
         try:
             with home.store.lease(spare):
-                filling.fill_whole(unlisted, work)
+                filling.fill_whole(unlisted, files, work)
                 return _record(home, source, sorted(files, key=lambda f: f.path), work)
         finally:
             unlisted.settle(spare)
