@@ -302,3 +302,28 @@ def test_a_server_with_a_page_for_every_name_adds_no_file(hub):
     page = faults.page()
     hub.fail(lambda q, r: r.status == 404 and page(q, r), path="*", method=None, times=None)
     assert models.read(preheat.pull(hub.plain_url(REPO))) == files
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_repo_is_found_in_any_letter_case(hub, cache, pinned):
+    source = add(hub, stack())
+    other = "hf://Org/MODEL" + (source.removeprefix(SOURCE) if pinned else "")
+    hub.repos["Org/MODEL"] = hub.repos[REPO]
+    load(layers=0)
+    assert_same(load(other), stack())
+    assert [(model.source, model.complete) for model in cache.list()] == [(SOURCE, True)]
+    hub.down()
+    assert_same(preheat.Cache(offline=True).load(other, framework="numpy"), stack())
+    with pytest.warns(preheat.PreheatWarning, match=f"Using the cached {source}"):
+        assert_same(load("Org/MODEL"), stack())
+    cache.remove(other)
+    assert cache.list() == []
+
+
+def test_a_branch_that_moves_under_one_spelling_moves_under_all(hub):
+    add(hub, stack())
+    hub.repos["Org/MODEL"] = hub.repos[REPO]
+    load()
+    add(hub, stack(seed=1))
+    assert_same(load("Org/MODEL"), stack(seed=1))
+    assert_same(preheat.Cache(offline=True).load(SOURCE, framework="numpy"), stack(seed=1))

@@ -218,3 +218,10 @@ def test_a_missing_shard_is_said_to_be_missing_from_the_folder(run, tmp_path):
     folder = models.write(models.llama(shards=2), tmp_path / "part")
     (folder / "model-00002-of-00002.safetensors").unlink()
     assert f"is missing from {folder}" in run("import", folder, "--as", SOURCE, code=1).err
+
+
+def test_an_import_joins_the_repo_in_another_letter_case(hub, run, brought):
+    hub.add(REPO, FILES)
+    load(SOURCE, layers=0)
+    run("import", brought, "--as", SOURCE.title())
+    models.assert_same(load(SOURCE, offline()), TENSORS)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
@@ -71,6 +72,13 @@ class Catalog:
         """What the source has resolved to, newest first."""
         revisions = (source.revision,) if source.is_pinned else self.revisions(source)
         return filter(None, (self.snapshot(source.name, revision) for revision in revisions))
+
+    def respelt(self, source: Source) -> Source:
+        """The source with its repo in the letter case that it is cached under: the hub ignores it."""
+        if source.scheme != "hf":
+            return source
+        names = {r.name for r in self.models() if r.name.lower() == source.name.lower()}
+        return source if not names or source.name in names else replace(source, base=min(names))
 
     def revisions(self, source: Source) -> tuple[str, ...]:
         ref = self._get(_ref_key(source), _Ref)

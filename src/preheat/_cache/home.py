@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from preheat._cache.budget import Budget
@@ -61,12 +62,19 @@ class Home:
         return open_origin(source, hf_token=self.settings.hf_token)
 
     def resolve(
-        self, source: Source, origin: Origin, work: Work, *, insist: bool = False
+        self,
+        source: Source,
+        origin: Origin,
+        work: Work,
+        *,
+        insist: bool = False,
+        any_case: bool = False,
     ) -> Resolution:
         resolver = Resolver(source, origin, self.store, self.catalog, work, self.servers)
-        resolution = resolver.resolve(offline=self.is_offline(source), insist=insist)
+        offline = self.is_offline(source)
+        resolution = resolver.resolve(offline=offline, insist=insist, any_case=any_case)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:
-            self.catalog.remember(source, resolution.snapshot)
+            self.catalog.remember(resolver.source, resolution.snapshot)
         return resolution
 
     def supply(
@@ -98,7 +106,9 @@ class Home:
         """
         origin, versions = self.origin(source), 1
         while True:
-            resolution = self.resolve(source, origin, work, insist=versions > 1)
+            resolution = self.resolve(source, origin, work, insist=versions > 1, any_case=True)
+            if source.scheme == "hf" and source.base != resolution.snapshot.name:
+                source = replace(source, base=resolution.snapshot.name)
             try:
                 return self._run_on(source, origin, resolution, action)
             except ChangedError:

@@ -192,6 +192,7 @@ def describe(home: "Home", models: list[Held]) -> list[CachedModel]:
 
 def matching(home: "Home", source: Source, models: list[Held]) -> list[Held]:
     """The models that a source names. With no revision, that is all of theirs."""
+    source = home.catalog.respelt(source)
     revisions = home.catalog.revisions(source) if source.revision else ()
 
     def matches(model: Held) -> bool:

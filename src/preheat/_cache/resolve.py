@@ -50,14 +50,25 @@ class Resolver:
         self._source, self._origin, self._work = source, origin, work
         self._store, self._catalog = store, catalog
 
-    def resolve(self, *, offline: bool, insist: bool = False) -> Resolution:
-        """With `insist`, what is cached is known to be out of date."""
+    @property
+    def source(self) -> Source:
+        """As it was resolved."""
+        return self._source
+
+    def resolve(self, *, offline: bool, insist: bool = False, any_case: bool = False) -> Resolution:
+        """With `insist`, what is cached is known to be out of date.
+
+        With `any_case`, a repo that is cached in another letter case is resolved under that name.
+        """
         source = self._source
         if source.scheme == "local":
             return Resolution(self._fresh(self._patiently))
         cached = self._catalog.snapshots(source)
         newest = None if insist else next(cached, None)
         if newest is None:
+            if any_case:
+                self._source = self._catalog.respelt(source)
+                return self.resolve(offline=offline, insist=insist)
             if offline:
                 raise NotCachedError(
                     f"{source} is not in the cache, and Preheat is offline.\nUnset PREHEAT_OFFLINE "
