@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 from pathlib import Path
@@ -12,7 +13,7 @@ from preheat._errors import PreheatWarning
 from preheat._origins import parse_source
 from preheat._transfer import Work
 from tests.files.helpers import REPO, SOURCE, flipped, hashed, load, size_of
-from tests.support import models
+from tests.support import faults, models
 
 FILES = models.llama(shards=2) | {"empty.txt": b""}
 TENSORS = models.reference(FILES)
@@ -225,3 +226,18 @@ def test_an_import_joins_the_repo_in_another_letter_case(hub, run, brought):
     load(SOURCE, layers=0)
     run("import", brought, "--as", SOURCE.title())
     models.assert_same(load(SOURCE, offline()), TENSORS)
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+def test_an_import_of_a_gated_model_outlives_going_online_with_no_login(hub, run, brought, pinned):
+    commit = hub.add(REPO, FILES, gated="hf_secret")
+    source = f"{SOURCE}@{commit}" if pinned else SOURCE
+    rows = hub.repos[REPO].revisions[commit].tree()
+    masked = [r | {"lfs": r["lfs"] | {"oid": "*" * 64}} if "lfs" in r else r for r in rows]
+    hub.fail(faults.status(200, body=json.dumps(masked).encode()), path="*/tree/*", times=None)
+    run("import", brought, "--as", source)
+    with pytest.warns(PreheatWarning, match="Using the cached .* is gated"):
+        models.assert_same(load(source), TENSORS)
+    hub.heal()
+    models.assert_same(load(source, preheat.Cache(hf_token="hf_secret")), TENSORS)
+    assert hub.sent(".safetensors") == 0

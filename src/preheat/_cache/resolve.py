@@ -79,7 +79,10 @@ class Resolver:
             return Resolution(newest)
         if not offline:
             try:
-                return Resolution(self._checked(newest))
+                current = self._checked(newest)
+                if newest.imported and current.is_masked:  # it could be neither checked nor fetched
+                    raise AccessError(f"{source.name} is gated: set HF_TOKEN to check the import.")
+                return Resolution(current)
             except (OriginError, AccessError, NotFoundError) as error:
                 # A private repo without a token, or a login page, also looks like "not found".
                 may_hide = source.scheme in ("hf", "http") or newest.imported
