@@ -196,3 +196,16 @@ def test_prune_keeps_a_revision_until_all_that_it_has_is_replaced(hub, cache, cl
 def test_a_size_that_has_lost_its_unit_empties_nothing(cli):
     refused = cli("prune", "--max-size", "200")
     assert (refused.returncode, "Write 200GB" in refused.stderr) == (2, True)
+
+
+def test_files_that_were_never_pulled_are_not_damage(hub, cache):
+    files = models.llama() | {"README.md": b"x" * 100_000}
+    hub.add(REPO, files)
+    folder = preheat.pull(f"{SOURCE}/model.safetensors")
+    load()
+    assert [result.damaged for result in cache.verify()] == [{}]
+    assert preheat.pull(SOURCE) == folder
+    damage(folder / "README.md", 5, unseen=True)
+    [result] = cache.verify(repair=True)
+    assert (list(result.damaged), result.repaired) == (["README.md"], True)
+    assert models.read(folder) == files

@@ -72,11 +72,17 @@ def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> l
 
 def _lost_from_folder(model: Held) -> list[File]:
     """A pulled folder's files are the store's own, unless one was deleted or replaced."""
-    if model.folder is None:
+    if (folder := model.folder) is None:
         return []
-    whole = model.whole_files()
-    sound = whole.keys() - folders.stale_links(model.folder, whole, allow_copies=True)
-    return [file for file in model.files if file.path not in sound and model.folder.is_dir()]
+    whole, sizes = model.whole_files(), model.home.store.sizes()
+    sound = whole.keys() - folders.stale_links(folder, whole, allow_copies=True)
+
+    def was_pulled(file: File) -> bool:
+        """A source that names the weights file takes fewer of the others than its folder does."""
+        is_weights = file.key in model.contents.weights
+        return is_weights or file.key in sizes or os.path.lexists(folder / file.path)
+
+    return [f for f in model.files if f.path not in sound and was_pulled(f) and folder.is_dir()]
 
 
 def level_of(model: Held) -> Level:
@@ -120,6 +126,10 @@ def _repair(model: Held, findings: dict[str, _Finding], work: Work) -> str:
         with Opened(home, source, supply) as opened:
             if model.folder is not None:
                 filling.pull(opened, work, ahead=True)
+                # The model may have files that the source which was first asked for does not take.
+                if rest := [file for file in spans if file.path not in opened.record.paths]:
+                    filling.fill_whole(opened, rest, work)
+                model.mend_folder()
             else:
                 opened.restarting(lambda: _refetch(opened, spans, work))
                 opened.settle({})
