@@ -5,6 +5,7 @@ import time
 import pytest
 
 import preheat
+from preheat._cache import upkeep
 from preheat._manifest import BLOCK_SIZE
 from tests.support import models
 from tests.support.models import assert_same
@@ -209,3 +210,15 @@ def test_files_that_were_never_pulled_are_not_damage(hub, cache):
     [result] = cache.verify(repair=True)
     assert (list(result.damaged), result.repaired) == (["README.md"], True)
     assert models.read(folder) == files
+
+
+def test_prune_spares_a_model_that_arrives_while_it_runs(hub, cache, monkeypatch):
+    add(hub, stack())
+
+    def slowly(home, held):
+        preheat.pull(SOURCE)
+        return set()
+
+    monkeypatch.setattr(upkeep, "_old_revisions", slowly)
+    upkeep.prune(cache._home)
+    assert [model.complete for model in cache.list()] == [True]

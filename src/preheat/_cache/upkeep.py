@@ -99,7 +99,7 @@ def prune(
             times = last_uses(home, models)
             doomed |= {m for m in models if times[m.record.id] < time.time() - older_than}
         idle = [m for m in models if not m.pinned and not any(map(store.is_leased, m.keys))]
-        freed = _sweep(home, models, dry_run=dry_run)
+        freed = _sweep(home, dry_run=dry_run)
         removal = _remove(home, [m for m in idle if m in doomed], models, dry_run=dry_run)
         rest = [model for model in models if model not in doomed or model not in idle]
         freed += removal.freed + _deflate(home, rest, dry_run=dry_run)
@@ -162,11 +162,13 @@ def _deflate(home: Home, models: list[Held], *, dry_run: bool) -> int:
     return freed
 
 
-def _sweep(home: Home, models: list[Held], *, dry_run: bool) -> int:
+def _sweep(home: Home, *, dry_run: bool) -> int:
     """Remove what belongs to no model: what killed processes and lost records left behind."""
     store = home.store
+    idle = {key: size for key, size in store.sizes().items() if not store.is_leased(key)}
+    models = held_models(home)  # only now: a model is recorded before its files are let go
     owned = {key for model in models for key in model.keys}
-    orphans = {k: n for k, n in store.sizes().items() if k not in owned and not store.is_leased(k)}
+    orphans = {key: size for key, size in idle.items() if key not in owned}
     strays = find_strays(store, models)
     uncounted = (path for path in strays if path.name.partition(".")[0] not in orphans)
     freed = sum(orphans.values()) + sum(map(room_of, uncounted))
