@@ -129,3 +129,10 @@ def test_what_cannot_be_split_says_why(run, original, tmp_path):
     assert "Cannot write to" in run("split", original, SOURCE, code=2).err
     assert not (tmp_path / "out").exists()
     assert not preheat.Cache().list()
+
+
+def test_a_file_in_a_buckets_subfolder_is_not_replaced(minio, run, tmp_path):
+    folder = models.write(models.llama() | {"sub/notes.md": b"new"}, tmp_path / "m")
+    dest = minio.put({"sub/notes.md": b"mine"}, "out")
+    assert "notes.md is there already" in run("split", folder, dest, code=1).err
+    assert minio.get("out/sub/notes.md") == b"mine"

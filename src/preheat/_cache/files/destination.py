@@ -35,10 +35,10 @@ class Destination:
     def check(self, sizes: Mapping[str, int]) -> list[str]:
         """Refuse early what is sure to fail. Returns the other weights that lie there."""
         if self._folder is None:
-            origin = open_origin(self.place)
-            files = retrying(lambda t: origin.list("", recursive=False, timeout=t), self._work)
-            there = [file.path for file in files or ()]
-            taken = [path for path in there if path in sizes]
+            origin, deep = open_origin(self.place), any("/" in path for path in sizes)
+            files = retrying(lambda t: origin.list("", recursive=deep, timeout=t), self._work)
+            there = [file.path for file in files or () if "/" not in file.path]
+            taken = [file.path for file in files or () if file.path in sizes]
         else:
             folder = self._folder
             with self.explained():
