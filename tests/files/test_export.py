@@ -215,3 +215,12 @@ def test_one_file_is_exported_without_fetching_its_neighbours(hub, run, tmp_path
     run("export", SOURCE, tmp_path / "one.gguf")
     assert (tmp_path / "one.gguf").read_bytes() == files["model.gguf"]
     assert hub.sent("mmproj-F16.gguf") == 0
+
+
+@pytest.mark.parametrize("path", [5, b"out", "a\0.safetensors", "\ud800.safetensors"])
+def test_what_is_no_path_is_refused(hub, cache, path):
+    hub.add(REPO, FILES)
+    with pytest.raises(preheat.UsageError, match="destination"):
+        cache.export(SOURCE, path)
+    with pytest.raises(preheat.UsageError, match="cache's path"):
+        preheat.Cache(path)

@@ -189,3 +189,10 @@ def test_the_hub_cannot_be_written_to(hub, run):
     hub.add(REPO, GGUF)
     assert "local copy" in run("hash", SOURCE, code=2).err
     assert "where the copy should go" in run("hash", SOURCE, "--embed", code=2).err
+
+
+def test_offline_it_says_that_the_cache_is_not_read(hub, run, monkeypatch):
+    hub.add(REPO, GGUF)
+    run("pull", SOURCE)
+    monkeypatch.setenv("PREHEAT_OFFLINE", "1")
+    assert "from its origin" in run("hash", SOURCE, "--list", code=1).err

@@ -212,6 +212,7 @@ def test_a_failed_import_leaves_the_earlier_one(run, brought, tmp_path):
 def test_bad_arguments_are_named(run, brought):
     assert "loads as it is" in run("import", brought, "--as", brought, code=2).err
     assert "use `pull`" in run("import", SOURCE, "--as", SOURCE, code=2).err
+    assert "a file or a folder" in run("import", "", "--as", SOURCE, code=2).err
     assert "nowhere" in run("import", "nowhere/model", "--as", SOURCE, code=1).err
 
 

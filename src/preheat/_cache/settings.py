@@ -1,5 +1,6 @@
 """A cache's settings: from its arguments, or else from the environment."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -73,15 +74,25 @@ def _token(given: object) -> str | None:
     return given
 
 
+def path_text(path: object, *, what: str) -> str:
+    """A path that was given in Python, as text that the system's calls take."""
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(text, str):
+        raise UsageError(f"{what} is a string or a path, not {shown(path)}.")
+    with contextlib.suppress(UnicodeEncodeError):
+        if b"\0" not in os.fsencode(text):
+            return text
+    raise UsageError(f"{what}, {shown(text)}, holds a character that no file's name can.")
+
+
 def _folder(path: str | os.PathLike[str] | None) -> Path:
-    if path is not None and not isinstance(path, str | os.PathLike):
-        raise UsageError(f"A cache's path is a string or a path, not {shown(path)}.")
-    text = os.path.expanduser(path or "") or path_setting("PREHEAT_CACHE")
+    given = "" if path is None else path_text(path, what="A cache's path")
+    text = os.path.expanduser(given) or path_setting("PREHEAT_CACHE")
     if not text:
         import platformdirs
 
         text = platformdirs.user_cache_dir("preheat")
-    if "://" in text or "\0" in text:
+    if "://" in text:
         raise UsageError("The cache has to be a folder on this machine, such as ~/.cache/preheat.")
     return Path(os.path.abspath(text))
 

@@ -8,6 +8,7 @@ from preheat._cache import filling
 from preheat._cache.files import drafts
 from preheat._cache.files.destination import Destination
 from preheat._cache.opened import Opened
+from preheat._cache.settings import path_text
 from preheat._errors import NoSpaceError, UsageError, warn
 from preheat._formats.names import has_header, name_of, suffix
 from preheat._manifest import File
@@ -31,7 +32,7 @@ def export(
     force: bool = False,
 ) -> Path:
     """Returns `dest`. A file there with other contents is replaced only with `force`."""
-    place, lone = _place(dest)
+    place, lone = _place(path_text(dest, what="The destination"))
     only = _only_file(opened, lone, work) if lone else None
     is_original = selection.is_all and (not lone or only is not None)
     if lone and not is_original and suffix(lone) != _SUFFIX:
@@ -58,7 +59,7 @@ def export(
     return Path(place.base, lone)
 
 
-def _place(dest: str | os.PathLike[str]) -> tuple[Source, str]:
+def _place(dest: str) -> tuple[Source, str]:
     """The folder to write to, and the file's name if `dest` is that of one weights file."""
     folder, name = os.path.split(dest)
     if not has_header(name) or TEMPLATE in name or os.path.isdir(os.path.expanduser(dest)):

@@ -18,7 +18,15 @@ from preheat._cache.files.sweep import sweep
 from preheat._cache.home import Home
 from preheat._cache.opened import Opened
 from preheat._cache.settings import Settings
-from preheat._errors import ChangedError, Error, FormatError, NotFoundError, UsageError, warn
+from preheat._errors import (
+    ChangedError,
+    Error,
+    FormatError,
+    NotFoundError,
+    OriginError,
+    UsageError,
+    warn,
+)
 from preheat._formats import names
 from preheat._formats.listing import Listing
 from preheat._manifest import MANIFEST_SUFFIX, File, Manifest
@@ -46,6 +54,11 @@ class Weights:
     def __init__(self, settings: Settings, source: Source, work: Work) -> None:
         self._source, self._work = source, work
         home = Home(replace(settings, max_size=None, servers=()), MemoryStore())
+        if home.is_offline(source):
+            raise OriginError(
+                f"`preheat hash` reads {source} from its origin, and Preheat is offline.\n"
+                "Unset PREHEAT_OFFLINE and HF_HUB_OFFLINE, or hash the folder that `pull` prints."
+            )
         self._origin = origin = home.origin(source)
         snapshot = home.resolve(source, origin, work).snapshot
         files = [file for file in snapshot.files if not file.path.endswith(MANIFEST_SUFFIX)]

@@ -46,7 +46,7 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
             f"{source} is on this machine, and loads as it is. Give --as the source that the "
             "files came from, such as hf://org/name or s3://bucket/folder."
         )
-    if "://" in os.fspath(path):
+    if not os.fspath(path) or "://" in os.fspath(path):
         raise UsageError("Import takes a file or a folder on this machine. To fetch, use `pull`.")
     source, local = home.catalog.respelt(source), parse_source(Path(path))
     origin = home.origin(local)
