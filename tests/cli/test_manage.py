@@ -44,6 +44,10 @@ def test_rm_asks_first(hub, cache, cli):
     add(hub, stack())
     load()
     assert cli("rm", SOURCE, input="n\n").returncode == 1
+    strict = {"PYTHONIOENCODING": "utf-8:strict"}
+    assert (
+        b"Nothing was removed" in cli("rm", SOURCE, input=b"\xff\n", text=False, env=strict).stderr
+    )
     unanswered = cli("rm", SOURCE, input="")
     assert (unanswered.returncode, "--yes" in unanswered.stderr) == (2, True)
     assert sources(cache) == [SOURCE]

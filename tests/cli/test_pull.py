@@ -107,3 +107,19 @@ def test_importing_loads_no_framework_server_or_network_library():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     heavy = "torch numpy mlx tinygrad aiohttp asyncio obstore urllib3 rich typer ruamel"
     assert not set(heavy.split()) & set(loaded)
+
+
+@pytest.mark.parametrize("name", ["wide\u3000space", "no\u00a0break", "latin\udce9"])
+def test_a_script_can_open_the_path_that_is_printed(hub, cli, tmp_path, name):
+    if sys.platform == "darwin" and name.startswith("latin"):
+        pytest.skip("macOS has only UTF-8 names")
+    hub.add(REPO, files := models.llama())
+    options = {"env": {"PREHEAT_CACHE": tmp_path / name}, "text": False, "check": True}
+    for arguments in (["pull", SOURCE], ["export", SOURCE, tmp_path / f"out-{name}"]):
+        assert models.read(Path(os.fsdecode(cli(*arguments, **options).stdout[:-1]))) == files
+
+
+def test_a_closed_stream_is_no_failure_and_errors_stay_off_stdout(cli):
+    assert cli("ls", preexec_fn=lambda: os.close(1)).returncode == 0
+    failed = cli("ls", SOURCE, preexec_fn=lambda: os.close(2))
+    assert (failed.returncode, failed.stdout) == (1, "")

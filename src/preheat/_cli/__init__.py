@@ -80,7 +80,10 @@ def main() -> None:
     """Exits 0, 1 for a failure, 2 for usage, or 130 for Ctrl-C."""
     warnings.showwarning = _show_warning
     warnings.simplefilter("default", PreheatWarning)
-    for stream in (sys.stdout, sys.stderr):
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # it was closed, as by `2>&-`
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+        stream = getattr(sys, name)
         if hasattr(stream, "reconfigure") and stream.errors == "strict":
             stream.reconfigure(errors="backslashreplace")
     try:

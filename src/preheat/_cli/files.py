@@ -7,7 +7,7 @@ import typer
 
 from preheat._cache import Cache, Opened
 from preheat._cli import options
-from preheat._cli.output import counted, say, say_json
+from preheat._cli.output import counted, say, say_json, say_path
 from preheat._errors import UsageError
 from preheat._origins import parse_destination, parse_source
 from preheat._transfer import watched
@@ -44,7 +44,7 @@ def export(
     if json:
         say_json(result | {"fetched": work.progress.fetched})
     else:
-        say(result["path"])
+        say_path(result["path"])
 
 
 def import_(
@@ -133,7 +133,7 @@ def hash_(
         )
     else:
         for result in results:
-            say(printable(result.written))
+            say_path(result.written)
 
 
 def split(
@@ -152,4 +152,4 @@ def split(
     if json:
         say_json({"source": result.source, "layers": result.layers, "files": result.sizes})
     else:
-        say(result.source)
+        say_path(result.source)

@@ -79,7 +79,7 @@ def rm(
             tell(f"{_label(model)}, {format_size(model.size)}")
         print(f"Remove, and free {format_size(removal.freed)}? [y/N] ", end="", file=sys.stderr)
         sys.stderr.flush()
-        answer = sys.stdin.readline() if sys.stdin else ""
+        answer = sys.stdin.readline()
         if not answer:
             tell("")
             raise UsageError("Nothing was removed, as there was no answer. Pass --yes.")

@@ -1,5 +1,8 @@
 """Results go to stdout, all else to stderr. A name never steers the terminal."""
 
+import contextlib
+import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -10,6 +13,17 @@ from preheat._units import printable
 
 def say(text: object = "") -> None:
     print(printable(str(text), lines=True))
+
+
+def say_path(path: object) -> None:
+    """A script gets the very bytes of the name, whatever spaces and letters it has."""
+    text = str(path)
+    if not (sys.stdout.isatty() or re.search(r"[\x00-\x1f\x7f-\x9f]", text)):
+        with contextlib.suppress(UnicodeEncodeError):  # a bucket's key, which this locale lacks
+            sys.stdout.flush()
+            sys.stdout.buffer.write(os.fsencode(text) + b"\n")
+            return
+    print(printable(text))
 
 
 def tell(text: object) -> None:

@@ -6,7 +6,7 @@ import typer
 
 from preheat._cache import Cache, Opened, filling
 from preheat._cli import options
-from preheat._cli.output import counted, say, say_json
+from preheat._cli.output import counted, say, say_json, say_path
 from preheat._model import OUTSIDE
 from preheat._origins import parse_source
 from preheat._transfer import watched
@@ -43,7 +43,7 @@ def pull(
     if json:
         say_json(result | {"size": progress.total, "fetched": progress.fetched})
     elif selection.is_all:
-        say(result["path"])
+        say_path(result["path"])
     else:
         within = f", layers {format_ranges(result['layers'])}" if result["layers"] else ""
         say(
