@@ -203,6 +203,7 @@ def test_a_size_that_has_lost_its_unit_empties_nothing(cli):
     assert (refused.returncode, "Write 200GB" in refused.stderr) == (2, True)
 
 
+@pytest.mark.filterwarnings("ignore:.*damaged or edited")
 def test_files_that_were_never_pulled_are_not_damage(hub, cache):
     files = models.llama() | {"README.md": b"x" * 100_000}
     hub.add(REPO, files)

@@ -74,7 +74,7 @@ class Catalog:
         return filter(None, (self.snapshot(source.name, revision) for revision in revisions))
 
     def respelt(self, source: Source) -> Source:
-        """The source with its repo in the letter case that it is cached under: the hub ignores it."""
+        """The source in the letter case that its repo is cached under. The hub ignores case."""
         if source.scheme != "hf":
             return source
         names = {r.name for r in self.models() if r.name.lower() == source.name.lower()}

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from preheat import _formats
 from preheat._cache import filling, folders
 from preheat._cache.home import Home
 from preheat._cache.inventory import Held
@@ -79,7 +80,7 @@ def _lost_from_folder(model: Held) -> list[File]:
 
     def was_pulled(file: File) -> bool:
         """A source that names the weights file takes fewer of the others than its folder does."""
-        is_weights = file.key in model.contents.weights
+        is_weights = _formats.is_weights(file.path)
         return is_weights or file.key in sizes or os.path.lexists(folder / file.path)
 
     return [f for f in model.files if f.path not in sound and was_pulled(f) and folder.is_dir()]
