@@ -71,8 +71,7 @@ class Home:
         any_case: bool = False,
     ) -> Resolution:
         resolver = Resolver(source, origin, self.store, self.catalog, work, self.servers)
-        offline = self.is_offline(source)
-        resolution = resolver.resolve(offline=offline, insist=insist, any_case=any_case)
+        resolution = resolver.resolve(self.is_offline, insist=insist, any_case=any_case)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:
             self.catalog.remember(resolver.source, resolution.snapshot)
         return resolution

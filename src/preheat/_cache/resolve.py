@@ -55,7 +55,9 @@ class Resolver:
         """As it was resolved."""
         return self._source
 
-    def resolve(self, *, offline: bool, insist: bool = False, any_case: bool = False) -> Resolution:
+    def resolve(
+        self, is_offline: Callable[[Source], bool], *, insist: bool = False, any_case: bool = False
+    ) -> Resolution:
         """With `insist`, what is cached is known to be out of date.
 
         With `any_case`, a repo that is cached in another letter case is resolved under that name.
@@ -68,8 +70,8 @@ class Resolver:
         if newest is None:
             if any_case:
                 self._source = self._catalog.respelt(source)
-                return self.resolve(offline=offline, insist=insist)
-            if offline:
+                return self.resolve(is_offline, insist=insist)
+            if is_offline(source):
                 raise NotCachedError(
                     f"{source} is not in the cache, and Preheat is offline.\nUnset PREHEAT_OFFLINE "
                     "and HF_HUB_OFFLINE, or bring the files with `preheat import`."
@@ -77,7 +79,7 @@ class Resolver:
             return Resolution(self._first())
         if source.is_pinned and not newest.imported:
             return Resolution(newest)
-        if not offline:
+        if not is_offline(source):
             try:
                 current = self._checked(newest)
                 if newest.imported and current.is_masked:  # it could be neither checked nor fetched
