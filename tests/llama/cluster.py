@@ -4,6 +4,7 @@ import contextlib
 import re
 import shlex
 import socket
+import struct
 import subprocess
 import threading
 
@@ -96,6 +97,8 @@ class Tap(Listener):
 
     def _pass(self, client):
         with socket.create_connection(("127.0.0.1", self._port)) as worker:
+            # A reset, as the relay ends with: the real worker is to outlive the tap.
+            worker.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             for sock in (client, worker):
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._answer, args=[worker, client], daemon=True).start()
@@ -106,7 +109,7 @@ class Tap(Listener):
                         break
                     worker.sendall(data)
             finally:
-                worker.shutdown(socket.SHUT_RDWR)
+                worker.shutdown(socket.SHUT_RD)
 
     def _answer(self, worker, client):
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """How a run ends: refusals, failures, signals and the exit status."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -126,6 +127,38 @@ def test_a_busy_worker(llama, model, workers, monkeypatch):
         monkeypatch.setattr(probing, "PATIENCE", 0.3)
         done = llama.run(model, workers[:1], status=1)
     assert f"The worker {workers[0].address} is busy" in done.err
+    monkeypatch.setattr(probing, "PATIENCE", 60)
+    assert probing.probe(workers[0].address).free  # it has since answered the probe that gave up
+
+
+@contextlib.contextmanager
+def paused(worker):
+    worker.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, worker.process.pid, os.WSTOPPED)
+    try:
+        yield
+    finally:
+        worker.process.send_signal(signal.SIGCONT)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a reset too may raise SIGPIPE")
+@pytest.mark.parametrize("aborted", [True, False])
+def test_a_worker_outlives_a_connection_that_ends_while_it_owes_a_reply(start_worker, aborted):
+    """Without an abort, the socket closes as it does when Preheat is killed."""
+    worker = start_worker()
+    wire, _ = probing.connect(worker.address)
+    with paused(worker):
+        wire.send(protocol.request(protocol.Command.DEVICE_COUNT) * 100)
+        if aborted:
+            wire.abort()
+        wire.close()
+    assert probing.probe(worker.address).free
+
+
+def test_a_run_that_ends_well_leaves_no_error_in_a_workers_output(llama, model, workers):
+    llama.run(model, workers)
+    probing.probe(workers[0].address)  # it answers once it is done with the run
+    assert "recv failed" not in (workers[0].folder / "output.log").read_text()
 
 
 def test_a_port_that_is_not_a_worker(llama, model):

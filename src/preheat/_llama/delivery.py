@@ -73,6 +73,10 @@ class Courier:
                 self.busy = True
                 spawn(self._work, "courier")
 
+    @property
+    def is_done(self) -> bool:
+        return not self.busy and not self._broken
+
     def drain(self) -> None:
         """Returns only if every order has been delivered."""
         if self.busy:

@@ -195,7 +195,11 @@ class Link:
                 self._reading = False
                 client.readable(wait=True)
                 self._reading = True
-            request = client.peek(protocol.parse_request)
+            try:
+                request = client.peek(protocol.parse_request)
+            except Closed:
+                worker.end_by_reset(not courier.is_done)
+                raise
             if request.setting is not None and self._intercept(request.setting, worker, courier):
                 continue
             courier.drain()

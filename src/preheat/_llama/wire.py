@@ -5,6 +5,7 @@ import functools
 import mmap
 import select
 import socket
+import struct
 import sys
 from collections.abc import Callable
 from typing import TypeVar
@@ -34,6 +35,7 @@ class Wire:
         self.sent = 0
         self.held = b""
         """What has arrived and has not been taken."""
+        self._resets = self._aborted = False
         with contextlib.suppress(OSError):  # the peer may be gone already
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
@@ -42,6 +44,8 @@ class Wire:
         return memoryview(mmap.mmap(-1, _BULK_READ))
 
     def send(self, data: Bytes) -> None:
+        if self._aborted:
+            raise Closed(self)
         try:
             self.sock.sendall(data)
         except OSError as error:
@@ -117,10 +121,21 @@ class Wire:
             return bool(poller.poll(None if wait else 0))
         return True
 
-    def abort(self) -> None:
-        """From any thread: end the connection, and wake whoever waits on it."""
+    def end_by_reset(self, resets: bool) -> None:
+        """Whether the peer gets a reset when the socket closes, as it does if this process dies.
+
+        A worker that answers after an orderly close dies of SIGPIPE. After a reset it only fails
+        to send, and takes its next client. So only one that owes no reply gets an orderly close.
+        """
+        self._resets = resets
         with contextlib.suppress(OSError):
-            self.sock.shutdown(socket.SHUT_RDWR)
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+
+    def abort(self) -> None:
+        """From any thread: wake whoever waits to read, and let nothing more be sent."""
+        self._aborted = True
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RD if self._resets else socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.sock.close()

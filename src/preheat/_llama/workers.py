@@ -66,7 +66,9 @@ def _connect(address: str) -> Wire:
             "listens on loopback only."
         ) from None
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return Wire(sock)
+    wire = Wire(sock)
+    wire.end_by_reset(True)
+    return wire
 
 
 @contextlib.contextmanager
@@ -115,7 +117,9 @@ def probe(address: str) -> Worker:
         try:
             with contextlib.closing(_connect(address)) as wire:
                 hello = _greet(wire, protocol.hello_request())
-                return Worker(address, hello, _free_memory(wire) if hello.tested else ())
+                free = _free_memory(wire) if hello.tested else ()
+                wire.end_by_reset(False)
+                return Worker(address, hello, free)
         except Closed as closed:
             if closed.timed_out:
                 raise
