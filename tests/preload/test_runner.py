@@ -205,6 +205,26 @@ def test_a_wildcard_that_cannot_be_used(zoo, cache, source, cause):
     assert cause in model.error
 
 
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("s3://KEY:SECRET@bucket/m", "s3://bucket/m"),
+        ("s3://KEY:SECRET/SECRET@bucket/m", "s3://bucket/m"),
+        ("s3://KEY:SECRET/SECRET@bucket/m-*", "s3://bucket/m-*"),
+        ("ftp://SECRET@host/m?sig=SECRET", "ftp://host/m"),
+        ("ftp://me:SECRET?SECRET@host/m", "ftp://..."),
+        ("ftp://me:SECRET@host/m?to=a@b&sig=SECRET", "ftp://..."),
+        ("ftp://host/m#SECRET", "ftp://host/m"),
+        ("me:SECRET@host.test/m?from=ftp://host", "..."),
+        ("ftp://org/name@main", "ftp://org/name@main"),
+    ],
+)
+def test_text_that_is_no_source_is_named_without_its_secrets(cache, source, name):
+    (model,) = run_plan(cache, Plan.of([source])).failed
+    assert model.source == name
+    assert "SECRET" not in model.error
+
+
 def test_a_plan_is_never_taken_for_a_model_that_is_ready(zoo, cache, tmp_path):
     unnamed = zoo.plan(A).rename(tmp_path / "plan")
     (model,) = run_plan(cache, Plan.of([str(unnamed)])).failed

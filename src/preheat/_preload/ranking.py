@@ -65,9 +65,17 @@ def _expanded(home: Home, wish: Wish, work: Work) -> list[Ranked]:
     except CancelledError:
         raise
     except Error as error:
-        name = re.sub(r"[^/]*:[^/]*@|(?<=//)[^/]*@", "", wish.source.partition("?")[0])
-        return [Ranked(name[:200], None, error=error)]
+        return [Ranked(_without_secrets(wish.source)[:200], None, error=error)]
     return [Ranked(str(source), source, 0.0, wish.selection, wish.whole) for source in sources]
+
+
+def _without_secrets(text: str) -> str:
+    """For text that is no source. Its password may hold any character, such as `/` or `?`."""
+    scheme, mark, rest = text.partition("://") if "://" in text else ("", "", text)
+    place, *query = re.split("[?#]", rest, maxsplit=1)
+    if "@" in rest and re.match("[^/]*[:@]", rest):
+        place = "..." if "@" in "".join(query) else place.rpartition("@")[2]
+    return scheme + mark + place if re.fullmatch(r"[\w+.-]*", scheme) else "..."
 
 
 def _key(source: Source | None) -> str:
