@@ -150,6 +150,10 @@ def test_no_message_holds_a_signature(read):
     assert "SECRET" not in str(caught.value)
 
 
+def test_a_source_as_long_as_a_plan_may_be_is_read(read):
+    assert len(read("- " + "a" * 900_000).models[0].source) == 900_000
+
+
 def test_a_missing_plan(tmp_path):
     with pytest.raises(NotFoundError, match=r"none\.yaml does not exist"):
         read_plan(tmp_path / "none.yaml")

@@ -82,8 +82,8 @@ def _source(text: str, folder: str) -> str:
         raise UsageError("write `source: ...`, with a colon and a space.")
     if re.search(r"(?i)\s(share|layers|stage|names|stack|whole)\s*[:=]", text):
         raise UsageError("a key after this source lacks its own line, or a space after its colon.")
-    pattern = re.match(rf"(.*?)[^/]*(\*|{re.escape(TEMPLATE)})", text)
-    fixed = pattern[1] if pattern else split_variant(text)[0]
+    before, *pattern = re.split(rf"\*|{re.escape(TEMPLATE)}", text, maxsplit=1)
+    fixed = before[: before.rfind("/") + 1] if pattern else split_variant(text)[0]
     is_here = text.startswith(("./", "../")) or os.path.exists(os.path.join(folder, fixed))
     return os.path.join(folder, text) if is_here else text
 
