@@ -79,6 +79,12 @@ def test_a_spreadsheets_day_numbers(read):
         assert_meaning(read(table(lambda t: t / 86400 + 25569)))
 
 
+def test_times_without_dates_that_pass_midnight_are_pointed_out(read):
+    read("time,model\n00:01:00,a\n23:59:00,b\n23:58:00,a\n")
+    with pytest.warns(PreheatWarning, match="no date"):
+        read("time,model\n23:59:00,a\n00:01:00,b\n")
+
+
 def test_without_sizes_a_model_counts_one(read):
     trace = read("time,model\n2,b\n1,a\n2,a\n")
     assert trace.requests == [(1, "a"), (2, "b"), (2, "a")]
@@ -94,6 +100,7 @@ def test_without_sizes_a_model_counts_one(read):
         ("time,model\n# A comment\n#N/A,a\n", "line 3: cannot read the time '#N/A'"),
         ("time,model\nnan,a\n", "line 2: cannot read the time"),
         ("time,model\n2024-02-30 10:00,a\n", "line 2: cannot read the time"),
+        ("time,model\n2024-02-03 10:00:99,a\n", "line 2: cannot read the time"),
         ("time,model\n1,a\n2\n", "line 3: the request names no model"),
         ('time,model\n1,"a\n2,b\n', "line 2: the model's name goes past"),
         ("time,model\n1,5,a\n", "line 2: the row has more cells"),

@@ -64,7 +64,11 @@ def is_time(cell: str) -> bool:
 def read_times(cells: Sequence[str], unit: str | None) -> list[float]:
     """Seconds. `unit` is that of plain numbers, where the header gives one."""
     if not _is_number(cells[0]):
-        return _moments(cells)
+        times = _moments(cells)
+        is_undated = all(_CLOCK.match(cell.lower()) for cell in cells)
+        if is_undated and any(a - b > _DAY / 2 for a, b in itertools.pairwise(times)):
+            warn("The times have no date, so they count as one day's. Past midnight, add dates.")
+        return times
     numbers = _every(read_numbers(cells), cells)
     scale = UNITS[unit] if unit else _scale(numbers)
     return [number * scale for number in numbers]
@@ -139,9 +143,10 @@ def _moment(cell: str, day_first: bool) -> float | None:
         text = text[: clock.start()]
         hour, minute, second, half, sign, zone_hour, zone_minute = clock.groups("")
         hours = int(hour) % 12 + 12 * (half == "p") if half else int(hour)
-        if int(minute) > 59 or (text and hours > 24):
+        seconds = float(second.replace(",", ".") or 0)
+        if seconds >= 61 or int(minute) > 59 or (text and hours > 24):
             return None
-        seconds = hours * 3600 + int(minute) * 60 + float(second.replace(",", ".") or 0)
+        seconds += hours * 3600 + int(minute) * 60
         seconds -= int(f"{sign}1") * (int(zone_hour or 0) * 3600 + int(zone_minute or 0) * 60)
         if not text:
             return seconds
