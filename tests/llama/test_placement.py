@@ -56,7 +56,9 @@ def test_a_named_class_is_read_as_c_reads_it():
 @pytest.mark.parametrize(
     "arguments",
     ["-ngl", "-ngl many", "-ts 1,-1", "-ts nan", "-ot exps", "-ot (=CPU", "-ot [[:x:]]=CPU",
-     "-ncmoe -1", "-ncmoe 999999999", "-sm sideways", "-ts " + "1," * 17],
+     "-ncmoe -1", "-ncmoe 999999999", "-sm sideways", "-ts " + "1," * 17, "-ts 1e-50", "-ts inf",
+     "-ot " + "(" * 2000 + "=CPU"],
+    ids=lambda arguments: arguments[:20],
 )  # fmt: skip
 def test_a_value_that_cannot_be_read_names_its_option(arguments):
     with pytest.raises(UsageError, match=arguments.split()[0]):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from preheat._preload.plan import Plan
 
 _SERVER = re.compile(r"https?://[^/]+/?")
-_SHORTEST_INTERVAL = 0.1
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 1e9  # `sleep` overflows not far past the latter
 
 
 def preload(
@@ -101,7 +101,7 @@ def preload(
                 print(msgspec.json.encode(report).decode()) if json else _say(report)
                 sys.stdout.flush()
             last = state
-        time.sleep(max(seconds, _SHORTEST_INTERVAL))
+        time.sleep(min(max(seconds, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
 
 
 def _plan(typed: list[str], selection: Selection) -> "Plan":

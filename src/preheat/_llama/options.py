@@ -5,7 +5,6 @@ earlier one, but overrides add up, and the first that matches a tensor wins.
 """
 
 import contextlib
-import math
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -94,7 +93,7 @@ class Options:
     def apply(self, key: str, value: str, where: str) -> None:
         try:
             self._apply(key, value, where)
-        except (ValueError, OverflowError, re.error, FutureWarning) as error:
+        except (ValueError, OverflowError, RecursionError, re.error, FutureWarning) as error:
             if isinstance(error, UsageError):
                 raise
             raise UsageError(f"Cannot use {shown(value)} for {where}: {error}.") from None
@@ -205,7 +204,8 @@ def _split(value: str) -> list[float]:
         split = [float(part) for part in re.split(r"[,/]+", value.rstrip(",/"))]
     except ValueError:
         raise ValueError(form) from None
-    if len(split) > MOST_DEVICES or not all(math.isfinite(x) and 0 <= x < 1e30 for x in split):
+    # llama.cpp holds them as float32.
+    if len(split) > MOST_DEVICES or not all(x == 0 or 1e-30 < x < 1e30 for x in split):
         raise ValueError(form)
     return split
 
