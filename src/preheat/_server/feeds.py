@@ -15,13 +15,12 @@ from preheat._server.threads import in_thread
 from preheat._server.view import View
 from preheat._spans import Span
 from preheat._transfer import Priority, Supply
-from preheat._transfer.checks import Hasher, new_hash
+from preheat._transfer.checks import FileHashes
 from preheat._transfer.lane import CHUNK
 
 _URGENT_AFTER = 0.25  # a reader that has waited this long is behind other files' read-ahead
 _URGENT_SPAN = 2 * BLOCK_SIZE
 _WINDOW = 4 * BLOCK_SIZE  # enough for four connections
-_WINDOWS = 6  # in memory at once, for all readers; past that, each gets a block at a time
 
 
 class Feed(Protocol):
@@ -119,7 +118,8 @@ class Passing:
         self._next, self._end = span
         self._whole = whole
         self._windows: deque[Fill] = deque()
-        self._hashes: dict[str, Hasher] = {}
+        self._room = fills.rooms[supply.relay is not None]
+        self._hashes = FileHashes(file, ())
         self._hashing: asyncio.Future[None] | None = None
         self._moved = False
         self.copy, self.checksums = os.urandom(8), list[str]()
@@ -128,21 +128,22 @@ class Passing:
         self._top_up()
 
     def _fill(self, span: Span) -> Fill:
-        return self._fills.add(Fill(self._served, self._supply, self._file, span, passing=True))
+        window = Fill(self._served, self._supply, self._file, span, passing=True)
+        self._room.windows.add(window)
+        return self._fills.add(window)
 
     def _top_up(self) -> None:
         """One window is sent while the next arrives."""
         while self._next < self._end and len(self._windows) < 2:
-            is_roomy = len(self._fills.windows) < _WINDOWS
+            is_roomy = self._room.is_ample
             # Until the first has begun, where blocks end is not known.
             if self._windows and not (is_roomy and self._windows[0].view):
                 return
-            end = self._next + (_WINDOW if is_roomy else BLOCK_SIZE)
-            end = min(
-                self._served.block_edge(self._file, self._next, min(end, self._end)), self._end
-            )
+            if not self._room.admits(self):
+                return
+            end = min(self._next + (_WINDOW if is_roomy else BLOCK_SIZE), self._end)
+            end = min(self._served.block_edge(self._file, self._next, end), self._end)
             self._windows.append(self._fill((self._next, end)))
-            self._fills.windows.add(self._windows[-1])
             self._next = end
 
     def _current(self, at: int) -> Fill | None:
@@ -164,7 +165,7 @@ class Passing:
                 if not self._hashing.done():
                     return None
                 self._hashing.result()
-            self._fills.windows.discard(self._windows.popleft())
+            self._room.windows.discard(self._windows.popleft())
             self._hashing = None
             self._top_up()
         return None
@@ -173,25 +174,19 @@ class Passing:
         assert window.view is not None
         file, (start, end) = self._file, window.span
         if not start:
-            self._hashes = {
-                it: new_hash(it.partition(":")[0], file.size) for it in window.checksums
-            }
-        for at in range(start, end, CHUNK) if self._hashes else ():
-            data = window.view.read(at, min(at + CHUNK, end))
-            for hasher in self._hashes.values():
-                hasher.update(data)
-        for checksum, hasher in self._hashes.items() if end == file.size else ():
-            if hasher.hexdigest() != checksum.partition(":")[2].lower():
-                self._served.home.store.remove(file.key)  # the fault may be in what is cached of it
-                self._served.forget(file)
-                self._supply.distrust(file.key)
-                error = DiscardedError(
-                    f"{file.path} does not have the hash that is published for it ({checksum}).\n"
-                    "It is damaged at its origin or on the way.",
-                    key=file.key,
-                )
-                self._fills.failed_hash(file, error)
-                raise error
+            self._hashes = FileHashes(file, window.checksums)
+        for at in range(start, end, CHUNK) if window.checksums else ():
+            self._hashes.update(memoryview(window.view.read(at, min(at + CHUNK, end))))
+        if end < file.size:
+            return
+        if mismatch := self._hashes.mismatch():
+            self._served.home.store.remove(file.key)  # the fault may be in what is cached of it
+            self._served.forget(file)
+            self._supply.distrust(file.key)
+            message = f"{mismatch}\nIt is damaged at its origin or on the way."
+            self._fills.failed_hash(file, error := DiscardedError(message, key=file.key))
+            raise error
+        self._fills.passed_hash(file)
 
     def poll(self, at: int) -> tuple[View, int] | None:
         window = self._current(at)
@@ -216,13 +211,13 @@ class Passing:
     def retry(self) -> None:
         for index, window in enumerate(list(self._windows)):
             if window.future.done() and window.future.exception():
-                self._fills.windows.discard(window)
+                self._room.windows.discard(window)
                 self._windows[index] = self._fill(window.span)
-                self._fills.windows.add(self._windows[index])
 
     def close(self) -> None:
+        self._room.leave(self)
         for window in self._windows:
-            self._fills.windows.discard(window)
+            self._room.windows.discard(window)
             if not window.future.done():
                 in_thread(window.work.cancel)
         self._windows.clear()

@@ -18,6 +18,8 @@ from preheat._transfer import Priority, Progress, Supply, Work, retry
 
 _LINGER = 60.0  # a fill goes on this long without a reader: one that was cut off will be back
 _SPOILT_FOR = 60.0  # a file that keeps failing its hash is refused this long, or clients never stop
+_LARGE_WINDOWS = 6  # of four blocks; past these, each reader gets one block at a time
+_MOST_WINDOWS = 24  # about 170 MiB in all
 
 
 class Fill:
@@ -47,6 +49,12 @@ class Fill:
         own = weakref.proxy(self)
         self.work = Work(lambda progress: own._refresh(progress), priority)
         self.future = in_thread(self._run)
+
+    @property
+    def is_abandoned(self) -> bool:
+        """One that has only its hash left costs the origin nothing, and may take minutes."""
+        has_all = self.view is not None and self.view.ledger.present.covers(*self.span)
+        return not has_all and time.monotonic() - self.wanted_at >= _LINGER
 
     def _refresh(self, _: Progress) -> None:
         """Learn of the blocks that other fills have brought, even while this one is queued."""
@@ -102,11 +110,35 @@ class Fill:
                 raise NoSpaceError("A copy of a peer's file is not worth evicting for.")
 
 
+class Room:
+    """The memory for files that pass through. When it is full, their readers take turns."""
+
+    def __init__(self) -> None:
+        self.windows: set[Fill] = set()
+        self._line: list[object] = []
+
+    @property
+    def is_ample(self) -> bool:
+        return len(self.windows) + len(self._line) < _LARGE_WINDOWS
+
+    def admits(self, reader: object) -> bool:
+        """Whether it may add a window now. If not, it has a place in the line until it leaves."""
+        if reader not in self._line:
+            self._line.append(reader)
+        if has_turn := len(self.windows) + self._line.index(reader) < _MOST_WINDOWS:
+            self.leave(reader)
+        return has_turn
+
+    def leave(self, reader: object) -> None:
+        if reader in self._line:
+            self._line.remove(reader)
+
+
 class Fills:
     def __init__(self, on_filled: Callable[[Fill], object]) -> None:
         self.running: set[Fill] = set()
-        self.windows: set[Fill] = set()
-        """The passing ones whose bytes are in memory."""
+        self.rooms = {False: Room(), True: Room()}
+        """By whether a peer may be asked. With one room, two servers could wait on each other."""
         self._on_filled = on_filled
         self._failures: dict[str, tuple[int, float, str]] = {}
         """By file key: failed hashes in a row, and the last one's time and message."""
@@ -119,6 +151,7 @@ class Fills:
             is_same = fill.file.key == file.key and not fill.passing and not fill.future.done()
             covers = fill.span[0] <= span[0] and span[1] <= fill.span[1]
             if is_same and covers and fill.work.priority <= priority:
+                fill.wanted_at = time.monotonic()
                 return fill
         return self.add(Fill(served, supply, file, span, priority=priority, first=first))
 
@@ -132,10 +165,13 @@ class Fills:
         error = None if fill.future.cancelled() else fill.future.exception()
         if error is None and not fill.passing:
             if fill.is_whole:
-                self._failures.pop(fill.file.key, None)
+                self.passed_hash(fill.file)
             self._on_filled(fill)
         elif isinstance(error, DiscardedError) and fill.is_whole:
             self.failed_hash(fill.file, error)
+
+    def passed_hash(self, file: File) -> None:
+        self._failures.pop(file.key, None)
 
     def failed_hash(self, file: File, error: IntegrityError) -> None:
         count = self._failures.get(file.key, (0,))[0]
@@ -146,7 +182,8 @@ class Fills:
         if count >= retry.MISMATCHES and time.monotonic() - when < _SPOILT_FOR:
             raise IntegrityError(message)
 
-    async def stop(self, *, idle: float = _LINGER) -> None:
-        """Cancel those that no one has wanted for `idle` seconds."""
-        unwanted = [fill for fill in self.running if time.monotonic() - fill.wanted_at >= idle]
+    async def stop(self, *, everything: bool = False) -> None:
+        """Cancel those that are abandoned, or all."""
+        unwanted = [fill for fill in self.running if everything or fill.is_abandoned]
+        self.running.difference_update(unwanted)  # or a new reader could join one as it stops
         await asyncio.gather(*(in_thread(fill.work.cancel) for fill in unwanted))

@@ -131,8 +131,6 @@ class StockPump(Pump):
         return self._is_confirmed
 
     def _may_begin(self, reach: int) -> bool:
-        if reach < self._at + len(self._previewed):
-            return False
         if self._wire.is_started or reach < self._file.size:
             return super()._may_begin(reach)
         # It is all here: if it fails now, it can be fetched again with no one the wiser.
@@ -140,7 +138,7 @@ class StockPump(Pump):
 
     async def _send(self, view: View, end: int) -> None:
         if self._previewed:
-            await self._check_preview(view)
+            return await self._check_preview(view, min(end, self._at + len(self._previewed)))
         body_end = end - _IN_HAND
         is_exposed = self._feed.checksums and view.ledger.level(self._at, end) < Level.FILE
         if is_exposed and not self._exposure.has(self._file.key, self._feed.copy):
@@ -186,15 +184,17 @@ class StockPump(Pump):
             await self._wire.write(byte)
             self._spoke = time.monotonic()
 
-    async def _check_preview(self, view: View) -> None:
-        key, end = self._file.key, self._at + len(self._previewed)
-        if view.read(self._at, end) != self._previewed:
+    async def _check_preview(self, view: View, end: int) -> None:
+        """As far as `end`: the rest of what was sent ahead may lie in the next window."""
+        key, count = self._file.key, end - self._at
+        if view.read(self._at, end) != self._previewed[:count]:
             raise DiscardedError(f"Two reads of {self._file.path} gave different bytes.", key=key)
         if self._feed.checksums:
             await in_thread(lambda: self._exposure.add(key, self._feed.copy))
-        await in_thread(lambda: self._exposure.clear(key, self._preview_copy))
+        if count == len(self._previewed):
+            await in_thread(lambda: self._exposure.clear(key, self._preview_copy))
         self._on_sent(self._at, end)
-        self._at, self._previewed = end, b""
+        self._at, self._previewed, self._preview = end, self._previewed[count:], None
 
 
 def _read(supply: Supply, file: File, start: int, end: int) -> bytes:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from preheat._errors import Error, UsageError
 from preheat._origins import hub_settings
@@ -74,7 +75,7 @@ async def _serve(options: Options, on_ready: Callable[[Service, str], object]) -
             await asyncio.sleep(0.02)
         for task in (keeper, *filter(None, app.active.values())):
             task.cancel()
-        await asyncio.gather(service.fills.stop(idle=0), app.changes.stop())
+        await asyncio.gather(service.fills.stop(everything=True), app.changes.stop())
     finally:
         await runner.cleanup()
     if number == signal.SIGINT:
@@ -142,6 +143,4 @@ def _raise_descriptor_limit() -> None:
 
 
 def _is_bad_http(record: logging.LogRecord) -> bool:
-    from aiohttp.http import HttpProcessingError
-
-    return bool(record.exc_info) and isinstance(record.exc_info[1], HttpProcessingError)  # type: ignore[index]
+    return isinstance(record.exc_info and record.exc_info[1], HttpProcessingError)
