@@ -105,6 +105,17 @@ def test_anyones_reports_count_no_more_than_a_download(hub, serve):
     assert [counted("read"), counted("read", model="0" * 32)] == [1, 1]
 
 
+def test_anyone_who_asks_for_a_layer_again_adds_no_demand(hub, server):
+    hub.add("open/layers", llama())
+
+    def counted(layer, token=None):
+        assert server.get(f"/v1/layer?source=hf://open/layers&layer={layer}", token=token).data
+        uses = [use for use in map(json.loads, history(server)) if "open/layers" in use["source"]]
+        return sum(use.get("layers") == [[layer, layer + 1]] for use in uses)
+
+    assert [counted(0), counted(0), counted(1), counted(0, "read")] == [1, 1, 1, 2]
+
+
 def history(server):
     return (server.cache / "history").read_bytes().strip().splitlines()
 
@@ -195,6 +206,7 @@ def test_it_reads_only_the_hub_and_what_is_allowed(hub, serve, tmp_path):
 def test_a_start_that_fails_says_why(server, cli, tmp_path):
     for flags, status, message in (
         (["--port", server.port], 1, "Choose another --port"),
+        (["--port", 0, "--host", "a..b", "--public", "*"], 2, "--host"),
         (["--port", 0, "--cert", tmp_path / "absent.pem"], 2, "absent.pem"),
     ):
         done = cli("serve", *flags)

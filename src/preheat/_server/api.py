@@ -125,7 +125,10 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
     response.headers["X-Repo-Commit"] = served.snapshot.revision
     if request.method == "GET":
         asked = str(source.at("") if source.is_pinned else source)
-        await _note(service, _Use(asked, opened.id, picked.size, as_runs([number])))
+        use = _Use(asked, opened.id, picked.size, as_runs(picked.layers or ()))
+        is_trusted = service.access.is_trusted(request)
+        if is_trusted or service.is_new_use(request.remote or "?", use.model, str(use.layers)):
+            await _note(service, use)
         async with delivery.counted():
             delivery.wire.preamble = head
             for part in runs:

@@ -11,6 +11,7 @@ from preheat._errors import UsageError
 from preheat._origins import Source, parse_source
 from preheat._origins.server import server_url, token_setting
 from preheat._origins.source import REMOTE
+from preheat._origins.urls import Place, place_of
 from preheat._units import parse_size, shown
 
 
@@ -44,6 +45,8 @@ class Options:
         key: Path | None,
     ) -> Self:
         host = host.strip().strip("[]")
+        if host and place_of(Place("http", host, port).root) is None:
+            raise UsageError(f"--host takes an address or a name with no port, not {shown(host)}.")
         token, write_token = token_setting("PREHEAT_TOKEN"), token_setting("PREHEAT_WRITE_TOKEN")
         if not (is_loopback(host) or token or public):
             raise UsageError(
