@@ -1,8 +1,12 @@
 """The versioned API, and aliases."""
 
 import hashlib
+import os
+import subprocess
+import sys
 from urllib.parse import urlencode
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from blake3 import blake3
@@ -88,6 +92,25 @@ def test_an_upload_is_seen_only_once_it_is_whole_and_checked(hub, server):
     assert call(server, "DELETE", "models", source=name).json()["freed"] > 500_000
     assert name not in listed(server)
     assert server.get("/team/tuned/resolve/main/config.json").status == 404
+
+
+def test_removal_frees_an_uploads_name_even_if_its_files_are_gone(hub, server):
+    name = f"hf://{add(hub, llama() | {'from': b'the hub'})}"
+    call(server, "POST", "models", json={"source": name, "files": stage(server, llama())})
+    for command in (["unpin"], ["rm", "--yes"]):
+        line = [sys.executable, "-m", "preheat", *command, name]
+        subprocess.run(line, env=os.environ | {"PREHEAT_CACHE": str(server.cache)}, check=True)
+    assert call(server, "DELETE", "models", source=name).status == 404
+    assert call(server, "GET", "file", source=name, path="from").data == b"the hub"
+
+
+def test_a_layer_of_another_stack_is_no_demand_for_the_main_stacks(hub, server):
+    tower = {f"vision.blocks.{n}.weight": np.full(8, n, np.float32) for n in range(2)}
+    source = f"hf://{add(hub, models.checkpoint(models.llama_tensors(seed=7) | tower))}"
+    reply = call(server, "GET", "layer", source=source, layer=1, stack="vision.blocks")
+    assert list(safetensors.numpy.load(reply.data)) == ["vision.blocks.1.weight"]
+    wishes = server.get("/v1/demand").json()["demand"]
+    assert [wish["layers"] for wish in wishes if wish["source"] == source] == [[[-1, 0]]]
 
 
 def test_uploads_that_are_refused(hub, server):

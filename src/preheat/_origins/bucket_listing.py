@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from preheat._errors import Error
-from preheat._origins.listing import check_count
+from preheat._origins.listing import check_count, folders_of
 
 Rows = dict[str, Mapping[str, Any]]
 """obstore's rows, by their paths inside the folder."""
@@ -47,7 +47,7 @@ def files_among(
         raise error_page
     if count % PAGE_SIZE == 0 and (again := read())[1] > count:
         found = again[0]
-    folders = {path[:at] for path in found for at, char in enumerate(path) if char == "/"}
+    folders = folders_of(found)
 
     def is_marker(path: str) -> bool:
         # obstore drops the slash that ends a marker's key, so only asking tells the marker of an

@@ -1,5 +1,6 @@
-"""The checks that every listing passes."""
+"""Listings: the checks that every one passes, and the folders in one."""
 
+import re
 from collections.abc import Iterable
 
 from preheat._errors import FormatError
@@ -25,6 +26,11 @@ def check_count(count: int, where: str) -> None:
         raise FormatError(
             f"{where} holds more than {MAX_FILES:,} files. Name the folder of one model."
         )
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder that holds one of these files, at any depth."""
+    return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
 
 
 def collect(files: Iterable[File], where: str) -> list[File]:

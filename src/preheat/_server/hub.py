@@ -10,10 +10,11 @@ from aiohttp import web
 
 from preheat._manifest import File
 from preheat._origins import Source, parse_source
+from preheat._origins.listing import folders_of
 from preheat._server.aliases import as_commit
 from preheat._server.delivery import Delivery, asked_span
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
-from preheat._server.served import Served, folders_of
+from preheat._server.served import Served
 from preheat._server.service import Service
 from preheat._server.threads import finishes, in_thread
 from preheat._transfer import Priority

@@ -34,7 +34,7 @@ class Learning:
     def __init__(self, home: ServerHome) -> None:
         self._home, self._store = home, home.store
         self._has_fnv = importlib.util.find_spec("fnv_c") is not None
-        self._turn = threading.Lock()  # one core at most goes to this
+        self._turn = threading.Lock()  # one core at most goes to FNV
         self._jobs: dict[str, asyncio.Future[None]] = {}
         self._again: set[str] = set()
 

@@ -1,9 +1,7 @@
 """One snapshot that is being served: its files, how each is cut, and whose each is."""
 
 import contextlib
-import re
 import time
-from collections.abc import Iterable
 from dataclasses import replace
 
 import msgspec
@@ -17,11 +15,6 @@ from preheat._manifest import File, Snapshot, file_key
 from preheat._origins import Source
 from preheat._server.home import ServerHome
 from preheat._transfer import Layout, Supply, Work
-
-
-def folders_of(paths: Iterable[str]) -> set[str]:
-    """Every folder that holds one of these files, at any depth."""
-    return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
 
 
 class Served:

@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -17,10 +18,10 @@ from preheat._errors import FormatError, NotFoundError, UsageError
 from preheat._manifest import File, Snapshot, file_key, fingerprint, is_safe_path
 from preheat._model import Piece, fill
 from preheat._origins import FileReader, Source
+from preheat._origins.listing import folders_of
 from preheat._selection import Selection
 from preheat._server.aliases import as_commit
 from preheat._server.home import ServerHome, upload_key
-from preheat._server.served import folders_of
 from preheat._spans import Spans
 from preheat._store import DiskStore
 from preheat._system import disk
@@ -45,12 +46,14 @@ class Spool:
         self._home, self._root = home, home.store.root
         self._path: Path = disk.temporary_name(self._root / "upload")
         with disk.explained(self._root):
-            self._file = self._path.open("xb", buffering=0)
+            self._path.touch(exist_ok=False)
         self._hasher, self._size = hashlib.sha256(), 0
 
     def write(self, data: bytes) -> None:
-        with disk.explained(self._root):
-            disk.write_at(self._file.fileno(), data, self._size)
+        # Opened each time: when a client leaves, `close` does not wait for this thread, and a
+        # descriptor that it closed could be another file's by now.
+        with disk.explained(self._root), self._path.open("r+b", buffering=0) as file:
+            disk.write_at(file.fileno(), data, self._size)
         self._hasher.update(data)
         self._size += len(data)
 
@@ -72,7 +75,6 @@ class Spool:
         return layout
 
     def close(self) -> None:
-        self._file.close()
         self._path.unlink(missing_ok=True)
 
 
@@ -161,11 +163,11 @@ def remove(home: ServerHome, source: Source) -> int:
     """Returns the bytes freed. An upload's pin is the server's own, so it does not protect it."""
     if not home.is_upload(source):
         return upkeep.remove(home, source).freed
-    upkeep.pin(home, source, False)
-    freed = upkeep.remove(home, source).freed
-    left = [model for model in inventory.held_models(home) if model.record.name == source.name]
-    if left:
-        upkeep.pin(home, source.at(""), True)
-    else:
-        home.store.records.delete(upload_key(source.name))
-    return freed
+    try:
+        upkeep.pin(home, source, False)
+        return upkeep.remove(home, source).freed
+    finally:
+        if any(model.record.name == source.name for model in inventory.held_models(home)):
+            upkeep.pin(home, replace(source, revision="", path="", variant=""), True)
+        else:
+            home.store.records.delete(upload_key(source.name))
