@@ -171,9 +171,10 @@ def test_only_the_chown_step_is_root(full):
 
 
 def test_each_install_makes_its_own_token_and_none_for_writing():
-    first, second = (render()["Secret/preheat"]["data"] for _ in range(2))
+    first, second = (contents(render()["Secret/preheat"]) for _ in range(2))
     assert first.keys() == {"PREHEAT_TOKEN"}
     assert first != second
+    assert re.fullmatch(rb"hf_[A-Za-z0-9]{40}", first["PREHEAT_TOKEN"]), "llama.cpp sends no other"
 
 
 @pytest.mark.parametrize("release", ["1.0", "a" * 53])

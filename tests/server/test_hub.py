@@ -14,6 +14,7 @@ from tests.server.helpers import (
     download_together,
     downloaded,
     llama,
+    serve,
     shared_server,
     size_of,
     stock_env,
@@ -22,6 +23,7 @@ from tests.server.helpers import (
 from tests.support import faults, models, tools
 from tests.support.repos import git_id
 
+__all__ = ["serve"]
 pair, hub, server = shared_server()
 
 
@@ -107,11 +109,12 @@ def test_llama_cpp_requests(hub, server):
     assert not hub.sent("F32.gguf")
 
 
-def test_the_real_llama_cpp_downloads_through_it(hub, server, tmp_path):
+def test_the_real_llama_cpp_downloads_through_it(hub, serve, tmp_path):
+    server = serve(PREHEAT_TOKEN=(token := "hf_" + "aZ09" * 10))
     files = models.gguf_llama(seed=8, name="real-Q8_0")
     hub.add("org/real-GGUF", files)
     command = [tools.require("llama-completion"), "-hf", "org/real-GGUF:Q8_0", "-n", "1", "-p", "a"]
-    env = stock_env(server, tmp_path / "hf", LLAMA_CACHE=str(tmp_path / "llama"))
+    env = stock_env(server, tmp_path / "hf", LLAMA_CACHE=str(tmp_path / "llama"), HF_TOKEN=token)
     # It then fails to run a model that has no tokenizer.
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     found = [path.read_bytes() for path in tmp_path.rglob("real-Q8_0.gguf")]

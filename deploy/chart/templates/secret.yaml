@@ -8,7 +8,8 @@ apiVersion: v1
 kind: Secret
 metadata: {{- include "preheat.metadata" (list . "") | nindent 2 }}
 data:
-  PREHEAT_TOKEN: {{ coalesce (trim $auth.token | b64enc) $installed (randAlphaNum 40 | b64enc) | quote }}
+  # Shaped like the hub's tokens, because llama.cpp sends no other.
+  PREHEAT_TOKEN: {{ coalesce (trim $auth.token | b64enc) $installed (print "hf_" (randAlphaNum 40) | b64enc) | quote }}
   {{- with $auth.writeToken }}
   PREHEAT_WRITE_TOKEN: {{ trim . | b64enc | quote }}
   {{- end }}
