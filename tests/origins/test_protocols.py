@@ -8,7 +8,16 @@ from urllib.parse import quote
 import pytest
 
 from preheat._errors import AccessError, OriginError, TransientError, UsageError
-from preheat._origins import aws, bucket_listing, bucket_upload, parse_destination, upload
+from preheat._origins import (
+    aws,
+    bucket_listing,
+    bucket_upload,
+    open_origin,
+    parse_destination,
+    parse_source,
+    upload,
+)
+from preheat._origins.server import Server
 from tests.origins.helpers import DATA, NAME, Opened, everything_in, listed, serve_data, write_aws
 from tests.support import faults, models
 
@@ -317,3 +326,12 @@ def test_gcs_is_listed_and_read_by_its_xml_api(gcs, monkeypatch):
     opened = Opened(source)
     assert opened.list() == [opened.stat("config.json"), opened.stat()]
     assert opened.read(opened.stat(), 7, 200_000) == DATA[7:200_000]
+
+
+def test_json_that_is_nested_too_deeply_is_an_error(hub, monkeypatch):
+    hub.fail(faults.status(200, body=b'{"x":' + b"[" * 60_000), path="*", times=None)
+    with pytest.raises(OriginError, match="does not answer as a Preheat server"):
+        Server(hub.url, "", {}).check(60)
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", hub.url)
+    with pytest.raises(TransientError, match="something else"):
+        open_origin(parse_source("gs://bucket/m")).list("", recursive=True, timeout=60)

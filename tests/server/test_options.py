@@ -62,6 +62,13 @@ def test_another_address_is_allowed_with_a_token_or_a_pattern(monkeypatch):
     assert options(host="0.0.0.0", limit_rate="5 MB/s").rate == 5_000_000
 
 
+def test_a_bare_host_gets_the_usual_port():
+    assert options(peers="a, b:1/x, c/x/, [::1], https://d").peers == (
+        *("http://a:7070", "http://b:1/x", "http://c:7070/x"),
+        *("http://[::1]:7070", "https://d"),
+    )
+
+
 def test_an_alias_in_another_letter_case_does_not_go_to_the_hub():
     aliases = options(alias=["Acme=s3://models/"]).aliases
     for name in ("Acme", "acme", "ACME"):

@@ -157,7 +157,7 @@ class GcsEmulatorOrigin:
             body = response.read(MAX_HEADER_SIZE)
         try:
             return msgspec.json.decode(body, type=kind, strict=False)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise TransientError(
                 f"{self.host} sent something else in place of {what}. Check STORAGE_EMULATOR_HOST."
             ) from None

@@ -66,7 +66,9 @@ def server_url(text: str, what: str) -> str:
     """A server's URL. A bare host means plain HTTP on the default port."""
     url = text.strip("'\"")
     if "://" not in url:
-        url = f"http://{url}" + ("" if re.search(r":\d+(/|$)", url) else f":{DEFAULT_PORT}")
+        host, _, path = url.partition("/")
+        port = "" if re.search(r":\d+$", host) else f":{DEFAULT_PORT}"
+        url = f"http://{host}{port}/{path}"
     place = place_of(url)
     if place is None or re.search(r"[@?#]", url):
         raise UsageError(
@@ -112,7 +114,7 @@ class Server:
             body = it.read(1 << 16)
         try:
             health = msgspec.json.decode(body, type=Health)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise OriginError(f"{self.host} does not answer as a Preheat server.") from None
         if health.status != "ok" or not health.id:
             raise OriginError(f"{self.host} is shutting down.")
@@ -151,7 +153,7 @@ class Server:
     def _refusal(self, response: Response) -> Error:
         try:
             said = msgspec.json.decode(response.read(1 << 16), type=_Problem).error
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise TransientError(f"{self.host} replied {response.status}.") from None
         kinds = {401: AccessError, 403: AccessError, 404: NotFoundError, 412: ChangedError}
         return kinds.get(response.status, RefusedError)(f"{self.host} says: {said}")
@@ -163,7 +165,7 @@ class Server:
             if blake3(body).hexdigest() != response.header(DIGEST_HEADER):
                 raise ValueError
             return parse(body)
-        except (Error, ValueError, msgspec.DecodeError):
+        except (Error, ValueError, msgspec.DecodeError, RecursionError):
             self.fail(f"{self.host} sent a damaged reply for {response.what}.", costly=True)
             raise OriginError(self.why) from None
         finally:
