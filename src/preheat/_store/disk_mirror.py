@@ -58,7 +58,7 @@ class DiskMirror(Mirror):
     def open(self, *, check: bool) -> None:
         # Read-only until there is something to write, or overlayfs would copy the file up.
         self.fd = os.open(self.path, os.O_RDONLY)
-        frames = self._new_frames()
+        frames = self._new_frames(self._ledger_from(self._position))
         if not check:
             self._checked = self._position
             self._apply(frames)
@@ -66,7 +66,7 @@ class DiskMirror(Mirror):
         edited = not self._is_untouched()
         if edited:
             # A writer that has since finished recorded its mtime before it lowered its flag.
-            frames += self._new_frames()
+            frames += self._new_frames(self._ledger_from(self._position))
             edited = not self._is_untouched()
         status = os.fstat(self.fd)
         doubted = self._apply(frames, doubt_all=edited)
@@ -95,10 +95,14 @@ class DiskMirror(Mirror):
         except OSError:
             return False
 
-    def _new_frames(self) -> list[Frame]:
-        data = os.pread(self._ledger_fd, _TAIL, self._position)
+    def _ledger_from(self, position: int) -> bytes:
+        data = os.pread(self._ledger_fd, _TAIL, position)
         if len(data) == _TAIL:
-            data = os.pread(self._ledger_fd, os.fstat(self._ledger_fd).st_size, self._position)
+            data = os.pread(self._ledger_fd, os.fstat(self._ledger_fd).st_size, position)
+        return data
+
+    def _new_frames(self, data: bytes) -> list[Frame]:
+        """`data` is the ledger from the first frame that has not been seen."""
         frames, self._position = journal.decode(self.generation, data, self._position)
         frames = [frame for frame in frames if frame.fits(self.size)]
         for frame in frames:
@@ -152,12 +156,14 @@ class DiskMirror(Mirror):
         return bool(doubted)
 
     def refresh(self) -> None:
-        with self._lock:
-            try:
-                if frames := self._new_frames():
-                    self._apply(frames)
-            except OSError as error:
-                raise disk.explain(error, self.place) from error
+        try:
+            # Read outside the lock, or every writer of the file would queue behind the call.
+            data = self._ledger_from(position := self._position)
+            with self._lock:
+                if unseen := data[self._position - position :]:
+                    self._apply(self._new_frames(unseen))
+        except OSError as error:
+            raise disk.explain(error, self.place) from error
 
     def _append(self, frames: Sequence[tuple[Kind, int, int, int, bytes]], mtime: int) -> None:
         boot = machine.boot_id()

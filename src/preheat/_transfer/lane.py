@@ -6,6 +6,7 @@ import mmap
 import os
 import threading
 import time
+from collections import deque
 from typing import Protocol
 
 from preheat._manifest import BLOCK_SIZE
@@ -45,6 +46,7 @@ class Lane:
         self._ready: list[tuple[int, int, int, Task]] = []
         self._delayed: list[tuple[float, int, Task]] = []
         self._running: set[Task] = set()
+        self._reads = deque[tuple[int, float]]()  # not yet shown to the governor
         self._serial = itertools.count()
         self._spare = 0  # workers that are waiting or starting
         self._paused_until = self._used = 0.0
@@ -141,12 +143,20 @@ class Lane:
             self._staff_if_possible()
 
     def received(self, size: int, now: float) -> None:
-        with self._changed:
+        """Never waits for the lock. A thread that gets it by waiting holds it while it queues for
+        the GIL, and with a call for each read, the line behind it would never clear."""
+        self._reads.append((size, now))
+        if not self._changed.acquire(blocking=False):
+            return
+        try:
             limit = self._governor.limit
-            self._governor.received(size, now)
+            while self._reads:
+                self._governor.received(*self._reads.popleft())
             self._failures = 0
             if self._governor.limit > limit:
                 self._staff_if_possible()
+        finally:
+            self._changed.release()
 
     def request_done(self, size: int, latency: float, seconds: float) -> None:
         self._governor.request_done(size, latency, seconds)
