@@ -16,14 +16,13 @@ def pack(blocks: Iterable[Block]) -> bytes:
 def runs(blocks: Iterable[Block], most: int = BLOCK_SIZE) -> Iterator[list[Block]]:
     """Group blocks that touch and share a level, up to `most` bytes a group."""
     run: list[Block] = []
+    end, limit, level = -1, 0, Level.FIRST_USE
     for block in blocks:
-        if run and (
-            block.offset != end_of(run)
-            or block.level != run[0].level
-            or block.offset + block.size - run[0].offset > most
-        ):
-            yield run
-            run = []
+        touches, end = block.offset == end, block.offset + block.size
+        if not touches or block.level != level or end > limit:
+            if run:
+                yield run
+            run, limit, level = [], block.offset + most, block.level
         run.append(block)
     if run:
         yield run

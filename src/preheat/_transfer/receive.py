@@ -1,8 +1,10 @@
 """From a reply's body to marked blocks: receive, hash, write, then mark."""
 
+import contextlib
+import os
+import threading
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 
 from blake3 import blake3
 
@@ -17,6 +19,18 @@ _CROWD = 8  # connections; more take longer reads, or their threads would queue 
 _SMALLEST_READ = 32 << 10
 # On a slow link, write at least this often: other processes take the mtime as a sign of life.
 _FLUSH_SECONDS = 0.25
+# Each hash lets go of the GIL. With this many in a chunk, handing it from thread to thread costs
+# more than the hashes do, so one thread at a time cuts such chunks.
+_MANY_BLOCKS = 32
+_small_blocks_turn = threading.Lock()
+
+
+def _after_fork() -> None:
+    global _small_blocks_turn
+    _small_blocks_turn = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class MismatchError(Exception):
@@ -35,7 +49,7 @@ class Receiver:
         reply: Reply,
         buffer: memoryview,
         *,
-        guard: AbstractContextManager[object],
+        guard: contextlib.AbstractContextManager[object],
         on_read: Callable[[int, float], None],
         on_mark: Callable[[], None],
         connections: int,
@@ -101,7 +115,10 @@ class Receiver:
 
     def _keep(self, offset: int, chunk: memoryview) -> None:
         with self._guard:
-            blocks, wrong = self._cut(offset, chunk)
+            edges, index = self._part.layout.edges, self._index + _MANY_BLOCKS
+            are_small = index < len(edges) and edges[index] <= offset + len(chunk)
+            with _small_blocks_turn if are_small else contextlib.nullcontext():
+                blocks, wrong = self._cut(offset, chunk)
             if wrong is not None:
                 chunk = chunk[: max(wrong.offset - offset, 0)]
             self._part.mirror.write(offset, chunk)
@@ -123,17 +140,18 @@ class Receiver:
         """Hash a chunk. Returns the blocks that it completes, up to the first that is wrong."""
         edges, known = self._part.layout.edges, self._part.known
         blocks, at, end = list[Block](), offset, offset + len(chunk)
+        hasher, level = self._hasher, Level.FIRST_USE
         while at < end:
             start, stop = edges[self._index], edges[self._index + 1]
-            self._hasher.update(chunk[at - offset : stop - offset])
+            hasher.update(chunk[at - offset : stop - offset])
             if stop > end:
                 break
-            block = Block(start, stop - start, self._hasher.digest(), Level.FIRST_USE)
+            block = Block(start, stop - start, hasher.digest(), level)
             if known is not None and (expected := known.get(start, stop - start)):
                 if expected.digest != block.digest:
                     return blocks, block
                 block = expected
             blocks.append(block)
-            self._hasher.reset()
+            hasher.reset()
             self._index, at = self._index + 1, stop
         return blocks, None
