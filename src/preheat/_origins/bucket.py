@@ -35,7 +35,7 @@ _ACCESS = {"s3": aws.s3_access, "gs": clouds.gcs_access, "az": clouds.azure_acce
 # A signed URL is dropped well before it expires, in case the clocks differ.
 _URL_LIFE = timedelta(hours=1)
 _URL_REUSE = 40 * 60.0
-# The size of the engine's buffer.
+# Large enough that handing one between threads costs little.
 _STREAM_CHUNK = 1 << 20
 _PARTS_AT_ONCE = 2
 # The engine cannot repeat an upload, whose chunks are spent: obstore repeats each part.

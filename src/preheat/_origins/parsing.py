@@ -107,6 +107,8 @@ def _clean(text: str | os.PathLike[str]) -> str:
         typed = typed[1:-1].strip()
     if not typed:
         raise UsageError(f"The source is empty. {_FORMS}")
+    if typed.isprintable():
+        return typed
     if re.search(r"[\x00-\x1f\x7f]", typed):
         raise UsageError(f"The source holds a line break or another control character. {_FORMS}")
     if re.search(r"[\ud800-\udc7f\udd00-\udfff]", typed):  # these stand for no byte
@@ -122,7 +124,7 @@ def _not_text() -> UsageError:
 
 def _require_text(text: str) -> None:
     """Only a local path may hold bytes that are not UTF-8."""
-    if re.search(r"[\udc80-\udcff]", text):
+    if not text.isascii() and re.search(r"[\udc80-\udcff]", text):
         raise _not_text()
 
 

@@ -10,11 +10,13 @@ from collections import deque
 from typing import Protocol
 
 from preheat._manifest import BLOCK_SIZE
+from preheat._system.mapping import HUGE_PAGE
 from preheat._system.threads import spawn
 from preheat._transfer.governor import Governor
 
-CHUNK = 1 << 20
-"""Received, hashed and written in one go, while it is in the CPU's cache."""
+CHUNK = HUGE_PAGE
+"""Received, hashed and written in one go. It stays in the CPU's cache meanwhile, and the page cache
+can keep it as one huge page, which is quicker to map and to read."""
 
 # A request lasts about this long: enough to hide its overhead, and short enough that the last
 # one, or one that something urgent waits behind, ends soon.

@@ -21,7 +21,7 @@ _SMALLEST_READ = 32 << 10
 _FLUSH_SECONDS = 0.25
 # Each hash lets go of the GIL. With this many in a chunk, handing it from thread to thread costs
 # more than the hashes do, so one thread at a time cuts such chunks.
-_MANY_BLOCKS = 32
+_MANY_BLOCKS = 64
 _small_blocks_turn = threading.Lock()
 
 
