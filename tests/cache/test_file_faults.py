@@ -181,3 +181,9 @@ def test_one_file_loads_without_its_neighbours(request, origin):
     assert_same(load(f"{place.url}/{INDEX}"), stack())
     with pytest.raises(preheat.NotFoundError):
         load(f"{place.url}/elsewhere")
+
+
+def test_a_renamed_part_of_a_split_gguf_is_not_taken_for_the_model(put):
+    files = models.gguf_llama(split=3)
+    with pytest.raises(preheat.FormatError, match=r"m\.gguf is one of 3 parts.*-of-00003\.gguf"):
+        load(put({"m.gguf": files[min(files)]}))

@@ -11,7 +11,7 @@ class Origin:
 
     def __init__(self, path, data, size=None):
         self.path, self.data, self.size = path, data, len(data) if size is None else size
-        self.requests = [probe_size(path, self.size)]
+        self.requests = [probe_size(self.size)]
 
     def need(self, count):
         assert count <= self.size

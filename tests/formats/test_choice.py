@@ -159,6 +159,12 @@ def test_a_file_of_another_name_is_not_the_plain_variant(files, choices):
     assert sources(caught.value) == choices.split()
 
 
+def test_an_adapter_is_the_model_only_where_there_is_no_other():
+    assert pick("adapter_model.safetensors pytorch_model.bin").plain == ("pytorch_model.bin",)
+    adapter = pick("adapter_model.safetensors adapter_model.bin training_args.bin")
+    assert adapter.weights == ("adapter_model.safetensors",)
+
+
 def test_mlc():
     choice = pick("mlc-chat-config.json ndarray-cache.json tensor-cache.json params_shard_0.bin")
     assert (choice.index, choice.config) == ("tensor-cache.json", "mlc-chat-config.json")

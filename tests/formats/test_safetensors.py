@@ -170,4 +170,4 @@ def test_the_writer_names_a_tensor_that_it_cannot_hold(tensor):
 
 def test_the_probe_grows_with_the_file():
     sizes = [0, 100, 1 << 20, 1 << 28, 1 << 40]
-    assert [probe_size(PATH, size) for size in sizes] == [0, 100, 4 << 10, 64 << 10, 256 << 10]
+    assert [probe_size(size) for size in sizes] == [0, 100, 4 << 10, 64 << 10, 256 << 10]

@@ -65,7 +65,7 @@ def parse_header(path: str, size: int, need: Callable[[int], bytes]) -> Header:
     return parser(path, size, need)
 
 
-def probe_size(path: str, size: int) -> int:
+def probe_size(size: int) -> int:
     """How much of a file to read first, so that one request usually brings the whole header."""
     # A header takes about 130 bytes a tensor, and few models' tensors average under 500 kB.
     return min(size, max(4 << 10, min(size // 4096, 256 << 10)))

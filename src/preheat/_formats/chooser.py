@@ -169,6 +169,8 @@ class _Chooser:
         else:
             gguf = models or (ggufs if not plain else [])
 
+        if any(family.is_usual and not family.is_adapter for family in plain):
+            safetensors = [family for family in safetensors if not family.is_adapter]
         if safetensors:
             return of_family(self.listing, folder, self._one(folder, safetensors))
         if not variant and (index := self._mlc_index(folder)):

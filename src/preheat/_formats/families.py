@@ -53,6 +53,10 @@ class Family(msgspec.Struct):
         return self.stem in _USUAL_STEMS
 
     @property
+    def is_adapter(self) -> bool:
+        return self.stem == "adapter_model"
+
+    @property
     def is_openvino(self) -> bool:
         return self.label.startswith("openvino_")
 

@@ -131,7 +131,15 @@ class Shards:
         return Layout(file, self._index.headers[shard], checksum=checksum)
 
     def _check(self, path: str, header: Header | None) -> None:
-        if self.listed is not None and header is not None:
+        if header is None:
+            return
+        parts = (header.metadata or {}).get("split.count")
+        if isinstance(parts, int) and parts > len(self.paths):
+            raise FormatError(
+                f"{path} is one of {parts:,} parts of a model, and the others were not found. Keep "
+                f"them in one folder, with their names: NAME-00001-of-{parts:05}.gguf and so on."
+            )
+        if self.listed is not None:
             held = {tensor.name for tensor in header.tensors}
             if not held.issuperset(self.listed[path]):
                 name = next(name for name in self.listed[path] if name not in held)

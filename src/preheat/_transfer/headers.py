@@ -85,7 +85,7 @@ def _stored(holding: Holding, file: File) -> Layout | None:
 
     def need(size: int) -> bytes:
         nonlocal data
-        end = min(max(size, _formats.probe_size(file.path, file.size)), reach)
+        end = min(max(size, _formats.probe_size(file.size)), reach)
         if end > len(data):
             more = holding.read(len(data), end)
             if more is None:
@@ -168,7 +168,7 @@ class _HeadRead:
     ) -> None:
         self._supply, self._file, self._reader = supply, file, reader
         self._known, self._work, self._last = known, work, last
-        self._first = _formats.probe_size(file.path, file.size)
+        self._first = _formats.probe_size(file.size)
         if known is not None and known.manifest.header_size:
             self._first = min(known.manifest.header_size, file.size, MAX_HEADER_SIZE)
         self._padded = known is not None and known.bound and known.manifest.header_size > 0
