@@ -15,7 +15,7 @@ REQUEST_SIZE = 16 << 20  # long enough that the cost of a request vanishes
 BUFFER_SIZE = 1 << 20  # stays in the CPU's cache between the read and the write
 
 
-def limit(urls):
+def limit(urls, counts=(2, 4, 8)):
     """Runners that copy `{original Path: its plain HTTP URL}`, at several connection counts."""
 
     def same(scratch):
@@ -27,7 +27,7 @@ def limit(urls):
             lambda scratch, count=count: download(urls, scratch, count),
             same,
         )
-        for count in (2, 4, 8)
+        for count in counts
     ]
 
 

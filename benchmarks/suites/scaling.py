@@ -1,9 +1,11 @@
 """Preheat against itself, on ten times the work, from nginx as the hub into an empty cache."""
 
 import os
+from functools import partial
 
 from benchmarks import checkpoints, runners
 from benchmarks.harness import Runner, case, growth
+from benchmarks.limit import limit
 
 TENSOR_SIZE = 4096  # small, so that the cost of a tensor shows and not that of its bytes
 
@@ -35,20 +37,28 @@ def inspect(source, checkpoint):
     )
 
 
-def compare(bench, large, small, jobs):
-    with runners.nginx_hub(bench) as hub:
-        hub.add("bench/large", large.folder)
-        hub.add("bench/small", small.folder)
-        for title, job, at_most in jobs:
-            pair = job("hf://bench/large", large), job("hf://bench/small", small)
-            yield growth(title, *bench.race(*pair, env=hub.env), at_most=at_most)
+def copy(hub, source, checkpoint):
+    folder = f"{hub.url}/{source.removeprefix('hf://')}/resolve/main"
+    return limit({shard: f"{folder}/{shard.name}" for shard in checkpoint.shards}, [4])[0]
+
+
+def compare(bench, hub, large, small, jobs):
+    hub.add("bench/large", large.folder)
+    hub.add("bench/small", small.folder)
+    for title, job, at_most in jobs:
+        pair = job("hf://bench/large", large), job("hf://bench/small", small)
+        yield growth(title, *bench.race(*pair, env=hub.env), at_most=at_most)
 
 
 @case
 def more_bytes(bench):
-    """A load of 10 GB against one of 1 GB. It needs 21 GB of disk."""
-    jobs = [("Ten times the bytes: load", load, 11)]
-    yield from compare(bench, checkpoints.dense(bench, 10), checkpoints.dense(bench), jobs)
+    """A load of 10 GB against one of 1 GB, and the limit's growth. It needs 21 GB of disk."""
+    with runners.nginx_hub(bench) as hub:
+        jobs = [
+            ("Ten times the bytes: load", load, 11),
+            ("Ten times the bytes: the limit", partial(copy, hub), None),
+        ]
+        yield from compare(bench, hub, checkpoints.dense(bench, 10), checkpoints.dense(bench), jobs)
 
 
 @case
@@ -61,4 +71,5 @@ def more_tensors(bench):
         ("Ten times the tensors: one layer", load_one_layer, 11),
         ("Ten times the tensors: load", load, 11),
     ]
-    yield from compare(bench, large, small, jobs)
+    with runners.nginx_hub(bench) as hub:
+        yield from compare(bench, hub, large, small, jobs)
