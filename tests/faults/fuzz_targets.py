@@ -94,6 +94,7 @@ def manifest(data):
 
 
 def saved(data):
+    Path("input").unlink(missing_ok=True)  # ext4 flushes a file that is written over
     Path("input").write_bytes(data)
     return "input"
 

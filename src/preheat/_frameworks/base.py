@@ -89,6 +89,9 @@ class Framework(abc.ABC):
         """A new way to the device, or None where `tensors` is the way."""
         return None
 
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back the device memory that the framework keeps after its tensors are freed."""
+
     def _form(self, info: TensorInfo) -> tuple[str, tuple[int, ...]]:
         """The dtype and shape to hand out."""
         if info.raw:

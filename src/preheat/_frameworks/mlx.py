@@ -46,6 +46,9 @@ class Mlx(Framework):
                     ) from None
             raise
 
+    def release_memory(self) -> None:
+        mx.clear_cache()
+
     def _make(self, whole: Any, start: int, size: int, dtype: str, shape: tuple[int, ...]) -> Any:
         if dtype == "BF16":
             return self._make(whole, start, size, "U16", shape).view(mx.bfloat16, stream=mx.cpu)

@@ -65,6 +65,11 @@ class Torch(Framework):
         kind = _LINKS.get(self.device.type)
         return None if kind is None else kind(self.device, self._torch_form)
 
+    def release_memory(self) -> None:
+        backend = getattr(torch, self.device.type, None)
+        if backend is not None and hasattr(backend, "empty_cache"):
+            backend.empty_cache()
+
     def _torch_form(self, info: TensorInfo) -> tuple[torch.dtype, tuple[int, ...]]:
         dtype, shape = self._form(info)
         return self.dtypes[dtype], shape

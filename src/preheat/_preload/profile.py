@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import msgspec
 
@@ -62,42 +62,41 @@ class _Call:
 class _TimedReply:
     def __init__(self, reply: Reply, call: _Call) -> None:
         self._inner, self._call = reply, call
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
+        self.start, self.end, self.sized = reply.start, reply.end, reply.sized
 
     def readinto(self, buffer: memoryview) -> int:
         began = time.perf_counter()
         try:
-            count: int = self._inner.readinto(buffer)
+            count = self._inner.readinto(buffer)
         finally:
             self._call.ended = time.perf_counter()
             self._call.transfer += self._call.ended - began
         self._call.size += count
         return count
 
+    def close(self) -> None:
+        self._inner.close()
+
+    def abort(self) -> None:
+        self._inner.abort()
+
 
 def _listen(supply: Supply) -> list[_Call]:
-    """Each request from now on. The readers stay themselves, since the engine tells them apart."""
-    calls, readers = list[_Call](), supply.readers
+    """Each request from now on."""
+    calls = list[_Call]()
 
-    def timed(reader: Reader) -> Reader:
+    def timed(reader: Reader, request: Callable[[], Reply]) -> Reply:
         tier = (
             "local" if reader.host == "local" else "origin" if reader is supply.origin else "server"
         )
+        calls.append(call := _Call(tier))
+        try:
+            return _TimedReply(request(), call)
+        finally:
+            call.ended = time.perf_counter()
+            call.waiting = call.ended - call.began
 
-        def read(*arguments: Any, **options: Any) -> _TimedReply:
-            calls.append(call := _Call(tier))
-            try:
-                return _TimedReply(type(reader).read(reader, *arguments, **options), call)
-            finally:
-                call.ended = time.perf_counter()
-                call.waiting = call.ended - call.began
-
-        vars(reader)["read"] = read
-        return reader
-
-    vars(supply)["readers"] = lambda file: list(map(timed, readers(file)))
+    supply.tap = timed
     return calls
 
 

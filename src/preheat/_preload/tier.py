@@ -1,6 +1,5 @@
 """What a pool's requests share: its books, and the lock on them, which is never held over I/O."""
 
-import sys
 import threading
 import time
 import weakref
@@ -12,7 +11,7 @@ from typing import Any
 from preheat._cache import Home
 from preheat._cache.history import Request, counted
 from preheat._demand import Policy
-from preheat._frameworks import Framework, Target
+from preheat._frameworks import Target
 from preheat._origins import Source
 from preheat._preload.residents import Books, Recipe, Resident, Tenant
 from preheat._selection import Selection
@@ -102,14 +101,4 @@ class Tier:
         for held in gone:
             held.tensors.clear()
         if gone:
-            _empty_device_cache(self.target.framework())
-
-
-def _empty_device_cache(framework: Framework) -> None:
-    """torch and MLX keep freed device memory for themselves until they are asked for it."""
-    if framework.name == "mlx":
-        sys.modules["mlx.core"].clear_cache()
-    elif framework.name == "torch":
-        backend = getattr(sys.modules["torch"], vars(framework)["device"].type, None)
-        if backend is not None and hasattr(backend, "empty_cache"):
-            backend.empty_cache()
+            self.target.framework().release_memory()

@@ -163,7 +163,7 @@ class Request:
             if start < offset < end and part.layout.edges[part.layout.block_at(offset)] == start:
                 first = offset
         began = time.monotonic()
-        reply = reader.read(transfer.revision, part.file, first, end, timeout=retry.SILENCE)
+        reply = transfer.read(reader, part.file, first, end)
         latency = time.monotonic() - began
 
         def on_read(count: int, now: float) -> None:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from preheat._errors import DiscardedError, Error, IntegrityError, NotCachedError, warn
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot
-from preheat._origins import Reader
+from preheat._origins import Reader, Reply
 from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore, FileStore, Holding, LocalMirror
 from preheat._system import disk
@@ -67,6 +67,8 @@ class Supply:
     """Take the store's word unchecked. Only for counting: never hand out such bytes."""
     relay: Relay | None = None
     """Asked after the shortcuts, and never while offline."""
+    tap: Callable[[Reader, Callable[[], Reply]], Reply] = lambda reader, request: request()
+    """Each request for blocks is made through this, for whoever wants to time them."""
 
     known: dict[str, Known | None] = field(default_factory=dict, init=False)
     """Manifests that have been looked for, by file path."""

@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from preheat._errors import CancelledError, Error
-from preheat._origins import Reader
+from preheat._manifest import File
+from preheat._origins import Reader, Reply
 from preheat._spans import Spans
 from preheat._system.machine import cores
 from preheat._system.threads import spawn
+from preheat._transfer import retry
 from preheat._transfer.checks import Check
 from preheat._transfer.lane import lane_for
 from preheat._transfer.part import Part
@@ -53,7 +55,6 @@ class Guard:
 class Transfer:
     def __init__(self, supply: Supply, parts: Sequence[Part], work: Work) -> None:
         self.work = work
-        self.revision = supply.snapshot.revision
         self.guard = Guard()
         self.has_received = False
         self._supply, self._parts = supply, parts
@@ -176,6 +177,12 @@ class Transfer:
         finally:
             request.close()
             self._requests.discard(request)
+
+    def read(self, reader: Reader, file: File, start: int, end: int) -> Reply:
+        revision = self._supply.snapshot.revision
+        return self._supply.tap(
+            reader, lambda: reader.read(revision, file, start, end, timeout=retry.SILENCE)
+        )
 
     def received(self, count: int, reader: Reader) -> None:
         self.has_received = True
