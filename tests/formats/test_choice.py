@@ -150,7 +150,6 @@ def test_parts_of_two_uploads_are_not_mixed():
     [
         ("m-Q4_K_M.gguf m-Q8_0.gguf vae.gguf", "hf://o/n/vae.gguf hf://o/n:Q4_K_M hf://o/n:Q8_0"),
         ("m-int8.gguf m-Q8_0.gguf", "hf://o/n/m-int8.gguf hf://o/n:Q8_0"),
-        ("model.fp16.safetensors lora.safetensors", "hf://o/n/lora.safetensors hf://o/n:fp16"),
     ],
 )
 def test_a_file_of_another_name_is_not_the_plain_variant(files, choices):
@@ -163,6 +162,45 @@ def test_an_adapter_is_the_model_only_where_there_is_no_other():
     assert pick("adapter_model.safetensors pytorch_model.bin").plain == ("pytorch_model.bin",)
     adapter = pick("adapter_model.safetensors adapter_model.bin training_args.bin")
     assert adapter.weights == ("adapter_model.safetensors",)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "ae.safetensors flux-00001-of-00002.safetensors flux-00002-of-00002.safetensors",
+        "consolidated.safetensors lora.safetensors",
+        "vae.safetensors pytorch_model.bin",
+        "vae.safetensors m-Q8_0.gguf",
+        "adapter_model.safetensors m-Q8_0.gguf",
+        "draft-Q4_K_M.gguf m-Q4_K_M-00001-of-00002.gguf m-Q4_K_M-00002-of-00002.gguf",
+    ],
+)
+def test_unrelated_names_are_left_for_the_user_to_choose_from(files):
+    with pytest.raises(UsageError, match="Name one") as caught:
+        pick(files)
+    chosen = []
+    for source in sources(caught.value):
+        path, _, variant = source.removeprefix("hf://o/n").partition(":")
+        choice = pick(files, path, variant)
+        chosen += choice.weights or choice.plain
+    assert sorted(chosen) == sorted(files.split())
+
+
+@pytest.mark.parametrize(
+    ("model", "beside"),
+    [
+        ("model.fp16.safetensors", "adapter_model.safetensors"),
+        ("model.fp16.safetensors", "vae.safetensors"),
+        ("model.safetensors", "consolidated.safetensors m-Q8_0.gguf"),
+        ("m.safetensors", "m-Q8_0.gguf m.ckpt"),
+        ("m.safetensors", "m-1-of-2.safetensors m-2-of-2.safetensors"),
+        ("adapter_model.safetensors", "value_head.safetensors"),
+        ("consolidated.safetensors.index.json", "lora.safetensors"),
+    ],
+)
+def test_a_side_file_is_not_taken_for_the_model(model, beside):
+    choice = pick(f"{model} {beside}")
+    assert (choice.index or choice.weights[0]) == model
 
 
 def test_mlc():

@@ -169,10 +169,16 @@ class _Chooser:
         else:
             gguf = models or (ggufs if not plain else [])
 
-        if any(family.is_usual and not family.is_adapter for family in plain):
+        if any(family.is_main for family in plain):
             safetensors = [family for family in safetensors if not family.is_adapter]
         if safetensors:
-            return of_family(self.listing, folder, self._one(folder, safetensors))
+            family = self._one(folder, safetensors)
+            # `vae.safetensors` is no copy of the `pytorch_model.bin` or `m-Q8_0.gguf` beside it.
+            others = [f for f in plain if f.is_main] + [f for f in gguf if f.folder == folder]
+            rivals = [f for f in others if not f.label.lower().startswith(family.stem)]
+            if rivals and not family.is_main:
+                raise self._several(folder, [family, *rivals])
+            return of_family(self.listing, folder, family)
         if not variant and (index := self._mlc_index(folder)):
             return of_index(self.listing, folder, index, None)
         if gguf:
@@ -195,9 +201,12 @@ class _Chooser:
         best = families.best(found)
         if len(best) == 1:
             return best[0]
-        raise UsageError(
+        raise self._several(folder, best)
+
+    def _several(self, folder: str, found: list[Family]) -> UsageError:
+        return UsageError(
             f"{self.spell(folder, '')} holds several models or variants. Name one:"
-            + self._sources(folder, best)
+            + self._sources(folder, found)
         )
 
     def _best_plain(self, folder: str, found: list[Family]) -> list[Family]:
@@ -217,6 +226,9 @@ class _Chooser:
                 sources.append(self.spell(folder, family.variant))
             elif family.label.isdigit() and family.suffix in names.HEADER_SUFFIXES:
                 sources.append(self.spell(names.join(family.folder, _LAYER_ID + family.suffix), ""))
+            elif family.total and not family.index and family.suffix != ".gguf":
+                # The first shard's path would name that shard alone.
+                sources.append(self.spell(family.folder, family.label))
             else:
                 sources.append(self.spell(family.first, ""))
         return _lines(sources)

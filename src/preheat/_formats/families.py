@@ -57,6 +57,11 @@ class Family(msgspec.Struct):
         return self.stem == "adapter_model"
 
     @property
+    def is_main(self) -> bool:
+        """Whether its name or its index shows it to be the model, and not a file beside that."""
+        return (self.is_usual or self.index is not None) and not self.is_adapter
+
+    @property
     def is_openvino(self) -> bool:
         return self.label.startswith("openvino_")
 
@@ -122,7 +127,7 @@ def _variant(folder: str, suffix: str, label: str) -> str:
 def matching(families: list[Family], variant: str, below: str) -> list[Family]:
     """Those of this variant, or else those that have it as a word in their path from `below`."""
     exact = [family for family in families if family.variant.lower() == variant.lower()]
-    if exact:
+    if exact := exact or [family for family in families if family.label == variant]:
         return exact
     # An underscore goes on with the word, so that Q4_K does not match Q4_K_M.
     word = re.compile(rf"(?<![a-z0-9]){re.escape(variant)}(?!\w)", re.IGNORECASE)
@@ -132,6 +137,7 @@ def matching(families: list[Family], variant: str, below: str) -> list[Family]:
 def best(families: list[Family]) -> list[Family]:
     """Those with the strongest claim to be the model: one, unless the user has to pick."""
     families = [family for family in families if not family.is_aid] or families
+    families = [family for family in families if family.is_main] or families
     plain = [family for family in families if not family.variant]
     # `m.gguf` is the plain form of `m-Q8_0.gguf`. `vae.gguf` beside that is another model.
     labels = [family.label.lower() for family in families if family.variant]
@@ -139,6 +145,9 @@ def best(families: list[Family]) -> list[Family]:
     if any(f.is_usual or f.index for f in plain) or any(it.startswith(stems) for it in labels):
         families = plain
     if len({family.variant.lower() for family in families}) > 1:
+        return families
+    # Among other names, nothing says which is the model: not being one file, nor being several.
+    if not any(f.is_usual or f.index for f in families) and len({f.stem for f in families}) > 1:
         return families
     lowest = min(family.rank() for family in families)
     return [family for family in families if family.rank() == lowest]
