@@ -1,5 +1,6 @@
 """What a store is: the public protocol, and the view of it that the engine uses."""
 
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -124,8 +125,15 @@ class FileStore(ABC):
 
     records: Store
     """Names, pins and the like."""
-    writable = True
-    _locks: Locks
+
+    @functools.cached_property
+    def writable(self) -> bool:
+        return True
+
+    @functools.cached_property
+    def _locks(self) -> Locks:
+        """Between threads only, unless the store has a place for a lock file."""
+        return Locks(None)
 
     @abstractmethod
     def hold(

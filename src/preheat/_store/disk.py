@@ -28,6 +28,7 @@ _OPEN_ATTEMPTS = 8
 class DiskStore(FileStore):
     """It touches only its own entries, whatever else the folder holds."""
 
+    records: DiskRecords
     ENTRIES = ("files", "records", "pulled", "history", "locks", "format")
     NAMING = "naming"
     """The lease of everyone who has made a file or a folder, and is about to give it its name."""

@@ -9,7 +9,6 @@ from preheat._manifest import Block, Level, file_key
 from preheat._spans import Spans
 from preheat._store.base import FileStore, Holding, Store, mismatches
 from preheat._store.ledger import end_of, pack, runs
-from preheat._store.locks import Locks
 
 T = TypeVar("T")
 
@@ -140,11 +139,10 @@ class KeyedHolding(Holding):
 
 
 class KeyedStore(FileStore):
-    """Over a user's `Store`, with locks that hold only between threads."""
+    """Over a user's `Store`."""
 
     def __init__(self, store: Store) -> None:
         self.records = _Guarded(store)
-        self._locks = Locks(None)
 
     def hold(
         self, key: str, size: int, *, create: bool = False, repair: bool = True
