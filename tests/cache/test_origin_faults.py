@@ -305,25 +305,23 @@ def test_a_server_with_a_page_for_every_name_adds_no_file(hub):
 
 
 @pytest.mark.parametrize("pinned", [False, True])
-def test_a_repo_is_found_in_any_letter_case(hub, cache, pinned):
+def test_a_cached_repo_in_another_letter_case_is_the_last_resort(hub, cache, pinned):
     source = add(hub, stack())
     other = "hf://Org/MODEL" + (source.removeprefix(SOURCE) if pinned else "")
-    hub.repos["Org/MODEL"] = hub.repos[REPO]
-    load(layers=0)
-    assert_same(load(other), stack())
-    assert [(model.source, model.complete) for model in cache.list()] == [(SOURCE, True)]
+    load()
     hub.down()
-    assert_same(preheat.Cache(offline=True).load(other, framework="numpy"), stack())
-    with pytest.warns(preheat.PreheatWarning, match=f"Using the cached {source}"):
-        assert_same(load("Org/MODEL"), stack())
+    for offline in (True, False):
+        with pytest.warns(preheat.PreheatWarning, match=f"Using the cached {source}"):
+            assert_same(preheat.Cache(offline=offline).load(other, framework="numpy"), stack())
     cache.remove(other)
     assert cache.list() == []
 
 
-def test_a_branch_that_moves_under_one_spelling_moves_under_all(hub):
+def test_an_origin_that_tells_letter_cases_apart_is_believed(hub):
     add(hub, stack())
-    hub.repos["Org/MODEL"] = hub.repos[REPO]
-    load()
-    add(hub, stack(seed=1))
-    assert_same(load("Org/MODEL"), stack(seed=1))
-    assert_same(preheat.Cache(offline=True).load(SOURCE, framework="numpy"), stack(seed=1))
+    hub.add("Org/MODEL", models.checkpoint(stack(seed=1)))
+    for _ in range(2):
+        assert_same(load(), stack())
+        assert_same(load("Org/MODEL"), stack(seed=1))
+    with pytest.raises(preheat.NotFoundError):
+        load("ORG/model")

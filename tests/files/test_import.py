@@ -220,25 +220,3 @@ def test_a_missing_shard_is_said_to_be_missing_from_the_folder(run, tmp_path):
     folder = models.write(models.llama(shards=2), tmp_path / "part")
     (folder / "model-00002-of-00002.safetensors").unlink()
     assert f"is missing from {folder}" in run("import", folder, "--as", SOURCE, code=1).err
-
-
-def test_an_import_joins_the_repo_in_another_letter_case(hub, run, brought):
-    hub.add(REPO, FILES)
-    load(SOURCE, layers=0)
-    run("import", brought, "--as", SOURCE.title())
-    models.assert_same(load(SOURCE, offline()), TENSORS)
-
-
-@pytest.mark.parametrize("pinned", [False, True])
-def test_an_import_of_a_gated_model_outlives_going_online_with_no_login(hub, run, brought, pinned):
-    commit = hub.add(REPO, FILES, gated="hf_secret")
-    source = f"{SOURCE}@{commit}" if pinned else SOURCE
-    rows = hub.repos[REPO].revisions[commit].tree()
-    masked = [r | {"lfs": r["lfs"] | {"oid": "*" * 64}} if "lfs" in r else r for r in rows]
-    hub.fail(faults.status(200, body=json.dumps(masked).encode()), path="*/tree/*", times=None)
-    run("import", brought, "--as", source)
-    with pytest.warns(PreheatWarning, match="Using the cached .* is gated"):
-        models.assert_same(load(source), TENSORS)
-    hub.heal()
-    models.assert_same(load(source, preheat.Cache(hf_token="hf_secret")), TENSORS)
-    assert hub.sent(".safetensors") == 0

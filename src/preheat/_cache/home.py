@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 from preheat._cache.budget import Budget
@@ -62,18 +61,12 @@ class Home:
         return open_origin(source, hf_token=self.settings.hf_token)
 
     def resolve(
-        self,
-        source: Source,
-        origin: Origin,
-        work: Work,
-        *,
-        insist: bool = False,
-        any_case: bool = False,
+        self, source: Source, origin: Origin, work: Work, *, insist: bool = False
     ) -> Resolution:
         resolver = Resolver(source, origin, self.store, self.catalog, work, self.servers)
-        resolution = resolver.resolve(self.is_offline, insist=insist, any_case=any_case)
+        resolution = resolver.resolve(offline=self.is_offline(source), insist=insist)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:
-            self.catalog.remember(resolver.source, resolution.snapshot)
+            self.catalog.remember(source, resolution.snapshot)
         return resolution
 
     def supply(
@@ -105,9 +98,16 @@ class Home:
         """
         origin, versions = self.origin(source), 1
         while True:
-            resolution = self.resolve(source, origin, work, insist=versions > 1, any_case=True)
-            if source.scheme == "hf" and source.base != resolution.snapshot.name:
-                source = replace(source, base=resolution.snapshot.name)
+            try:
+                resolution = self.resolve(source, origin, work, insist=versions > 1)
+            except OriginError:
+                # The hub ignores case, but a mirror may not: so only as a last resort, and aloud.
+                twin = self.catalog.respelt(source)
+                cached = self.catalog.snapshots(twin)
+                if twin == source or (newest := next(cached, None)) is None:
+                    raise
+                warn(f"Using the cached {twin.at(newest.revision)}: {source} cannot be looked up.")
+                source, resolution = twin, Resolution(newest, cached)
             try:
                 return self._run_on(source, origin, resolution, action)
             except ChangedError:

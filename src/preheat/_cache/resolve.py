@@ -50,28 +50,15 @@ class Resolver:
         self._source, self._origin, self._work = source, origin, work
         self._store, self._catalog = store, catalog
 
-    @property
-    def source(self) -> Source:
-        """As it was resolved."""
-        return self._source
-
-    def resolve(
-        self, is_offline: Callable[[Source], bool], *, insist: bool = False, any_case: bool = False
-    ) -> Resolution:
-        """With `insist`, what is cached is known to be out of date.
-
-        With `any_case`, a repo that is cached in another letter case is resolved under that name.
-        """
+    def resolve(self, *, offline: bool, insist: bool = False) -> Resolution:
+        """With `insist`, what is cached is known to be out of date."""
         source = self._source
         if source.scheme == "local":
             return Resolution(self._fresh(self._patiently))
         cached = self._catalog.snapshots(source)
         newest = None if insist else next(cached, None)
         if newest is None:
-            if any_case:
-                self._source = self._catalog.respelt(source)
-                return self.resolve(is_offline, insist=insist)
-            if is_offline(source):
+            if offline:
                 raise NotCachedError(
                     f"{source} is not in the cache, and Preheat is offline.\nUnset PREHEAT_OFFLINE "
                     "and HF_HUB_OFFLINE, or bring the files with `preheat import`."
@@ -79,7 +66,7 @@ class Resolver:
             return Resolution(self._first())
         if source.is_pinned and not newest.imported:
             return Resolution(newest)
-        if not is_offline(source):
+        if not offline:
             try:
                 current = self._checked(newest)
                 if newest.imported and current.is_masked:  # it could be neither checked nor fetched

@@ -48,7 +48,7 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
         )
     if not os.fspath(path) or "://" in os.fspath(path):
         raise UsageError("Import takes a file or a folder on this machine. To fetch, use `pull`.")
-    source, local = home.catalog.respelt(source), parse_source(Path(path))
+    local = parse_source(Path(path))
     origin = home.origin(local)
     found = Discovery(local, origin, home.store, lambda ask: retrying(ask, work), work).snapshot()
     brought = _placed(found.files, local, source)
