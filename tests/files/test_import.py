@@ -32,7 +32,7 @@ def offline():
 def test_an_imported_model_works_with_no_network(hub, run, brought, monkeypatch):
     result = run("import", brought, "--as", SOURCE, "--json").json
     shutil.rmtree(brought)
-    assert result["files"] == sorted(FILES)
+    assert result["files"] == [{"path": path, "size": len(FILES[path])} for path in sorted(FILES)]
     assert not hub.requests
     hub.down()
     with pytest.warns(PreheatWarning, match="Using the cached"):
@@ -182,7 +182,7 @@ def test_a_part_of_a_repository(hub, run, tmp_path, path, source):
     hub.add(REPO, files := {"q/m-Q8_0.gguf": data, "m-F16.gguf": flipped(data)})
     folder = models.write(files | {"download (1).gguf": data}, tmp_path / "m")
     imported = run("import", folder / path, "--as", source, "--json").json
-    assert imported["files"] == ["q/m-Q8_0.gguf"]
+    assert [file["path"] for file in imported["files"]] == ["q/m-Q8_0.gguf"]
     for cache in (offline(), None):
         models.assert_same(load(source, cache), models.reference({"m.gguf": data}))
     assert hub.sent(".gguf") == 0

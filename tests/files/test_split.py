@@ -136,3 +136,9 @@ def test_a_file_in_a_buckets_subfolder_is_not_replaced(minio, run, tmp_path):
     dest = minio.put({"sub/notes.md": b"mine"}, "out")
     assert "notes.md is there already" in run("split", folder, dest, code=1).err
     assert minio.get("out/sub/notes.md") == b"mine"
+
+
+def test_json_lists_each_file_with_its_size(run, original, tmp_path):
+    listed = run("split", original, tmp_path / "out", "--json").json["files"]
+    files = models.read(tmp_path / "out")
+    assert listed == [{"path": path, "size": len(files[path])} for path in sorted(files)]

@@ -16,6 +16,11 @@ from preheat._units import format_size, printable, shown
 Force = Annotated[bool, typer.Option("--force", help="Replace files that are there already.")]
 
 
+def _listed(sizes: dict[str, int]) -> list[dict[str, object]]:
+    """`files` has this shape in every command."""
+    return [{"path": path, "size": size} for path, size in sorted(sizes.items())]
+
+
 def export(
     source: options.Source,
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A folder, or one weights file.")],
@@ -60,12 +65,12 @@ def import_(
 
     with watched(not quiet, path) as work:
         opened = import_files(Cache()._home, path, parse_source(source), work)
-    paths = opened.record.paths
-    size = sum(opened.supply.files[path].size for path in paths)
+    sizes = {path: opened.supply.files[path].size for path in opened.record.paths}
+    size = sum(sizes.values())
     if json:
-        say_json({"source": str(opened.source), "files": sorted(paths), "size": size})
+        say_json({"source": str(opened.source), "files": _listed(sizes), "size": size})
     else:
-        say(f"{opened.source}: {counted(len(paths), 'file')}, {format_size(size)}")
+        say(f"{opened.source}: {counted(len(sizes), 'file')}, {format_size(size)}")
 
 
 def hash_(
@@ -150,6 +155,6 @@ def split(
     with watched(not quiet, str(parsed)) as work:
         result = Cache()._home.run(parsed, work, lambda it: split(it, place, work, force=force))
     if json:
-        say_json({"source": result.source, "layers": result.layers, "files": result.sizes})
+        say_json({"source": result.source, "layers": result.layers, "files": _listed(result.sizes)})
     else:
         say_path(result.source)

@@ -52,11 +52,7 @@ def ls(source: OptionalSource = None, json: options.Json = False) -> None:
     tell(f"{counted(len(models), 'model')}; {usage}{budget} in {home.settings.path}")
 
 
-def _say_removal(removal: upkeep.Removal, *, dry_run: bool, json: bool) -> None:
-    if json:
-        return say_json(
-            {"removed": removal.models, "shrunk": removal.shrunk, "freed": removal.freed}
-        )
+def _say_removal(removal: upkeep.Removal, *, dry_run: bool) -> None:
     for model in removal.models:
         say(
             f"{'Would remove' if dry_run else 'Removed'} {_label(model)}, {format_size(model.size)}"
@@ -86,7 +82,10 @@ def rm(
         if answer.strip().lower() not in ("y", "yes"):
             tell("Nothing was removed.")
             raise typer.Exit(1)
-    _say_removal(upkeep.remove(home, parsed), dry_run=False, json=json)
+    removal = upkeep.remove(home, parsed)
+    if json:
+        return say_json({"removed": removal.models, "freed": removal.freed})
+    _say_removal(removal, dry_run=False)
 
 
 def prune(
@@ -109,7 +108,10 @@ def prune(
     size = home.settings.max_size if max_size is None else parse_budget(max_size, what="--max-size")
     age = None if older_than is None else parse_age(older_than)
     removal = upkeep.prune(home, max_size=size, older_than=age, dry_run=dry_run)
-    _say_removal(removal, dry_run=dry_run, json=json)
+    if json:
+        say_json({"removed": removal.models, "shrunk": removal.shrunk, "freed": removal.freed})
+    else:
+        _say_removal(removal, dry_run=dry_run)
     if size is not None and not dry_run and home.store.sizes() and home.store.usage() > size:
         tell(f"warning: {format_size(home.store.usage())} is left, which is pinned or in use.")
 
