@@ -6,6 +6,7 @@ import socket
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 
 def shut_in(folder):
@@ -52,6 +53,12 @@ def main(folder):
             for result in results
         ]
 
+    def note_failure(step, rollout):
+        try:
+            rollout.wait(120)
+        except preheat.Error as error:
+            seen[step] = f"{type(error).__name__}: {error}"
+
     with Hub() as hub:
         os.environ["HF_ENDPOINT"] = hub.url
         hub.add("org/planned", models.llama())
@@ -78,7 +85,11 @@ def main(folder):
                 seen["source"] = staged.source
                 with preload("hf://org/planned", resource="fast") as chosen:
                     seen["chosen"] = [r.node_id == second.node_id for r in chosen.wait(120)]
-                planned.stop()
+                lost = ray.exceptions.RaySystemError("the head is gone")
+                with mock.patch.object(ray, "nodes", side_effect=lost):
+                    note_failure("no head", planned)
+                planned.cancel()
+                note_failure("cancelled", planned)
                 cluster.remove_node(second)
                 add_node("third")
                 note("replaced", staged.wait(120))

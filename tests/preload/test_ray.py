@@ -44,6 +44,8 @@ def test_plans_and_stages_reach_every_node_and_those_that_join(seen):
         assert node["cached"]["hf://org/planned"] == [0, 1, 2, 3]
     assert seen["chosen"] == [True]
     assert "not a list" in seen["a list"]
+    assert "the head is gone" in seen["no head"]
+    assert seen["cancelled"].startswith("CancelledError: ")
 
     assert "of 2 nodes have finished" in seen["short of nodes"]
     assert seen["source"] == f"hf://org/staged@{seen['commit']}"

@@ -1,8 +1,10 @@
 """Preloading on every node of a Ray cluster. It needs the extra `ray`."""
 
+import contextlib
 import os
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -98,8 +100,18 @@ def _run_on_node(
     return msgspec.to_builtins(report.models), next(iter(problems), None)
 
 
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ray.exceptions.RayError as error:
+        raise Error(
+            f"The Ray cluster cannot be used: {error}\nCheck its head with `ray status`."
+        ) from error
+
+
 class Rollout:
-    """Follows the cluster from the driver, until `stop` or the end of a `with` block."""
+    """Follows the cluster from the driver, until `cancel` or the end of a `with` block."""
 
     def __init__(
         self, plans: list[Plan], source: str | None, resource: str | None, options: dict[str, Any]
@@ -119,7 +131,7 @@ class Rollout:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self.cancel()
 
     @property
     def results(self) -> list[NodeResult]:
@@ -143,11 +155,11 @@ class Rollout:
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise TimeoutError(f"{len(done)} of {wanted} nodes have finished preloading.")
             self._stopped.wait(_POLL / 5)
-        raise CancelledError("The rollout was stopped, or Ray was shut down.")
+        raise CancelledError("The rollout was cancelled, or Ray was shut down.")
 
-    def stop(self) -> None:
+    def cancel(self) -> None:
         """Cancel what is under way, and leave later nodes alone. What was fetched stays."""
-        with self._lock:
+        with self._lock, _explained():
             self._stopped.set()
             for task in self._running if ray.is_initialized() else ():
                 ray.cancel(task)
@@ -155,14 +167,12 @@ class Rollout:
 
     def _follow(self) -> None:
         while not self._stopped.wait(_POLL):
-            try:
+            with contextlib.suppress(Error):  # the head may be restarting; `wait` raises what lasts
                 self._step()
-            except ray.exceptions.RayError:
-                continue  # the head may be restarting; `wait` raises what lasts
 
     def _step(self) -> bool:
         """Collect results and start new nodes. False once it is over."""
-        with self._lock:
+        with self._lock, _explained():
             # After a shutdown, any other call to Ray would start a new cluster.
             if self._stopped.is_set() or not ray.is_initialized():
                 self._stopped.set()
