@@ -123,3 +123,16 @@ def test_a_closed_stream_is_no_failure_and_errors_stay_off_stdout(cli):
     assert cli("ls", preexec_fn=lambda: os.close(1)).returncode == 0
     failed = cli("ls", SOURCE, preexec_fn=lambda: os.close(2))
     assert (failed.returncode, failed.stdout) == (1, "")
+
+
+def test_a_stack_alone_is_refused_before_anything_is_fetched(hub, cache, cli, tmp_path):
+    add(hub, stack())
+    for words in (["pull", SOURCE], ["export", SOURCE, tmp_path / "out"]):
+        done = cli(*words, "--stack", "model.layers")
+        assert (done.returncode, "A stack alone" in done.stderr) == (2, True)
+    for call, *more in ([preheat.load], [preheat.preload], [cache.export, tmp_path / "out"]):
+        with pytest.raises(preheat.UsageError, match="A stack alone"):
+            call(SOURCE, *more, stack="model.layers")
+    assert not hub.requests
+    advised = cli("pull", SOURCE, "--stack", "model.layers", "--layers", "0:", check=True)
+    assert "layers 0:4" in advised.stdout

@@ -7,8 +7,10 @@ import pytest
 import safetensors
 
 import preheat
+from preheat._cache.files import drafts
 from tests.files.helpers import REPO, SOURCE, flipped, load, size_of
 from tests.support import faults, models
+from tests.support.scene import damage
 
 FILES = models.llama(shards=2) | {"empty.txt": b"", "sub/notes.md": b"notes"}
 TENSORS = models.reference(FILES)
@@ -224,3 +226,40 @@ def test_what_is_no_path_is_refused(hub, cache, path):
         cache.export(SOURCE, path)
     with pytest.raises(preheat.UsageError, match="cache's path"):
         preheat.Cache(path)
+
+
+def test_python_replaces_a_file_only_with_force(cache, tmp_path, out):
+    folder = models.write(FILES, tmp_path / "m")
+    models.write({"config.json": b"theirs"}, out)
+    with pytest.raises(preheat.Error, match="force=True"):
+        cache.export(folder, out)
+    assert models.read(out) == {"config.json": b"theirs"}
+    cache.export(folder, out, force=True)
+    assert models.read(out) == FILES
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda path: damage(path, 50_000), lambda path: os.truncate(path, 100), os.unlink],
+    ids=["rewritten", "cut short", "removed"],
+)
+@pytest.mark.parametrize("how", ["python", "export", "export --layers 1", "split"])
+def test_a_local_file_that_changes_under_the_copy_leaves_no_output(
+    cache, run, tmp_path, out, monkeypatch, change, how
+):
+    folder, copy = models.write(models.llama(), tmp_path / "m"), drafts._copy
+    weights = folder / "model.safetensors"
+    pending = [change]
+
+    def change_and_copy(mirror, *rest):
+        if pending and mirror.size == weights.stat().st_size:
+            pending.pop()(weights)
+        copy(mirror, *rest)
+
+    monkeypatch.setattr(drafts, "_copy", change_and_copy)
+    if how == "python":
+        with pytest.raises(preheat.ChangedError, match="while it was being copied"):
+            cache.export(folder, out)
+    else:
+        assert f"{weights} was changed" in run(*how.split(), folder, out, code=1).err
+    assert os.listdir(out) == []

@@ -76,6 +76,7 @@ class Cache:
         nothing but that tensor.
         """
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        filling.refuse_lone_stack(selection)
         parsed, target = parse_source(source), Target(framework, device)
         with watched(progress, str(parsed)) as work:
             return self._home.run(
@@ -133,6 +134,7 @@ class Cache:
     ) -> Job:
         """Start fetching a selection into the cache, and return at once. It gives way to loads."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        filling.refuse_lone_stack(selection)
         parsed = parse_source(source)
         work = new_work(progress, str(parsed), Priority.BACKGROUND)
         return Job(
@@ -194,17 +196,23 @@ class Cache:
         names: Names = None,
         stack: str | None = None,
         link: bool = False,
+        force: bool = False,
         progress: ProgressOption = None,
     ) -> Path:
         """Write the model's own files to the folder `dest`, or a selection as safetensors.
 
         With `link`, the files are read-only hard links into the cache, and take no more space.
+        A file in `dest` that has other contents is replaced only with `force`.
         """
+        from preheat._cache.files.drafts import copying
         from preheat._cache.files.export import export
 
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        filling.refuse_lone_stack(selection)
         parsed = parse_source(source)
+
+        def write(opened: Opened) -> Path:
+            return export(opened, dest, selection, work, link=link, force=force)
+
         with watched(progress, str(parsed)) as work:
-            return self._home.run(
-                parsed, work, lambda opened: export(opened, dest, selection, work, link=link)
-            )
+            return copying(self._home, parsed, work, write)

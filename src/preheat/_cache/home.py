@@ -91,10 +91,13 @@ class Home:
             relay=self.servers.route(pinned),
         )
 
-    def run(self, source: Source, work: Work, action: Callable[[Opened], T]) -> T:
+    def run(
+        self, source: Source, work: Work, action: Callable[[Opened], T], *, once: bool = False
+    ) -> T:
         """`action` on the source's model, and again on the new version if it is replaced meanwhile.
 
         What `action` is given is closed when it returns, but opens again by being used.
+        With `once`, a replacement raises instead.
         """
         origin, versions = self.origin(source), 1
         while True:
@@ -111,7 +114,7 @@ class Home:
             try:
                 return self._run_on(source, origin, resolution, action)
             except ChangedError:
-                if source.is_pinned or versions == _VERSIONS:
+                if once or source.is_pinned or versions == _VERSIONS:
                     raise
                 versions += 1
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from preheat._cache import Cache, Opened
+from preheat._cache import Cache, Opened, filling
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_path
 from preheat._errors import UsageError
@@ -36,16 +36,18 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a model's own files to a folder, or a selection of it as safetensors."""
+    from preheat._cache.files.drafts import copying
     from preheat._cache.files.export import export
 
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
+    filling.refuse_lone_stack(selection)
 
     def write(opened: Opened) -> dict[str, object]:
         path = export(opened, dest, selection, work, link=link, force=force)
         return {"source": str(opened.source), "path": path}
 
     with watched(not quiet, str(parsed)) as work:
-        result = Cache()._home.run(parsed, work, write)
+        result = copying(Cache()._home, parsed, work, write)
     if json:
         say_json(result | {"fetched": work.progress.fetched})
     else:
@@ -149,11 +151,12 @@ def split(
     json: options.Json = False,
 ) -> None:
     """Write a model with a layer a file, and print the source that loads it."""
+    from preheat._cache.files.drafts import copying
     from preheat._cache.files.split import split
 
     parsed, place = parse_source(source), parse_destination(dest)
     with watched(not quiet, str(parsed)) as work:
-        result = Cache()._home.run(parsed, work, lambda it: split(it, place, work, force=force))
+        result = copying(Cache()._home, parsed, work, lambda it: split(it, place, work, force=force))
     if json:
         say_json({"source": result.source, "layers": result.layers, "files": _listed(result.sizes)})
     else:

@@ -25,6 +25,7 @@ def pull(
 ) -> None:
     """Fetch a model and print its folder, or fetch just a selection."""
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
+    filling.refuse_lone_stack(selection)
 
     def fetch(opened: Opened) -> dict[str, Any]:
         if selection.is_all:

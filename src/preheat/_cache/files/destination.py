@@ -54,7 +54,7 @@ class Destination:
         how = "" if self._folder is None else ", with other contents"
         return Error(
             f"{self.place.join(path)} is there already{how}. Nothing was replaced.\n"
-            "Remove it, write somewhere else, or give the command --force."
+            "Remove it, write somewhere else, or replace it with --force (in Python, force=True)."
         )
 
     @contextlib.contextmanager

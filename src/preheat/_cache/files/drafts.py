@@ -3,21 +3,26 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from preheat import _formats
 from preheat._cache import filling
 from preheat._cache.files.destination import Destination
 from preheat._cache.files.sweep import sweep
+from preheat._cache.home import Home
 from preheat._cache.opened import Opened
+from preheat._errors import ChangedError, Error
 from preheat._formats.names import join
 from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
 from preheat._model import Piece
+from preheat._origins import Source
 from preheat._spans import Spans
 from preheat._store import Mirror
 from preheat._system import disk
 from preheat._transfer import Layout, Supply, Work
+
+T = TypeVar("T")
 
 _STEP = 32 << 20  # between looks at whether the call was cancelled
 
@@ -39,6 +44,11 @@ class _Copy(NamedTuple):
     end: int
     path: str
     to: int
+
+
+def copying(home: Home, source: Source, work: Work, action: Callable[[Opened], T]) -> T:
+    """A local file that changes is not copied again: its writer may be only half done."""
+    return home.run(source, work, action, once=source.scheme == "local")
 
 
 def name_in_folder(opened: Opened, file: File) -> str:
@@ -105,7 +115,11 @@ def write(supply: Supply, drafts: Sequence[Draft], to: Destination, work: Work) 
                 if end > reach:
                     queue.appendleft(_Copy(reach, end, path, at + reach - start))
                     copy = copy._replace(end=reach)
-                with to.explained(), to.staged(path).open("r+b", buffering=0) as file:
+                with (
+                    _at_rest(supply, window.layout.file),
+                    to.explained(),
+                    to.staged(path).open("r+b", buffering=0) as file,
+                ):
                     _copy(window.mirror, copy, file.fileno(), work)
                 left[path] -= copy.end - start
                 if not left[path]:
@@ -114,6 +128,22 @@ def write(supply: Supply, drafts: Sequence[Draft], to: Destination, work: Work) 
                     to.ready(made.pop())
         for path in (*made, *last):
             to.ready(path)
+
+
+@contextlib.contextmanager
+def _at_rest(supply: Supply, file: File) -> Iterator[None]:
+    """A remote file's requests are pinned, but a local one gives whatever is written to it."""
+    try:
+        yield
+    finally:  # a read that fails may have met a file that was cut short
+        if supply.local is not None:
+            try:
+                supply.give(supply.take(file))  # which compares it with the snapshot
+            except Error as error:
+                raise ChangedError(
+                    f"{supply.local(file)} was changed or removed while it was being copied. "
+                    "Try again once it is at rest."
+                ) from error
 
 
 def _copy(mirror: Mirror, copy: _Copy, fd: int, work: Work) -> None:

@@ -29,7 +29,7 @@ def export(
     work: Work,
     *,
     link: bool,
-    force: bool = False,
+    force: bool,
 ) -> Path:
     """Returns `dest`. A file there with other contents is replaced only with `force`."""
     place, lone = _place(path_text(dest, what="The destination"))
