@@ -227,3 +227,40 @@ def test_prune_spares_a_model_that_arrives_while_it_runs(hub, cache, monkeypatch
     monkeypatch.setattr(upkeep, "_old_revisions", slowly)
     upkeep.prune(cache._home)
     assert [model.complete for model in cache.list()] == [True]
+
+
+@pytest.mark.parametrize("kind", ["models", "snapshots"])
+def test_a_pinned_model_outlives_damage_to_its_record(hub, cache, cli, monkeypatch, kind):
+    pinned = add(hub, stack())
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda now=time.time(): now - 86400)  # noqa: B008
+        folder = preheat.pull(SOURCE)
+    cli("pin", SOURCE, check=True)
+    os.utime(folder, (0, 0))
+    [record] = cache.path.glob(f"records/{kind}/*")
+    record.write_bytes(b"damaged")
+    kept = set(cache.path.glob("*/**/*"))
+    for flags in (["--dry-run"], [], ["--max-size", "0"]):
+        done = cli("prune", *flags, "--json", check=True)
+        assert "warning: A pinned model's record is damaged" in done.stderr
+        assert json.loads(done.stdout)["freed"] == 0
+    other, small = add(hub, stack(seed=1), "org/other"), preheat.Cache(max_size=6 * MB)
+    with pytest.raises(preheat.NoSpaceError, match="is pinned"):
+        small.pull(other)
+    assert kept <= set(cache.path.glob("*/**/*"))
+    hub.reset()
+    assert preheat.pull(pinned) == folder
+    assert hub.sent(WEIGHTS) == 0
+    assert [model.pinned for model in cache.list() if model.source == SOURCE] == [True]
+    assert cli("prune", check=True).stderr == ""
+
+
+def test_prune_takes_an_unreadable_model_once_its_pin_is_deleted(hub, cache, cli):
+    load(add(hub, stack()))
+    cli("pin", SOURCE, check=True)
+    [record], [pin] = cache.path.glob("records/models/*"), cache.path.glob("records/pins/*")
+    record.unlink()
+    assert f"delete {pin.relative_to(cache.path)} in" in cli("prune", check=True).stderr
+    pin.unlink()
+    cli("prune", check=True)
+    assert data_files(cache) == []

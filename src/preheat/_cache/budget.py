@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from preheat._cache.eviction import Eviction
-from preheat._cache.inventory import held_models
+from preheat._cache.inventory import held_models, lost_pins
 from preheat._cache.strays import find_strays, remove_strays
 from preheat._errors import NoSpaceError, StoreError
 from preheat._spans import Spans
@@ -43,9 +43,10 @@ class Budget:
         usage = before = store.usage()
         if usage > target:
             models = held_models(self._home)
-            remove_strays(find_strays(store, models))
+            may_sweep = not lost_pins(self._home, models)
+            remove_strays(find_strays(store, models) if may_sweep else ())
             eviction = Eviction(self._home, spare, models)
-            for key in eviction.orphans:
+            for key in eviction.orphans if may_sweep else ():
                 store.remove(key)
             while (usage := store.usage()) > target:
                 step = eviction.plan(usage - target)
@@ -79,8 +80,10 @@ class Budget:
     def _pinned(self, keep: Mapping[str, Spans]) -> int:
         if not self._home.catalog.pins():
             return 0
-        keys = {key for model in held_models(self._home) if model.pinned for key in model.keys}
-        sizes = self._home.store.sizes()
+        models, sizes = held_models(self._home), self._home.store.sizes()
+        keys = {key for model in models if model.pinned for key in model.keys}
+        if lost_pins(self._home, models):
+            keys |= sizes.keys() - {key for model in models for key in model.keys}
         return sum(sizes.get(key, 0) for key in keys - keep.keys())
 
     def refuse(self, need: int, keep: Mapping[str, Spans] | None = None) -> NoSpaceError:

@@ -122,7 +122,10 @@ class Catalog:
 
     def sweep(self, names: set[str] | None = None) -> None:
         """Forget the snapshots and branches that no model needs: of these names, or of all."""
-        needed = {(record.name, record.revision) for record in self.models()}
+        records = self.models()
+        if self.pins() - {record.id for record in records}:
+            return  # there is no telling what that pinned model needs
+        needed = {(record.name, record.revision) for record in records}
         for key, snapshot in self._all("snapshots/", Snapshot):
             is_meant = names is None or snapshot.name in names
             if is_meant and (snapshot.name, snapshot.revision) not in needed:

@@ -176,6 +176,11 @@ def held_models(home: "Home") -> list[Held]:
     ]
 
 
+def lost_pins(home: "Home", models: Iterable[Held]) -> set[str]:
+    """Pinned ids whose records cannot be read. Any file with no owner may be one of theirs."""
+    return home.catalog.pins() - {model.record.id for model in models}
+
+
 def last_uses(home: "Home", models: Iterable[Held]) -> dict[str, float]:
     """By model id."""
     times = {model.record.id: model.record.created for model in models}

@@ -8,10 +8,18 @@ from preheat._cache import folders
 from preheat._cache.budget import Budget
 from preheat._cache.eviction import Eviction, is_bloated
 from preheat._cache.home import Home
-from preheat._cache.inventory import CachedModel, Held, describe, held_models, last_uses, matching
+from preheat._cache.inventory import (
+    CachedModel,
+    Held,
+    describe,
+    held_models,
+    last_uses,
+    lost_pins,
+    matching,
+)
 from preheat._cache.servers import forget_old_failures
 from preheat._cache.strays import ABANDONED, find_strays, remove_strays, room_of
-from preheat._errors import StoreError, UsageError
+from preheat._errors import StoreError, UsageError, warn
 from preheat._origins import Source
 from preheat._store import DiskStore
 from preheat._transfer import forget_stale
@@ -167,6 +175,13 @@ def _sweep(home: Home, *, dry_run: bool) -> int:
     store = home.store
     idle = {key: size for key, size in store.sizes().items() if not store.is_leased(key)}
     models = held_models(home)  # only now: a model is recorded before its files are let go
+    if lost := lost_pins(home, models):
+        pins = ", ".join(f"records/pins/{name}" for name in sorted(lost))
+        warn(
+            "A pinned model's record is damaged or missing, so files that belong to no model were "
+            f"kept.\nPull that model again, or give it up: delete {pins} in {home.settings.path}."
+        )
+        return 0
     owned = {key for model in models for key in model.keys}
     orphans = {key: size for key, size in idle.items() if key not in owned}
     strays = find_strays(store, models)
