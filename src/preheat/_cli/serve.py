@@ -91,15 +91,14 @@ def _announce(service: "Service", url: str) -> None:
 
 
 def _preload(service: "Service", plan: "Plan") -> None:
-    from preheat._cache import Cache
-    from preheat._preload import Outcome, run_plan
+    from preheat._preload.runner import Outcome, Run
+    from preheat._transfer import Priority, Work
 
-    def each(outcome: Outcome) -> None:
+    def each(outcome: Outcome, _: object) -> None:
         tell(f"plan: {outcome.source}: {outcome.error or outcome.status}")
 
-    cache = Cache(servers=())
-    cache._home = service.home
+    run = Run(service.home, Work(priority=Priority.BACKGROUND))
     try:
-        run_plan(cache, plan, each=each)
+        run.carry_out(plan, from_server=False, each=each)
     except Error as error:
         tell(f"warning: The plan was not carried out. {error}")
