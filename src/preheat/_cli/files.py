@@ -156,7 +156,9 @@ def split(
 
     parsed, place = parse_source(source), parse_destination(dest)
     with watched(not quiet, str(parsed)) as work:
-        result = copying(Cache()._home, parsed, work, lambda it: split(it, place, work, force=force))
+        result = copying(
+            Cache()._home, parsed, work, lambda it: split(it, place, work, force=force)
+        )
     if json:
         say_json({"source": result.source, "layers": result.layers, "files": _listed(result.sizes)})
     else:
