@@ -1,24 +1,34 @@
 """What programs may rely on. `surface.txt` pins it: a released line may never change or go."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
-import json
 import pkgutil
 import re
 from pathlib import Path
 from unittest import mock
+from urllib.parse import urlencode
 
+import safetensors.numpy
 import typer.main
 
 import preheat
 import preheat.integrations
 from preheat._cli import COMMANDS, build
+from preheat._manifest import File, Manifest
 from preheat._server.app import App
+from tests.files.conftest import run
+from tests.llama.models import write_model
 from tests.support import docs, models
-from tests.support.scene import REPO, SOURCE
+from tests.support.preheat_server import PreheatServer
+from tests.support.scene import REPO, SOURCE, stack, until
 
+__all__ = ["run"]
+
+BIG, GGUF = "hf://org/big", "hf://org/gguf"
 PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
+PROTOCOLS = ("__await__", "__enter__", "__getitem__")
 
 
 def call(name, function):
@@ -30,6 +40,13 @@ def call(name, function):
         yield f"python {name}({place}{parameter.replace(annotation=parameter.empty)})"
 
 
+def attributes(tree):
+    """The public names that a class's methods assign to `self`."""
+    nodes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    stored = (ast.unparse(node) for node in nodes if isinstance(node.ctx, ast.Store))
+    return {found[1] for text in stored if (found := re.fullmatch(r"self\.([a-z]\w*)", text))}
+
+
 def members(name, thing):
     if not inspect.isclass(thing):
         yield from call(name, thing)
@@ -39,8 +56,9 @@ def members(name, thing):
         is_made_by_users = name.endswith(("Cache", "Pool", "MemoryStore"))
         yield from call(name, thing) if is_made_by_users else [f"python {name}"]
         fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
-        for member in {*dir(thing), *(field.name for field in fields)}:
-            if not member.startswith("_") and not hasattr(tuple, member):
+        assigned = attributes(ast.parse(inspect.getsource(thing)))
+        for member in {*dir(thing), *assigned, *(field.name for field in fields)}:
+            if member in PROTOCOLS or not (member.startswith("_") or hasattr(tuple, member)):
                 value = getattr(thing, member, None)
                 full = f"{name}.{member}"
                 yield from call(full, value) if inspect.isfunction(value) else [f"python {full}"]
@@ -52,6 +70,25 @@ def python():
     for module in map(importlib.import_module, ["preheat", *names]):
         for name in module.__all__:
             yield from members(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def results():
+    """Objects whose classes have no public name."""
+    yield from members("preheat.Pool.stats()", type(preheat.Pool("1MB", framework="numpy").stats()))
+    with preheat.open(SOURCE, "numpy") as model:
+        yield from members("preheat.Model.get_slice()", type(model.get_slice(model.keys()[0])))
+
+
+def mlx_stage():
+    """From its source, since MLX is not on every machine."""
+    name, module = "python preheat.integrations.mlx.load(stage)", ast.parse(texts("_mlx_stage.py"))
+    [stage] = (node for node in module.body if getattr(node, "name", "") == "ModelStage")
+    yield from (f"{name}.{attribute}" for attribute in attributes(stage))
+    for method in stage.body:
+        if isinstance(method, ast.FunctionDef) and re.match(r"[a-z]|__call__", method.name):
+            yield f"{name}.{method.name}"
+            for position, parameter in enumerate(method.args.args[1:]):
+                yield f"{name}.{method.name}({position}: {parameter.arg})"
 
 
 def commands(name="preheat", command=None):
@@ -83,28 +120,92 @@ def keys(value, path):
             yield from keys(item, f"{path}[]")
     elif isinstance(value, dict) and not path.endswith(("dtypes", "damaged")):
         for key, item in value.items():
-            yield f"{path}.{key}"
-            yield from keys(item, f"{path}.{key}")
+            inner = f"{path}.{'NAME' if path.endswith('tensors') else key}"
+            yield inner
+            yield from keys(item, inner)
 
 
-def json_keys(cli):
-    for arguments in (
+def json_keys(run, folder, nowhere):
+    """Each command runs where none of its lists is empty, so that their items' keys show."""
+    trace, local = folder / "trace.csv", models.write(models.llama(), folder / "local")
+    trace.write_text("time,model\n" + "".join(f"{i},m{i % 3}\n" for i in range(1100)))
+    for name, *arguments in (
         ["pull", SOURCE, "--layers", "0"],
         ["inspect", SOURCE, "--layers", "0"],
         ["profile", SOURCE],
         ["preload", SOURCE],
         ["simulate", "--max-size", "1GB"],
+        ["simulate", trace, "--max-size", "2"],
+        ["simulate", trace],
         ["ls"],
         ["verify"],
+        ["pin", SOURCE],
+        ["unpin", SOURCE],
+        ["export", SOURCE, folder / "exported"],
+        ["split", SOURCE, folder / "split"],
         ["rm", SOURCE, "--yes"],
+        ["import", local, "--as", "hf://org/imported"],
+        ["prune", "--max-size", "0"],
+        ["pull", BIG, "--layers", "0:"],
+        ["prune", "--max-size", "3MB"],
+        ["hash", local],
+        ["hash --list", local],
+        ["llama run", GGUF, "--dry-run", "--rpc", nowhere.removeprefix("http://")],
+        ["llama seed", GGUF],
+        ["llama ls"],
+        ["llama verify"],
+        ["llama prune", "--max-size", "0", "--dry-run"],
+        ["llama rm", GGUF],
     ):
-        result = json.loads(cli(*arguments, "--json", check=True).stdout)
-        yield from keys(result, f"json {arguments[0]} ")
+        yield from keys(run(*name.split(), *arguments, "--json").json, f"json {name} ")
 
 
-def test_the_public_surface_is_the_pinned_one(hub, cli, tmp_path):
+def reply_keys(server):
+    found = []
+
+    def ask(route, *, at=None, body=None, json=None, **query):
+        method, path = route.split()
+        url = f"{at or path}?{urlencode(query)}"
+
+        def answer():
+            reply = server.request(method, url, token="write", body=body, json=json)
+            return reply.status != 202 and reply
+
+        reply = until(answer)
+        assert (reply.status >= 400) == (at == "/v1/preloads/none"), reply.data
+        found.extend(keys(reply.json(), f"reply {route if reply.status < 400 else 'error'} "))
+        return reply.json()
+
+    ask("GET /healthz")
+    ask("GET /v1/snapshot", source=SOURCE)
+    ask("GET /v1/manifest", source=SOURCE, path="model.safetensors")
+    assert server.get(f"/v1/layer?source={SOURCE}&layer=0", token="write").status == 200
+    ask("GET /v1/models")
+    ask("GET /v1/demand")
+    ask("GET /v1/sent", source=SOURCE, key="0" * 32)
+    job = ask("POST /v1/preloads", json={"source": SOURCE})["id"]
+    ask("GET /v1/preloads/{id}", at=f"/v1/preloads/{job}")
+    ask("DELETE /v1/preloads/{id}", at=f"/v1/preloads/{job}")
+    ask("GET /v1/preloads/{id}", at="/v1/preloads/none")
+    first, second = (safetensors.numpy.save(dict([item])) for item in stack(2, 8).items())
+    staged = ask("PUT /v1/uploads", path="model.safetensors", body=first)
+    ask("POST /v1/models", json={"source": "hf://team/own", "files": [staged]})
+    ask("PUT /v1/layer", source="hf://team/own", layer=1, body=second)
+    ask("DELETE /v1/models", source="hf://team/own")
+    # These leave out a key whose value is not known.
+    for path, kind in (("snapshot .snapshot.files[]", File), ("manifest ", Manifest)):
+        found += (f"reply GET /v1/{path}.{key}" for key in kind.__struct_encode_fields__)
+    return found
+
+
+def test_the_public_surface_is_the_pinned_one(hub, run, nowhere, tmp_path, monkeypatch):
     hub.add(REPO, models.llama())
-    surface = sorted({*python(), *commands(), *others(), *json_keys(cli)})
+    hub.add(BIG.removeprefix("hf://"), models.checkpoint(stack()))
+    hub.add(GGUF.removeprefix("hf://"), write_model(tmp_path / "gguf", layers=1).parent)
+    monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "worker"))
+    with PreheatServer(tmp_path / "server", env={"PREHEAT_WRITE_TOKEN": "write"}) as server:
+        lines = {*reply_keys(server), *json_keys(run, tmp_path, nowhere)}
+    surface = sorted({*lines, *python(), *results(), *mlx_stage(), *commands(), *others()})
     now = tmp_path / "surface.txt"
     now.write_text("\n".join(surface) + "\n")
     assert [line for line in PINNED if line not in surface] == [], "this breaks a release"
