@@ -134,5 +134,7 @@ def test_a_stack_alone_is_refused_before_anything_is_fetched(hub, cache, cli, tm
         with pytest.raises(preheat.UsageError, match="A stack alone"):
             call(SOURCE, *more, stack="model.layers")
     assert not hub.requests
+    with preheat.open(SOURCE) as model, pytest.raises(preheat.UsageError, match="A stack alone"):
+        model.load(stack="model.layers")
     advised = cli("pull", SOURCE, "--stack", "model.layers", "--layers", "0:", check=True)
     assert "layers 0:4" in advised.stdout

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 from pathlib import Path
@@ -13,7 +12,7 @@ from preheat._errors import PreheatWarning
 from preheat._origins import parse_source
 from preheat._transfer import Work
 from tests.files.helpers import REPO, SOURCE, flipped, hashed, load, size_of
-from tests.support import faults, models
+from tests.support import models
 
 FILES = models.llama(shards=2) | {"empty.txt": b""}
 TENSORS = models.reference(FILES)

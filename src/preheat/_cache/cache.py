@@ -76,7 +76,7 @@ class Cache:
         nothing but that tensor.
         """
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        filling.refuse_lone_stack(selection)
+        selection.refuse_lone_stack()
         parsed, target = parse_source(source), Target(framework, device)
         with watched(progress, str(parsed)) as work:
             return self._home.run(
@@ -134,7 +134,7 @@ class Cache:
     ) -> Job:
         """Start fetching a selection into the cache, and return at once. It gives way to loads."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        filling.refuse_lone_stack(selection)
+        selection.refuse_lone_stack()
         parsed = parse_source(source)
         work = new_work(progress, str(parsed), Priority.BACKGROUND)
         return Job(
@@ -208,7 +208,7 @@ class Cache:
         from preheat._cache.files.export import export
 
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        filling.refuse_lone_stack(selection)
+        selection.refuse_lone_stack()
         parsed = parse_source(source)
 
         def write(opened: Opened) -> Path:

@@ -17,15 +17,6 @@ from preheat._system.threads import parallel
 from preheat._transfer import Layout, Supply, Work, read_layout
 
 
-def refuse_lone_stack(selection: Selection) -> None:
-    """For calls in which a stack alone would change nothing, and so fetch far more than meant."""
-    if selection.is_all and selection.stack is not None:
-        raise UsageError(
-            "A stack alone selects nothing: it only says where layers are counted. Give layers or "
-            "a stage too (0: is all of its layers), or leave it out for the whole model."
-        )
-
-
 def whole_files(opened: Opened, work: Work) -> list[File]:
     """Every file that the model's folder needs."""
     opened.checkpoints(work)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from preheat._cache import Cache, Opened, filling
+from preheat._cache import Cache, Opened
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_path
 from preheat._errors import UsageError
@@ -40,7 +40,7 @@ def export(
     from preheat._cache.files.export import export
 
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
-    filling.refuse_lone_stack(selection)
+    selection.refuse_lone_stack()
 
     def write(opened: Opened) -> dict[str, object]:
         path = export(opened, dest, selection, work, link=link, force=force)

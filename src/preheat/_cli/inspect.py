@@ -75,7 +75,7 @@ def _say_tensors(found: Survey) -> None:
             found.layers, lambda share: (share.layer is None, _cells(share))
         ):
             numbers = [share.layer for share in alike if share.layer is not None]
-            rows.append(("none" if is_outside else format_ranges(numbers), *cells))
+            rows.append(("outside" if is_outside else format_ranges(numbers), *cells))
         say()
         say_table(("LAYERS", "TENSORS", "EACH", "CACHED"), rows, right="TENSORS EACH CACHED")
     if found.stages:

@@ -25,7 +25,7 @@ def pull(
 ) -> None:
     """Fetch a model and print its folder, or fetch just a selection."""
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
-    filling.refuse_lone_stack(selection)
+    selection.refuse_lone_stack()
 
     def fetch(opened: Opened) -> dict[str, Any]:
         if selection.is_all:

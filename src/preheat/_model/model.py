@@ -120,6 +120,7 @@ class Model:
     ) -> dict[str, Any]:
         """The selected tensors, by name. See `preheat.load`."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        selection.refuse_lone_stack()
         with watched(progress, self._source) as work:
             return self._load(selection, verify, work)
 

@@ -104,6 +104,14 @@ class Selection:
         """Whether every tensor is wanted. A stack alone narrows nothing."""
         return self.layers is None and self.stage is None and self.names is None
 
+    def refuse_lone_stack(self) -> None:
+        """For calls in which a stack alone would change nothing, and so fetch more than meant."""
+        if self.is_all and self.stack is not None:
+            raise UsageError(
+                "A stack alone selects nothing: it only says where layers are counted. Give layers "
+                "or a stage too (0: is all of its layers), or leave it out for the whole model."
+            )
+
 
 class _Unreadable(Exception):
     """Holds the reason, where there is more to say than the right form."""
