@@ -192,6 +192,8 @@ def test_unrelated_names_are_left_for_the_user_to_choose_from(files):
         ("model.fp16.safetensors", "adapter_model.safetensors"),
         ("model.fp16.safetensors", "vae.safetensors"),
         ("model.safetensors", "consolidated.safetensors m-Q8_0.gguf"),
+        ("open_clip_model.safetensors", "open_clip_pytorch_model.bin pytorch_model.bin"),
+        ("voice.safetensors", "model.onnx"),
         ("m.safetensors", "m-Q8_0.gguf m.ckpt"),
         ("m.safetensors", "m-1-of-2.safetensors m-2-of-2.safetensors"),
         ("adapter_model.safetensors", "value_head.safetensors"),

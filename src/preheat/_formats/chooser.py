@@ -169,12 +169,13 @@ class _Chooser:
         else:
             gguf = models or (ggufs if not plain else [])
 
-        if any(family.is_main for family in plain):
+        pickled = [family for family in plain if family.is_main and family.is_for_torch]
+        if pickled:
             safetensors = [family for family in safetensors if not family.is_adapter]
         if safetensors:
             family = self._one(folder, safetensors)
             # `vae.safetensors` is no copy of the `pytorch_model.bin` or `m-Q8_0.gguf` beside it.
-            others = [f for f in plain if f.is_main] + [f for f in gguf if f.folder == folder]
+            others = pickled + [f for f in gguf if f.folder == folder]
             rivals = [f for f in others if not f.label.lower().startswith(family.stem)]
             if rivals and not family.is_main:
                 raise self._several(folder, [family, *rivals])

@@ -23,6 +23,7 @@ _NOT_A_MODEL = re.compile(
 # What libraries call a model's own weights, in the order that they look for them.
 _USUAL_STEMS = (
     *("pytorch_model", "model", "diffusion_pytorch_model"),
+    *("open_clip_model", "open_clip_pytorch_model"),
     *("tf_model", "flax_model", "adapter_model"),
 )
 
