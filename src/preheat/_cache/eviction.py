@@ -11,7 +11,7 @@ from preheat._cache.history import Request, counted, includes, rate_of
 from preheat._cache.inventory import Held
 from preheat._demand import fetch_seconds, policy_named
 from preheat._manifest import BLOCK_SIZE
-from preheat._model import OUTSIDE
+from preheat._model import OUTSIDE, spans_of
 from preheat._spans import Spans
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ class Eviction:
             size = max(sum(file.size for file in model.files), 1)
             cost = fetch_seconds(size, rate_of(own))
             top = policy.score(items, now, size=size, cost=cost)
-            whole = {file.key: Spans.first(file.size) for file in model.files}
+            whole = spans_of(model.files)
             is_busy = not model.keys.isdisjoint(self._spare) or any(
                 self._store.is_leased(key) for key in model.keys & self._fixed
             )

@@ -9,7 +9,16 @@ from preheat._cache import folders
 from preheat._cache.opened import Opened
 from preheat._errors import FormatError, StoreError, UsageError
 from preheat._manifest import File
-from preheat._model import HEADER_THREADS, Picked, Piece, Use, fill, pieces_of, spans_by_key
+from preheat._model import (
+    HEADER_THREADS,
+    Picked,
+    Piece,
+    Use,
+    fill,
+    pieces_of,
+    spans_by_key,
+    spans_of,
+)
 from preheat._selection import Selection
 from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore
@@ -45,21 +54,15 @@ def layout_of(supply: Supply, file: File, work: Work) -> Layout:
         return Layout(file)
 
 
-def spans_of(files: Sequence[File]) -> dict[str, Spans]:
-    """All of each file, by key."""
-    return {file.key: Spans.first(file.size) for file in files}
-
-
 def fill_whole(opened: Opened, files: Sequence[File], work: Work, *, verify: bool = False) -> None:
     """Have the store keep all of these files."""
-    supply, spans = opened.supply, spans_of(files)
+    supply = opened.supply
     if supply.room is not None:
-        supply.room.check(spans)
+        supply.room.check(spans_of(files))
 
     def attempt() -> None:
         layouts = {layout.file.key: layout for layout in layouts_of(opened, files, work).values()}
-        pieces = [Piece(layout, spans[key]) for key, layout in layouts.items()]
-        fill(supply, pieces, work, verify=verify)
+        fill(supply, [Piece.whole(layout) for layout in layouts.values()], work, verify=verify)
 
     opened.restarting(attempt)
 

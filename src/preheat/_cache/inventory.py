@@ -14,7 +14,7 @@ from preheat._cache.catalog import ModelRecord
 from preheat._cache.opened import Opened, choose, model_id
 from preheat._errors import Error, NotFoundError
 from preheat._manifest import File, Level, Snapshot
-from preheat._model import OUTSIDE
+from preheat._model import OUTSIDE, spans_of
 from preheat._origins import FileReader, Source, parse_source
 from preheat._spans import Span, Spans
 from preheat._store import DiskMirror
@@ -128,7 +128,7 @@ class Held:
                 for name, path in homes.items() if len(layouts) < len(shards.paths) else ():
                     if path not in layouts and (number := layer_of(name)) is not None:
                         contents.unknown.add(number)
-            contents.heads |= {file.key: Spans.first(file.size) for file in opened.small_files}
+            contents.heads |= spans_of(opened.small_files)
         for file in self.files:
             if file.key not in contents.heads:
                 spans.setdefault(OUTSIDE, {})[file.key] = [(0, file.size)]

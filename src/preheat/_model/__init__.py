@@ -2,7 +2,7 @@
 
 from preheat._model.checkpoint import Checkpoint, Picked
 from preheat._model.model import Model, TensorSlice
-from preheat._model.reading import Piece, batches, fill, pieces_of, spans_by_key, start
+from preheat._model.reading import Piece, batches, fill, pieces_of, spans_by_key, spans_of, start
 from preheat._model.shards import HEADER_THREADS
 from preheat._model.streams import Stream
 from preheat._model.use import OUTSIDE, Observer, Use
@@ -22,5 +22,6 @@ __all__ = [
     "fill",
     "pieces_of",
     "spans_by_key",
+    "spans_of",
     "start",
 ]

@@ -187,7 +187,7 @@ class Model:
         if self._everything is None:
             supply, paths = self._checkpoint.supply, self._checkpoint.shards.paths
             files = [supply.files[path] for path in paths] if supply.room else []
-            self._everything = {file.key: Spans.first(file.size) for file in files}
+            self._everything = reading.spans_of(files)
         return self._everything
 
     @contextlib.contextmanager

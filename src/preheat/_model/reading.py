@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from preheat._errors import DiscardedError
 from preheat._frameworks import Framework, Target
-from preheat._manifest import TensorInfo
+from preheat._manifest import File, TensorInfo
 from preheat._model.checkpoint import Checkpoint, Picked
 from preheat._model.shards import HEADER_THREADS
 from preheat._model.upload import upload
@@ -33,6 +33,10 @@ class Piece(NamedTuple):
     def of(cls, layout: Layout, infos: Sequence[TensorInfo]) -> "Piece":
         return cls(layout, Spans([(i.offset, i.offset + i.size) for i in infos]), infos)
 
+    @classmethod
+    def whole(cls, layout: Layout) -> "Piece":
+        return cls(layout, Spans.first(layout.file.size))
+
 
 def pieces_of(picked: Picked) -> list[Piece]:
     return [Piece.of(layout, infos) for layout, infos in picked.files.items()]
@@ -44,6 +48,11 @@ def spans_by_key(pieces: Iterable[Piece]) -> dict[str, Spans]:
         key = layout.file.key
         spans[key] = spans[key] | more if key in spans else more
     return spans
+
+
+def spans_of(files: Iterable[File]) -> dict[str, Spans]:
+    """All of each file, by key."""
+    return {file.key: Spans.first(file.size) for file in files}
 
 
 def batches(pieces: Sequence[Piece], most: int | None = None) -> Iterator[list[Piece]]:

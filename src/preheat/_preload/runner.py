@@ -223,4 +223,4 @@ def _pieces(portion: Portion, work: Work) -> list[Piece]:
     if not _is_all(portion):
         return pieces_in(layers_of(opened.checkpoint(work), selection, work)[: portion.count])
     layouts = filling.layouts_of(opened, filling.whole_files(opened, work), work).values()
-    return list({it.file.key: Piece(it, Spans.first(it.file.size)) for it in layouts}.values())
+    return list({it.file.key: Piece.whole(it) for it in layouts}.values())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from preheat._cache import Home, Opened, filling
 from preheat._errors import UsageError
-from preheat._model import OUTSIDE, spans_by_key
+from preheat._model import OUTSIDE, spans_by_key, spans_of
 from preheat._origins.source import BINARY_SUFFIXES
 from preheat._preload.layers import Layer, layers_of, pieces_in
 from preheat._preload.ranking import Ranked
@@ -72,13 +72,13 @@ def measure(ranked: Ranked, opened: Opened, work: Work) -> Sized:
     if opened.is_local and path and model.choice.why_not and not path.endswith(BINARY_SUFFIXES):
         raise UsageError("This file is not weights. If it is a plan, end its name in .yaml.")
     files = filling.whole_files(model, work)
-    sized = Sized(ranked, opened, {file.key: Spans.first(file.size) for file in files})
+    sized = Sized(ranked, opened, spans_of(files))
     if selection.is_all and (model.choice.why_not or model.choice.parts):
         return sized
     sized.layers = layers_of(model.checkpoint(work), selection, work)
     layouts = {piece.layout for piece in pieces_in(sized.layers)}
     sized.heads = {layout.file.key: Spans.first(len(layout.head)) for layout in layouts}
-    sized.heads |= {file.key: Spans.first(file.size) for file in model.small_files}
+    sized.heads |= spans_of(model.small_files)
     if not selection.is_all:
         sized.everything = sized.first(len(sized.layers))
     return sized

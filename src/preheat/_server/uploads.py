@@ -22,7 +22,6 @@ from preheat._origins.listing import folders_of
 from preheat._selection import Selection
 from preheat._server.aliases import as_commit
 from preheat._server.home import ServerHome, upload_key
-from preheat._spans import Spans
 from preheat._store import DiskStore
 from preheat._system import disk
 from preheat._transfer import Layout, Supply, Work, is_cached, read_layout
@@ -71,7 +70,7 @@ class Spool:
         with contextlib.closing(supply):
             has_header = _formats.has_header(file.path)
             layout = read_layout(supply, file, work) if has_header else Layout(file)
-            fill(supply, [Piece(layout, Spans.first(file.size))], work)
+            fill(supply, [Piece.whole(layout)], work)
         return layout
 
     def close(self) -> None:

@@ -12,8 +12,9 @@ from typing import Protocol, TypeVar
 
 from blake3 import blake3
 
-from preheat._cache.files.sweep import sweep, whole
+from preheat._cache.files.sweep import sweep
 from preheat._manifest import BLOCK_SIZE, MANIFEST_VERSION, Block, Manifest, TensorInfo
+from preheat._model import Piece
 from preheat._system.fnv import fnv1a64
 from preheat._system.machine import cores
 from preheat._transfer import Layout, Supply, Work
@@ -159,7 +160,7 @@ def compute(supply: Supply, files: Sequence[H], work: Work) -> Generator[H, None
     by_layout = {hashes.layout: hashes for hashes in files}
     yield from (hashes for hashes in files if not hashes.layout.file.size)
     whole_tensors = any(hashes.whole_tensors for hashes in files)
-    pieces = [whole(layout) for layout in by_layout]
+    pieces = [Piece.whole(layout) for layout in by_layout]
     jobs: list[tuple[int, Job]] = []
     ending: list[H] = []
     windows = sweep(supply, pieces, work, whole_tensors=whole_tensors, manifests=False)

@@ -12,7 +12,7 @@ from preheat._cache.settings import path_text
 from preheat._errors import NoSpaceError, UsageError, warn
 from preheat._formats.names import has_header, name_of, suffix
 from preheat._manifest import File
-from preheat._model import Use, fill, pieces_of
+from preheat._model import Use, fill, pieces_of, spans_of
 from preheat._origins import Source, parse_destination
 from preheat._origins.source import TEMPLATE
 from preheat._selection import Selection
@@ -44,7 +44,7 @@ def export(
         _check_linkable(opened, is_original=is_original)
     to = Destination(place, work, force=force)
     files = filling.whole_files(opened, work)
-    spare = {} if opened.is_local else filling.spans_of(files)
+    spare = {} if opened.is_local else spans_of(files)
     try:
         with opened.home.store.lease(spare if selection.is_all else ()):
             if is_original:

@@ -13,7 +13,7 @@ from preheat._cache.opened import Opened
 from preheat._errors import StoreError, UsageError
 from preheat._formats.names import folder_of, join, name_of
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, file_key
-from preheat._model import Use
+from preheat._model import Use, spans_of
 from preheat._origins import Origin, Reply, Source, parse_source
 from preheat._origins.source import TEMPLATE, looks_like_file
 from preheat._transfer import Progress, Supply, Work, retrying
@@ -61,7 +61,7 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
     supply = Supply(home.store, snapshot, _Brought(origin, brought, work), room=home.budget)
     with _Unlisted(home, source.at(""), supply) as unlisted:
         files = filling.whole_files(unlisted, work)
-        spare = filling.spans_of(files)
+        spare = spans_of(files)
         try:
             with home.store.lease(spare):
                 filling.fill_whole(unlisted, files, work)

@@ -70,10 +70,6 @@ def sweep(
             fetch.__exit__()
 
 
-def whole(layout: Layout) -> Piece:
-    return Piece(layout, Spans.first(layout.file.size))
-
-
 class _Check:
     """The whole-file hashes of a file that the engine never holds all at once."""
 
@@ -111,7 +107,8 @@ def _plan(
     cuts = [info.offset for info in layout.tensors] if whole_tensors and layout.tensors else []
     # Where `Range` is ignored, each window costs all that lies before it.
     most = machine.memory() // 8 if file.key in supply.sequential else WINDOW
-    windows = _windows(whole(layout).spans if is_whole else spans, cuts or layout.edges, most)
+    wanted = Spans.first(layout.file.size) if is_whole else spans
+    windows = _windows(wanted, cuts or layout.edges, most)
     check = _Check(supply, layout) if is_whole and layout.checksums and len(windows) > 1 else None
     return [(layout, window, check) for window in windows]
 
