@@ -35,6 +35,14 @@ class NotFoundError(Error):
     """There is no such repo, revision, file, tensor or cached model."""
 
 
+class NoSuchPathError(NotFoundError, FileNotFoundError):
+    """A local source does not exist. Private: callers of safetensors catch `FileNotFoundError`."""
+
+
+class ServerOwnedError(UsageError):
+    """`hf://` was given for a model that a server owns. Private: no fall-back may follow it."""
+
+
 class AccessError(Error):
     """The origin wants credentials, or refuses the ones it was given."""
 

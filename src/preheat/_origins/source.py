@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 from urllib.parse import quote, unquote
 
-Scheme = Literal["hf", "s3", "gs", "az", "http", "local"]
+Scheme = Literal["hf", "preheat", "s3", "gs", "az", "http", "local"]
 
 TEMPLATE = "{layer_id}"
-REMOTE = re.compile(r"(hf|s3|gs|az|https?)://")
+REMOTE = re.compile(r"(hf|preheat|s3|gs|az|https?)://")
 """How the canonical form of a remote source starts."""
 COMMIT = re.compile(r"[0-9a-f]{40}")
 FINGERPRINT = re.compile(r"[0-9a-f]{32}")
@@ -32,9 +32,9 @@ class Source:
 
     scheme: Scheme
     base: str
-    """`hf://org/name`, or the URL or absolute path of a folder, with no trailing slash."""
+    """`SCHEME://org/name`, or the URL or absolute path of a folder, with no trailing slash."""
     path: str = ""
-    """Inside `base`, decoded but for `%2F`. Outside the hub: a file, a template or empty."""
+    """Inside `base`, decoded but for `%2F`. Outside a repo: a file, a template or empty."""
     revision: str = ""
     variant: str = ""
     query_hash: str = ""
@@ -45,13 +45,27 @@ class Source:
     """`path` as an http URL spelt it, since a signature may cover the spelling."""
 
     @property
+    def is_repo(self) -> bool:
+        """Whether it has a name, branches and commits: on the hub, or a server's own."""
+        return self.scheme in ("hf", "preheat")
+
+    @property
+    def repo(self) -> str:
+        """`org/name`."""
+        return self.base.partition("://")[2]
+
+    def under(self, scheme: Scheme) -> "Source":
+        """The repo of the same name, on the hub or on the servers."""
+        return replace(self, scheme=scheme, base=f"{scheme}://{self.repo}")
+
+    @property
     def name(self) -> str:
         """What a snapshot of this source is called."""
-        return self.base if self.scheme == "hf" else self._location() + self._query_mark()
+        return self.base if self.is_repo else self._location() + self._query_mark()
 
     @property
     def is_pinned(self) -> bool:
-        return bool((COMMIT if self.scheme == "hf" else FINGERPRINT).fullmatch(self.revision))
+        return bool((COMMIT if self.is_repo else FINGERPRINT).fullmatch(self.revision))
 
     def at(self, revision: str) -> "Source":
         return replace(self, revision=revision)
@@ -59,10 +73,10 @@ class Source:
     def within(self, path: str, variant: str = "") -> "Source":
         """The source for `path`, which is relative to `base`, at the same revision.
 
-        Outside the hub, `base` moves down to the folder that `path` names or lies in.
+        Outside a repo, `base` moves down to the folder that `path` names or lies in.
         """
         path = path.strip("/")
-        if self.scheme == "hf" or path == self.path:
+        if self.is_repo or path == self.path:
             return replace(self, path=path, variant=variant)
         if self.scheme == "local":
             is_file = is_local_file(os.path.join(self.base, path))
@@ -81,13 +95,13 @@ class Source:
 
     def __str__(self) -> str:
         variant = f":{self.variant}" if self.variant else ""
-        if self.scheme != "hf":
+        if not self.is_repo:
             pin = f"@{self.revision}" if self.revision else ""
             return self._location() + variant + self._query_mark() + pin
         text = self.base
         # Without an `@`, a path could read as a page's, or as the name of a repo with no owner.
         is_page = self.path.startswith(("tree/", "blob/", "resolve/"))
-        if self.revision or is_page or (self.path and "/" not in text.removeprefix("hf://")):
+        if self.revision or is_page or (self.path and "/" not in self.repo):
             is_ref = REF.fullmatch(self.revision)
             text += "@" + (self.revision if is_ref else quote(self.revision, safe=""))
         if self.path:

@@ -59,6 +59,19 @@ def place_of(url: str) -> Place | None:
     return Place(parts.scheme, host, port or _PORTS[parts.scheme])
 
 
+def may_misread_password(url: str) -> bool:
+    """Whether what reads as the host, port and path may be a login with a bare `/`, `?` or `#`.
+
+    `user:123/456@host` is a valid URL of the host `user`. No login is named as an address is.
+    """
+    rest = url.partition("://")[2]
+    if re.match(r"(?i)(localhost|\d+(\.\d+){3}|\[[^]/@]+\])(:\d+)?[/?#]", rest):
+        return False
+    # An `@` that starts a pin ends no login.
+    before, _, _ = re.sub(r"@[0-9a-fA-F]{32}(?=$|[:?#])", "", rest).rpartition("@")
+    return ":" in before and re.search(r"[/?#]", before) is not None
+
+
 def is_credential(name: str, names: Collection[str]) -> bool:
     """Whether a query parameter, among `names`, grants access rather than chooses a file."""
     return (
