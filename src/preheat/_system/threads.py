@@ -4,11 +4,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from preheat._system.forks import guard_forks
+
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 def spawn(target: Callable[[], object], name: str) -> threading.Thread:
+    guard_forks()
     thread = threading.Thread(target=target, name=f"preheat-{name}", daemon=True)
     thread.start()
     return thread

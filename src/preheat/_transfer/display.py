@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from preheat._errors import UsageError
+from preheat._system.forks import delays_forks
 from preheat._transfer.work import Priority, Progress, Work
 from preheat._units import format_size, printable, shown
 
@@ -55,6 +56,7 @@ class _Bar:
         self._bar: Any = None
         self._printed: float | None = None
 
+    @delays_forks
     def __call__(self, progress: Progress) -> None:
         if self._bar is None and self._printed is None:
             is_quick = progress.seconds < _QUIET_SECONDS or progress.finished

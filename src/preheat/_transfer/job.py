@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from preheat._errors import CancelledError, Error
+from preheat._system.forks import renewed_in_child
 from preheat._system.threads import spawn
 from preheat._transfer.work import Progress, Work
 
@@ -18,6 +19,7 @@ class Job:
 
         self._work, self._pid = work, os.getpid()
         self._future: Future[Progress] = Future()
+        renewed_in_child(self._future._condition)
         self._future.set_running_or_notify_cancel()
         spawn(lambda: self._run(action), "job")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import msgspec
 
 from preheat._errors import CancelledError
+from preheat._system.forks import renewed_in_child
 
 _REPORT_EVERY = 0.1
 _RATE_WINDOW = 5.0  # seconds; shorter makes the time left jump about
@@ -49,7 +50,7 @@ class Work:
         self._report = report
         self._cancelled = threading.Event()
         self._stoppers: set[Callable[[], None]] = set()
-        self._lock = threading.Lock()
+        self._lock = renewed_in_child(threading.Lock())
         self._began = self._reported = time.monotonic()
         self._samples = deque([(self._began, 0)])
         self._gauges: list[Callable[[], int]] = []
