@@ -39,12 +39,24 @@ class NoSuchPathError(NotFoundError, FileNotFoundError):
     """A local source does not exist. Private: callers of safetensors catch `FileNotFoundError`."""
 
 
+class NoSuchRepoError(NotFoundError):
+    """The hub has no such repo, or hides it from this login. Private."""
+
+
+class NoSuchRevisionError(NotFoundError):
+    """A repo has no such branch, tag or commit. Private."""
+
+
 class ServerOwnedError(UsageError):
     """`hf://` was given for a model that a server owns. Private: no fall-back may follow it."""
 
 
 class AccessError(Error):
     """The origin wants credentials, or refuses the ones it was given."""
+
+
+class GatedError(AccessError):
+    """A repo's files are for accounts that have asked for them. Private."""
 
 
 class OriginError(Error):
