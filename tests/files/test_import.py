@@ -7,10 +7,10 @@ import pytest
 
 import preheat
 from preheat._cache.files.importing import import_files
-from preheat._cache.files.matching import part_sizes
 from preheat._errors import PreheatWarning
 from preheat._origins import parse_source
 from preheat._transfer import Work
+from preheat._transfer.vouching import part_sizes
 from tests.files.helpers import REPO, SOURCE, flipped, hashed, load, size_of
 from tests.support import models
 

@@ -61,7 +61,8 @@ def test_levels_without_a_manifest_and_once_one_is_published(hub, run, published
     load(SOURCE, layers=1)  # nothing can tell yet
     assert levels(run, SOURCE) == {"first use"}
     commit = hub.add(REPO, published)
-    models.assert_same(load(SOURCE, layers=1), models.layers_of(TENSORS, [1]))
+    with pytest.warns(preheat.PreheatWarning, match="earlier may be wrong"):
+        models.assert_same(load(SOURCE, layers=1), models.layers_of(TENSORS, [1]))
     assert levels(run, f"{SOURCE}@{commit}") == {"published"}
     hub.add("org/other", models.checkpoint(RETRAINED))
     load("hf://org/other")

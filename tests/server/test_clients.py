@@ -116,9 +116,9 @@ def test_warm_loads_are_told_and_the_server_shares_the_demand(hub, serve, client
     until(lambda: wishes() == [(f"hf://{often}", ((1, 3),), 0.8), (f"hf://{seldom}", None, 0.2)])
 
 
-def test_a_warm_pinned_load_does_not_wait_for_a_server(hub, tmp_path, monkeypatch):
+def test_a_verified_pinned_load_does_not_wait_for_a_server(hub, tmp_path, monkeypatch):
     source = f"hf://org/pinned@{hub.add('org/pinned', files := llama())}"
-    load(preheat.Cache(), source, layers=1)
+    load(preheat.Cache(), source)
     askers = []
 
     def ask(fleet, **options):

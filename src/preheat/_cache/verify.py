@@ -11,12 +11,13 @@ from preheat._cache import filling, folders
 from preheat._cache.home import Home
 from preheat._cache.inventory import Held
 from preheat._cache.opened import Opened
-from preheat._errors import Error
-from preheat._manifest import File, Level
+from preheat._cache.resolve import Resolver
+from preheat._errors import AccessError, Error, NotFoundError, OriginError
+from preheat._manifest import File, Level, Snapshot
 from preheat._model import Piece, fill
 from preheat._spans import Span, Spans
 from preheat._store import DiskMirror
-from preheat._transfer import Work
+from preheat._transfer import Layout, Work, judge_again
 
 
 class Verification(msgspec.Struct, frozen=True):
@@ -42,6 +43,8 @@ class Verification(msgspec.Struct, frozen=True):
 class _Finding(msgspec.Struct):
     checked: int = 0
     damaged: list[Span] = []
+    is_unproven: bool = False
+    """It is as it was fetched, but no published hash has confirmed all of it."""
 
 
 def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> list[Verification]:
@@ -49,10 +52,12 @@ def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> l
     results = []
     for model in models:
         with home.store.lease(model.keys):
-            for file in model.files:
+            fresh = [file for file in model.files if file.key not in findings]
+            for file in fresh:
                 work.tick()
-                if file.key not in findings:
-                    findings[file.key] = _check(home, file)
+                findings[file.key] = _check(home, file)
+            if unproven := [file for file in fresh if findings[file.key].is_unproven]:
+                _judge_again(model, unproven, findings, work)
             found = {file.path: findings[file.key] for file in model.files}
             damaged = {file.path: [(0, file.size)] for file in _lost_from_folder(model)}
             damaged |= {path: each.damaged for path, each in found.items() if each.damaged}
@@ -106,7 +111,40 @@ def _check(home: Home, file: File) -> _Finding:
             holding.denounce(wrong)
         if isinstance(holding, DiskMirror) and (size := os.fstat(holding.fd).st_size) > file.size:
             damaged.append((file.size, size))
-        return _Finding(ledger.present.size, damaged)
+        is_unproven = not damaged and bool(ledger.unproven(ledger.present))
+        return _Finding(ledger.present.size, damaged, is_unproven)
+
+
+def _judge_again(model: Held, files: list[File], findings: dict[str, _Finding], work: Work) -> None:
+    """A file may be complete by now, a manifest may have appeared, or a server may know better."""
+    home, layouts = model.home, dict[str, Layout]()
+    with contextlib.suppress(Error), model.peek() as opened:
+        for checkpoint in opened.checkpoints(work):
+            layouts |= checkpoint.shards.cached(checkpoint.shards.paths)
+    source, snapshot = model.source, model.snapshot
+    if any(_formats.is_weights(file.path) for file in files):
+        snapshot = _newest_with(model, files, work)
+    with contextlib.closing(home.supply(source, snapshot, home.origin(source))) as supply:
+        for file in files:
+            if holding := home.store.peek(file.key, file.size):
+                with contextlib.closing(holding), contextlib.suppress(OriginError, AccessError):
+                    layout = layouts.get(file.path) or Layout(file)
+                    wrong = judge_again(supply, layout, holding, work)
+                    spans = Spans((block.offset, block.offset + block.size) for block in wrong)
+                    findings[file.key].damaged = list(spans)
+
+
+def _newest_with(model: Held, files: list[File], work: Work) -> Snapshot:
+    """The source as it is now, if it still has these very files. Else as it was."""
+    home, source = model.home, model.source.at("")
+    if not model.snapshot.imported and not home.is_offline(source):
+        with contextlib.suppress(OriginError, AccessError, NotFoundError):
+            origin = home.origin(source)
+            resolver = Resolver(source, origin, home.store, home.catalog, work, home.servers)
+            now = resolver.resolve(offline=False).snapshot
+            if {(f.path, f.key) for f in files} <= {(f.path, f.key) for f in now.files}:
+                return now
+    return model.snapshot
 
 
 def _repair(model: Held, findings: dict[str, _Finding], work: Work) -> str:

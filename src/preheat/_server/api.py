@@ -81,6 +81,8 @@ async def file(service: Service, request: web.Request) -> web.StreamResponse:
 
 async def manifest(service: Service, request: web.Request) -> web.Response:
     served, file = await _file(service, request)
+    if request.query.get("proved"):
+        return json_reply(await in_thread(lambda: service.learning.proved(file)))
 
     def read() -> Manifest:
         with contextlib.closing(served):

@@ -129,6 +129,13 @@ class Learning:
             fnv1a64=learnt.fnv1a64,
         )
 
+    def proved(self, file: File) -> Manifest:
+        """The digests that a published hash has confirmed. It fetches nothing."""
+        holding = self._store.hold(file.key, file.size)
+        with contextlib.closing(holding) if holding else contextlib.nullcontext():
+            blocks = [block for block in holding.ledger.blocks() if block.level] if holding else []
+        return Manifest(MANIFEST_VERSION, file.size, 0, blocks)
+
     def sweep(self) -> None:
         """Forget the files of models that are gone."""
         if records := list(self._store.records.list(_PREFIX)):

@@ -1,13 +1,14 @@
 """Mirrors: files that hold an origin file's bytes at the same offsets, and can be mapped."""
 
 import contextlib
+import mmap
 import os
 import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from preheat._errors import ChangedError, NoSpaceError, StoreError, warn
+from preheat._errors import ChangedError, Error, NoSpaceError, StoreError, warn
 from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._spans import Spans
 from preheat._store.base import Holding
@@ -19,6 +20,16 @@ from preheat._system.mapping import map_private
 _SMALLEST_MAPPING = 128 << 10
 
 _scratch = threading.local()
+
+
+def _scratch_buffer(size: int) -> memoryview:
+    """The thread's own, up to a block's size."""
+    if size > BLOCK_SIZE:
+        return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    if not hasattr(_scratch, "buffer"):
+        _scratch.buffer = memoryview(bytearray(BLOCK_SIZE))
+    buffer: memoryview = _scratch.buffer
+    return buffer[:size]
 
 
 class Mirror(Holding):
@@ -99,9 +110,7 @@ class Mirror(Holding):
         # the bad sector that this looks for into SIGBUS.
         if not _SMALLEST_MAPPING <= end - start <= BLOCK_SIZE or end > self.size:
             return self.read(start, end)
-        if not hasattr(_scratch, "buffer"):
-            _scratch.buffer = memoryview(bytearray(BLOCK_SIZE))
-        buffer: memoryview = _scratch.buffer[: end - start]
+        buffer = _scratch_buffer(end - start)
         with disk.explained(self.place):
             return buffer if disk.read_into(self.fd, buffer, start) else None
 
@@ -109,6 +118,11 @@ class Mirror(Holding):
         with disk.explained(self.place):
             if not disk.read_into(self.fd, buffer, offset):
                 raise self._cut_short()
+
+    def borrow(self, start: int, end: int) -> memoryview:
+        """Present bytes to hash, valid until this thread's next call."""
+        view, base = self.view(start, end)  # a copy would cost a sixth of a SHA-256 again
+        return view[start - base :]
 
     def view(self, start: int, end: int) -> tuple[memoryview, int]:
         """A private view of `start:end`, and the file offset of its first byte.
@@ -126,7 +140,7 @@ class Mirror(Holding):
                 raise self._cut_short()
             return map_private(self.fd, start, end, self.ledger.present.within(start, end))
 
-    def _cut_short(self) -> StoreError:
+    def _cut_short(self) -> Error:
         return StoreError(f"A file in {self.place} was cut short while in use. Load it again.")
 
     def close(self) -> None:
@@ -155,6 +169,25 @@ class LocalMirror(Mirror):
             raise ChangedError(f"{path} was changed after it was opened. Open it again.")
         self.generation = file.key.encode()
         self.ledger.present.add(0, file.size)
+
+    def read(self, start: int, end: int) -> bytes | None:
+        data = super().read(start, end)
+        if data is None and end <= self.size:
+            raise self._cut_short()
+        return data
+
+    def _read_to_hash(self, start: int, end: int) -> bytes | memoryview | None:
+        return self.borrow(start, end) if end <= self.size else None
+
+    def borrow(self, start: int, end: int) -> memoryview:
+        """Read, not mapped: its owner may cut it short, which under a mapping is SIGBUS."""
+        self.read_into(buffer := _scratch_buffer(end - start), start)
+        return buffer
+
+    def _cut_short(self) -> Error:
+        return ChangedError(
+            f"{self.place} was cut short while it was being read. Try again once it is at rest."
+        )
 
 
 class PassingMirror(Mirror):

@@ -5,7 +5,14 @@ from preheat._transfer.fetch import Fetch, Want
 from preheat._transfer.headers import cached_layout, read_layout
 from preheat._transfer.job import Job
 from preheat._transfer.layout import Layout
-from preheat._transfer.reads import is_cached, read_file, read_hashes, read_known, restarting
+from preheat._transfer.reads import (
+    is_cached,
+    judge_again,
+    read_file,
+    read_hashes,
+    read_known,
+    restarting,
+)
 from preheat._transfer.retry import retrying
 from preheat._transfer.staleness import forget_stale
 from preheat._transfer.supply import Room, Supply, open_files
@@ -25,6 +32,7 @@ __all__ = [
     "cached_layout",
     "forget_stale",
     "is_cached",
+    "judge_again",
     "new_work",
     "open_files",
     "read_file",

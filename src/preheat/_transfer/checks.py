@@ -76,8 +76,7 @@ class Check:
         if mirror.ledger.level(0, size) >= Level.FILE:  # by block hashes, or by another process
             return True
         end = self.at + min(self.ready, _STEP)
-        view, base = mirror.view(self.at, end)  # a copy would cost a sixth of the hash again
-        self._hashes.update(view[self.at - base :])
+        self._hashes.update(mirror.borrow(self.at, end))
         self.at = end
         if self.at < size:
             return False

@@ -96,7 +96,7 @@ class Fetch:
         for entry in entries:
             self._work.check()
             entry.holding = supply.take(entry.layout.file)
-            audit(supply, entry, verify=self._verify)
+            audit(supply, entry, self._work, verify=self._verify)
         cached = [(entry.spans & entry.present).size for entry in entries]
         if lacking := [entry for entry in entries if entry.lacks]:
             if supply.offline:
@@ -113,6 +113,8 @@ class Fetch:
             self._work.track(lambda s=spans, p=present: (s & p).size, size)  # type: ignore[misc]
         for entry in entries:
             self._restore(entry)
+            if entry.known is not None and entry.known.failure:
+                self._parts[entry.layout].overrule(None, self._work)
         self._reuse()
         parts = [p for p in self._parts.values() if p.missing or p.needs_whole_file_check]
         if parts:

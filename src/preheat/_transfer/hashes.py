@@ -2,10 +2,17 @@
 
 from preheat._errors import IntegrityError, warn
 from preheat._manifest import Block, File, Manifest
+from preheat._transfer.layout import Layout
+from preheat._transfer.work import Work
 
 
 class Known:
     """One file's digests, from a manifest."""
+
+    may_be_left_over = False
+    """Nothing shows that they are of this version of the file."""
+    failure = ""
+    """How the file fails them as a whole, before any block is compared."""
 
     def __init__(
         self, name: str, manifest: Manifest, *, bound: bool, doubtful: bool = False
@@ -22,36 +29,31 @@ class Known:
         block = self.blocks.get(offset)
         return block if block is not None and block.size == size else None
 
-    def overrule(self, file: File, got: Block) -> None:
-        """The origin keeps giving other bytes for a block: raise, or set the digests aside."""
-        if (want := self.blocks.get(got.offset)) is not None:
-            raise IntegrityError(
-                f"{mismatch(file, self.name, got, want)}\n"
-                "The file is damaged at its origin or on the way."
+    def overrule(self, layout: Layout, got: Block | None, work: Work) -> None:
+        """The origin keeps giving a block that fails them, or there is a `failure`.
+
+        Raise, or set the digests aside.
+        """
+        if got is not None and got.offset in self.blocks:
+            raise self.refusal(layout.file, got)
+
+    def refusal(self, file: File, got: Block | None) -> IntegrityError:
+        return IntegrityError(
+            f"{self._problem(file, got)}\nThe file is damaged at its origin or on the way."
+        )
+
+    def _problem(self, file: File, got: Block | None) -> str:
+        how = self.failure
+        if got is not None and (want := self.blocks.get(got.offset)):
+            how = (
+                f"bytes {got.offset} to {got.offset + got.size} have the BLAKE3 hash "
+                f"{got.digest.hex()[:16]}…, not {want.digest.hex()[:16]}…, each time they are read"
             )
+        return f"{file.path} does not match {self.name}: {how}."
 
 
-def mismatch(file: File, name: str, got: Block, want: Block) -> str:
-    return (
-        f"{file.path} does not match {name}: bytes {got.offset} to {got.offset + got.size} have "
-        f"the BLAKE3 hash {got.digest.hex()[:16]}…, not {want.digest.hex()[:16]}…, each time they "
-        "are read."
-    )
-
-
-def set_aside(name: str, file: File, why: str, command: str = "`preheat hash`") -> None:
+def set_aside(name: str, file: File, why: str) -> None:
     warn(
         f"{name} is left over from an older {file.path} ({why}), and is not used. "
-        f"Run {command} on the file again."
+        "Run `preheat hash` on the file again."
     )
-
-
-def binding(file: File, manifest: Manifest) -> tuple[bool | None, str]:
-    """Whether a manifest is of this very file, or None if it does not say; and by what."""
-    if manifest.size != file.size:
-        return False, "size"
-    if manifest.sha256 and file.checksum.startswith("sha256:"):
-        return file.checksum == f"sha256:{manifest.sha256}", "SHA-256"
-    if manifest.etag and file.etag:
-        return manifest.etag.strip('"') == file.etag.strip('"'), "ETag"
-    return None, ""

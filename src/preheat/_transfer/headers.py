@@ -148,7 +148,7 @@ def _fetch_layout(
                 return layout
             if seen.count(read.data) >= retry.MISMATCHES - 1 or len(seen) >= 2 * retry.MISMATCHES:
                 if known is not None and read.wrong:
-                    known.overrule(file, read.wrong)
+                    known.overrule(layout, read.wrong, work)
                 return layout
         seen.append(read.data)
 

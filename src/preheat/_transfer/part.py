@@ -3,14 +3,14 @@
 import threading
 from collections import Counter
 
-from preheat._errors import DiscardedError, IntegrityError
+from preheat._errors import DiscardedError, IntegrityError, warn
 from preheat._manifest import Block, File
 from preheat._origins import Reader
 from preheat._spans import Spans
 from preheat._store import Mirror
 from preheat._transfer.hashes import Known
 from preheat._transfer.layout import Layout
-from preheat._transfer.staleness import Unbound
+from preheat._transfer.work import Work
 
 
 class Part:
@@ -41,13 +41,21 @@ class Part:
             return False
         return not self.mirror.complete or bool(ledger.unproven(ledger.present))
 
-    def overrule(self, got: Block) -> None:
-        """The origin keeps giving this block, against the digest that is known for it."""
+    def overrule(self, got: Block | None, work: Work) -> None:
+        """The origin keeps giving this block against its known digest, or the file fails as one."""
+        if (known := self.known) is None:
+            return
+        if known.may_be_left_over and not known.bound and self.needs_whole_file_check:
+            self.known = None
+            warn(
+                f"{self.file.path} does not match {known.name}, which may be left over from an "
+                "older file. The origin's own hash will decide."
+            )
+            return
         try:
-            if self.known is not None:
-                self.known.overrule(self.file, got)
+            known.overrule(self.layout, got, work)
         except IntegrityError:
-            if isinstance(self.known, Unbound) and self.known.bound:
+            if known.may_be_left_over and known.bound:
                 self.mirror.discard(condemn=True)  # blocks taken on trust may be an older file's
             raise
 

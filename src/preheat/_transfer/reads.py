@@ -10,11 +10,23 @@ from preheat._errors import (
     NotCachedError,
     warn,
 )
-from preheat._manifest import MANIFEST_SUFFIX, MAX_HEADER_SIZE, File, Manifest
+from preheat._manifest import (
+    BLOCK_SIZE,
+    MANIFEST_SUFFIX,
+    MANIFEST_VERSION,
+    MAX_HEADER_SIZE,
+    Block,
+    File,
+    Level,
+    Manifest,
+)
 from preheat._spans import Spans
+from preheat._store import Holding
 from preheat._transfer import retry
+from preheat._transfer.audit import overruled
+from preheat._transfer.checks import FileHashes
 from preheat._transfer.fetch import Fetch, Want
-from preheat._transfer.hashes import Known, binding, set_aside
+from preheat._transfer.hashes import Known, set_aside
 from preheat._transfer.layout import Layout
 from preheat._transfer.staleness import Unbound
 from preheat._transfer.supply import Supply
@@ -99,43 +111,61 @@ def _read_beside(supply: Supply, file: File, work: Work) -> Known | None:
 
 
 def _judge(supply: Supply, file: File, beside: File, manifest: Manifest) -> Known | None:
-    same, evidence = binding(file, manifest)
-    if same is None:
-        return Unbound(supply, file, manifest, beside)
-    if same:
+    """Only the origin's own hash shows that a manifest is another file's: a copy has a new ETag."""
+    is_same_size = manifest.size == file.size
+    if manifest.sha256 and file.checksum.startswith("sha256:"):
+        if is_same_size and file.checksum == f"sha256:{manifest.sha256}":
+            return Known(beside.path, manifest, bound=True)
+        set_aside(beside.path, file, f"it records another {'SHA-256' if is_same_size else 'size'}")
+        return None
+    if is_same_size and manifest.etag and manifest.etag.strip('"') == file.etag.strip('"'):
         return Known(beside.path, manifest, bound=True)
-    set_aside(beside.path, file, f"it records another {evidence}")
-    return None
+    failure = f"it has {file.size:,} bytes, not {manifest.size:,}"
+    return Unbound(supply, file, manifest, beside, "" if is_same_size else failure)
+
+
+def judge_again(supply: Supply, layout: Layout, holding: Holding, work: Work) -> list[Block]:
+    """Hold what was taken at first use against the best that is known now. Returns what fails.
+
+    What is proved wrong is denounced, so that no later load takes it.
+    """
+    file, ledger = layout.file, holding.ledger
+    if holding.complete and layout.checksums:
+        hashes = FileHashes(file, layout.checksums)
+        for at in range(0, file.size, BLOCK_SIZE):
+            work.tick()
+            hashes.update(memoryview(holding.read(at, min(at + BLOCK_SIZE, file.size)) or b""))
+        if hashes.mismatch():
+            holding.denounce(wrong := ledger.blocks())
+            return wrong
+        holding.vouch(ledger.present, Level.FILE)
+    elif known := read_hashes(supply, layout, ledger.present, work):
+        wrong = ledger.blocks() if known.failure else overruled(holding, known, ledger.present)
+        if wrong and not known.may_be_left_over:
+            holding.denounce(wrong)
+        return wrong
+    return []
 
 
 def read_hashes(supply: Supply, layout: Layout, spans: Spans, work: Work) -> Known | None:
-    """The digests to check `spans` against. No server is asked about bytes that are here."""
-    known = _read_published(supply, layout, spans, work)
-    if known is None and supply.relay is not None and not is_cached(supply, layout.file, spans):
-        return supply.learnt(layout.file)
-    return known
-
-
-def _read_published(supply: Supply, layout: Layout, spans: Spans, work: Work) -> Known | None:
-    """None are looked for once `spans` are confirmed."""
+    """The best digests to check `spans` against. None are looked for once those are confirmed."""
     file, header = layout.file, layout.header
     embeds = header is not None and (header.embedded is not None or header.stale_hashes)
-    if not embeds and file.path + MANIFEST_SUFFIX not in supply.files:
+    if not embeds and file.path + MANIFEST_SUFFIX not in supply.files and supply.relay is None:
         return supply.known.get(file.path)
     holding = supply.take(file)
     try:
-        if holding and not spans - holding.ledger.present and not holding.ledger.unproven(spans):
-            return supply.known.get(file.path)
+        lacks = bool(spans - holding.ledger.present) if holding else True
+        unproven = holding is not None and bool(holding.ledger.unproven(spans))
     finally:
         supply.give(holding)
+    if not (lacks or unproven):
+        return supply.known.get(file.path)
     known = _read_beside(supply, file, work)
-    if known is None and header is not None:
-        if header.embedded is not None:
-            known = supply.known[file.path] = Unbound(supply, file, header.embedded, None)
-        elif header.stale_hashes:
-            supply.warn_once(
-                file.path,
-                f"The hashes in the header of {file.path} are left over from other tensors, and "
-                "are not used. Run `preheat hash --embed` on it again.",
-            )
-    return known
+    if known is None and header is not None and embeds:
+        manifest = header.embedded or Manifest(MANIFEST_VERSION, file.size, header.size, [])
+        failure = "" if header.embedded else "it was made for other tensors"
+        known = supply.known[file.path] = Unbound(supply, file, manifest, None, failure)
+    if known is not None and (known.blocks or known.failure):
+        return known
+    return (supply.proved(file) if unproven else None) or (supply.learnt(file) if lacks else None)

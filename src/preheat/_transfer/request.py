@@ -232,4 +232,4 @@ class Request:
         if not self.transfer.fall_back(part, reader, error):
             part.mismatches[got.offset] += 1
             if part.mismatches[got.offset] >= retry.MISMATCHES:
-                part.overrule(got)
+                part.overrule(got, self.transfer.work)

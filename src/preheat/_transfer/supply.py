@@ -39,6 +39,9 @@ class Relay(Protocol):
     def known(self, file: File) -> Known | None:
         """What they have learnt of a file. Never raises."""
 
+    def proved(self, file: File) -> Known | None:
+        """Digests that one of them has confirmed. No origin is asked for them. Never raises."""
+
     def blame(self, reader: Reader) -> None:
         """This reader sent wrong bytes."""
 
@@ -115,6 +118,11 @@ class Supply:
         """The digests that a server has of a file."""
         relay = self._relay_for(file)
         return relay.known(file) if relay else None
+
+    def proved(self, file: File) -> Known | None:
+        """Those that a server has confirmed, which overrule what was taken at first use."""
+        relay = self._relay_for(file)
+        return relay.proved(file) if relay else None
 
     def distrust(self, key: str) -> None:
         """A file has failed its hash."""

@@ -15,16 +15,17 @@ from blake3 import blake3
 from preheat._cache.files.sweep import sweep
 from preheat._manifest import BLOCK_SIZE, MANIFEST_VERSION, Block, Manifest, TensorInfo
 from preheat._model import Piece
+from preheat._store import LocalMirror, Mirror
 from preheat._system.fnv import fnv1a64
 from preheat._system.machine import cores
-from preheat._transfer import Layout, Supply, Work
+from preheat._transfer import Layout, Supply, Work, open_files
 from preheat._transfer.checks import Hasher
 
 KINDS = ("xxh64", "sha1", "sha256")
 """What `llama-gguf-hash` prints, in its order."""
 
-_STEP = 4 * BLOCK_SIZE  # a short job's bytes, and a long one's between looks at whether to stop
-_MAPPED_FILES = 1000  # local files that are hashed together; a process has 65,000 mappings
+_STEP = 4 * BLOCK_SIZE  # a short job's bytes
+_CHUNK = 1 << 20  # it stays in the CPU's cache from its read to its hash
 
 Job = Iterator[object]
 """Does its work a step at a time, as it is iterated."""
@@ -45,19 +46,21 @@ H = TypeVar("H", bound=Hashes)
 class View:
     """The bytes `start:end` of a file."""
 
-    def __init__(self, layout: Layout, data: memoryview, base: int, start: int, end: int) -> None:
-        self._data, self._base, self.start, self.end = data, base, start, end
+    def __init__(self, layout: Layout, mirror: Mirror, start: int, end: int) -> None:
+        self._mirror, self.start, self.end = mirror, start, end
         first, last = (bisect_left(layout.tensors, at, key=_offset) for at in (start, end))
         self.tensors = [info for info in layout.tensors[first:last] if info.size]
         """Those that start here."""
 
     def of(self, start: int, size: int) -> memoryview:
-        return self._data[start - self._base :][:size]
+        """Valid until this thread's next call."""
+        return self._mirror.borrow(start, start + size)
 
     def feed(self, hashers: Sequence[Hasher], spans: Iterable[tuple[int, int]]) -> Job:
         for start, size in spans:
-            for at, hasher in itertools.product(range(start, start + size, _STEP), hashers):
-                yield hasher.update(self.of(at, min(_STEP, start + size - at)))
+            for at in range(start, start + size, _CHUNK):
+                data = self.of(at, min(_CHUNK, start + size - at))
+                yield [hasher.update(data) for hasher in hashers]
 
     def by_tensors(self, job: Callable[[list[TensorInfo]], Job]) -> Iterator[tuple[int, Job]]:
         for _, found in itertools.groupby(self.tensors, lambda info: info.offset // _STEP):
@@ -164,17 +167,21 @@ def compute(supply: Supply, files: Sequence[H], work: Work) -> Generator[H, None
     jobs: list[tuple[int, Job]] = []
     ending: list[H] = []
     windows = sweep(supply, pieces, work, whole_tensors=whole_tensors, manifests=False)
-    with contextlib.closing(windows):
+    with contextlib.closing(windows), contextlib.ExitStack() as opened:
         for layout, [(start, end)], mirror, _ in windows:
-            jobs += by_layout[layout].jobs(View(layout, *mirror.view(start, end), start, end))
+            if supply.local is not None:  # it has to outlast its window
+                mirror = LocalMirror(layout.file, supply.local(layout.file))
+                opened.callback(mirror.close)
+            jobs += by_layout[layout].jobs(View(layout, mirror, start, end))
             if end == layout.file.size:
                 ending.append(by_layout[layout])
             # A local file is one window and costs no memory, so many can share the cores.
-            if supply.local is None or len(ending) >= _MAPPED_FILES:
+            if supply.local is None or len(ending) >= open_files():
                 _run(jobs, work)
+                opened.close()
                 yield from ending
                 jobs, ending = [], []
-    _run(jobs, work)
+        _run(jobs, work)
     yield from ending
 
 

@@ -8,6 +8,7 @@ from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._origins import Reader, Source
 from preheat._origins.server import Server
 from preheat._origins.server_reads import ServerReader, Watch
+from preheat._transfer import Layout, Work
 from preheat._transfer.hashes import Known
 
 
@@ -17,6 +18,7 @@ class Route:
     def __init__(self, source: Source, ranked: Callable[[str], list[Watch]]) -> None:
         self._source, self._ranked = source, ranked
         self._known: dict[str, Known | None] = {}
+        self._proved: dict[str, Known | None] = {}
         self._givers: dict[str, dict[Server, bool]] = {}
         """By file key: who gave bytes of it, and whether all came from its own cache."""
         self._forgiven: set[str] = set()
@@ -47,9 +49,18 @@ class Route:
                 self._known[file.key] = self._ask(watch.server, file)
         return self._known.get(file.key)
 
-    def _ask(self, server: Server, file: File) -> Known | None:
+    def proved(self, file: File) -> Known | None:
+        if file.key not in self._proved:
+            answers = (
+                self._ask(watch.server, file, proved="1") for watch in self._ranked(file.key)
+            )
+            found = (known for known in answers if known and known.blocks and not known.doubtful)
+            self._proved[file.key] = next(found, None)
+        return self._proved.get(file.key)
+
+    def _ask(self, server: Server, file: File, **more: str) -> Known | None:
         name = f"the manifest on {server.host}"
-        query = self._query(file)
+        query = self._query(file) | more
         try:
             response = server.request("GET", "manifest", query, what=f"{file.path}'s manifest")
             if response.status != 200:
@@ -71,9 +82,10 @@ class Route:
 
     def forgives(self, file: File) -> bool:
         self._known.pop(file.key, None)
+        self._proved.pop(file.key, None)
         givers = self._givers.pop(file.key, {})
-        if file.key not in self._forgiven and not all(givers.values()):
-            # It passed on what its origin sent, and its own hash will show it the fault.
+        if file.key not in self._forgiven and not (givers and all(givers.values())):
+            # It gave none of it, or only what its origin sent: its own hash will show it the fault.
             self._forgiven.add(file.key)
             return True
         for server in givers:
@@ -83,9 +95,9 @@ class Route:
 
 
 class _Learnt(Known):
-    def overrule(self, file: File, got: Block) -> None:
+    def overrule(self, layout: Layout, got: Block | None, work: Work) -> None:
         if not self.doubtful:
-            super().overrule(file, got)
+            super().overrule(layout, got, work)
         elif self.blocks:
             self.blocks = {}
-            warn(f"The origin's {file.path} differs from {self.name}, which is not used.")
+            warn(f"The origin's {layout.file.path} differs from {self.name}, which is not used.")

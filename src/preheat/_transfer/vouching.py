@@ -1,0 +1,72 @@
+"""Whether an origin's own hash vouches for some bytes: one that it publishes, or its ETag."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from preheat._manifest import File
+from preheat._transfer.checks import FileHashes
+
+_ETAG = re.compile(r'"?([0-9a-f]{32})(?:-([1-9][0-9]{0,4}))?"?', re.IGNORECASE)
+_MIB = 1 << 20
+# The part sizes of the AWS tools, MinIO's, rclone and Azure's, obstore's use here, s3cmd, s5cmd.
+_USUAL_PARTS = tuple(count * _MIB for count in (8, 16, 5, 32, 15, 50, 64, 100, 128, 10, 256, 512))
+_MOST_GUESSES = 4  # each costs a hash of the file
+
+
+class OriginHashes:
+    """Taken of a file's bytes in order. It is false if the origin has no hash of the file."""
+
+    def __init__(self, file: File, checksums: Sequence[str]) -> None:
+        self._published = FileHashes(file, checksums) if checksums else None
+        self._etag, self._guesses = "", list[_PartMd5s]()
+        if not checksums and (etag := _ETAG.fullmatch(file.etag)):
+            self._etag, self._in_parts = etag[1].lower(), etag[2] is not None
+            sizes = part_sizes(file.size, int(etag[2])) if etag[2] else [file.size + 1]
+            self._guesses = [_PartMd5s(size) for size in sizes]
+
+    def __bool__(self) -> bool:
+        return bool(self._published or self._guesses)
+
+    def update(self, data: memoryview) -> None:
+        for hashes in [self._published] if self._published else self._guesses:
+            hashes.update(data)
+
+    def match(self) -> bool:
+        if self._published:
+            return self._published.mismatch() is None
+        digests = (b"".join(md5.digest() for md5 in guess.md5s) for guess in self._guesses)
+        # S3's ETag for an upload in parts is the MD5 of their MD5s.
+        return self._etag in (
+            _md5(it).hexdigest() if self._in_parts else it.hex() for it in digests
+        )
+
+
+class _PartMd5s:
+    """The MD5 of each part of a file, were its parts of this size."""
+
+    def __init__(self, size: int) -> None:
+        self._size = self._room = size
+        self.md5s = [_md5()]
+
+    def update(self, data: memoryview) -> None:
+        while data:
+            if not self._room:
+                self.md5s.append(_md5())
+                self._room = self._size
+            part, data = data[: self._room], data[self._room :]
+            self.md5s[-1].update(part)
+            self._room -= len(part)
+
+
+def _md5(data: bytes = b"") -> "hashlib._Hash":
+    return hashlib.md5(data, usedforsecurity=False)
+
+
+def part_sizes(size: int, count: int) -> list[int]:
+    """The likeliest sizes that cut `size` bytes into `count` parts."""
+    least = max(-(-size // count), 1)
+    rounded = (-(-least // unit) * unit for unit in (_MIB, 1_000_000))
+    guesses = (*_USUAL_PARTS, 1 << (least - 1).bit_length(), *rounded, least)
+    fitting = [guess for guess in dict.fromkeys(guesses) if -(-size // guess) == count]
+    return fitting[: 1 if count == 1 else _MOST_GUESSES]
