@@ -72,7 +72,7 @@ def test_one_layer_as_safetensors(hub, server):
 
 
 def test_an_upload_is_seen_only_once_it_is_whole_and_checked(hub, server):
-    files, name = llama(shards=2) | {"empty": b""}, "hf://team/tuned"
+    files, name = llama(shards=2) | {"empty": b""}, "preheat://team/tuned"
     staged = stage(server, files)
     lacking = [file for file in staged if "00002-of" not in file["path"]]
     unknown = [
@@ -95,13 +95,14 @@ def test_an_upload_is_seen_only_once_it_is_whole_and_checked(hub, server):
 
 
 def test_removal_frees_an_uploads_name_even_if_its_files_are_gone(hub, server):
-    name = f"hf://{add(hub, llama() | {'from': b'the hub'})}"
+    repo = add(hub, llama() | {"from": b"the hub"})
+    name = f"preheat://{repo}"
     call(server, "POST", "models", json={"source": name, "files": stage(server, llama())})
     for command in (["unpin"], ["rm", "--yes"]):
         line = [sys.executable, "-m", "preheat", *command, name]
         subprocess.run(line, env=os.environ | {"PREHEAT_CACHE": str(server.cache)}, check=True)
     assert call(server, "DELETE", "models", source=name).status == 404
-    assert call(server, "GET", "file", source=name, path="from").data == b"the hub"
+    assert call(server, "GET", "file", source=f"hf://{repo}", path="from").data == b"the hub"
 
 
 def test_a_layer_of_another_stack_is_no_demand_for_the_main_stacks(hub, server):
@@ -132,13 +133,15 @@ def test_uploads_that_are_refused(hub, server):
 def test_a_file_staged_under_another_name_is_checked_too(hub, server, path):
     [junk] = stage(server, {"notes.txt": b"not weights at all"})
     files = [*(it for it in stage(server, llama()) if it["path"] != path), junk | {"path": path}]
-    reply = call(server, "POST", "models", json={"source": "hf://team/renamed", "files": files})
+    reply = call(
+        server, "POST", "models", json={"source": "preheat://team/renamed", "files": files}
+    )
     assert reply.status == 422
-    assert "hf://team/renamed" not in listed(server)
+    assert "preheat://team/renamed" not in listed(server)
 
 
 def test_a_model_is_uploaded_a_layer_at_a_time(hub, server):
-    name, tensors = "hf://team/layered", models.llama_tensors(layers=2, seed=5)
+    name, tensors = "preheat://team/layered", models.llama_tensors(layers=2, seed=5)
 
     def put(number, tensors):
         body = models.safetensors_bytes(tensors)
@@ -207,7 +210,7 @@ def test_a_bucket_by_its_alias_and_by_its_url(hub, minio, serve, tmp_path, monke
     with monkeypatch.context() as patch:
         for name in [name for name in minio.server.env if "ENDPOINT" in name]:
             patch.setenv(name, nowhere)
-        for number, source in enumerate((url, "hf://acme/tiny")):
+        for number, source in enumerate((url, "preheat://acme/tiny")):
             patch.setenv("PREHEAT_CACHE", str(tmp_path / f"client{number}"))
             models.assert_same(load(server, source), models.reference(files))
     assert server.metric("preheat_origin_bytes_total") == fetched

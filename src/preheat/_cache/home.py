@@ -10,7 +10,8 @@ from preheat._cache.history import History, Request
 from preheat._cache.inventory import held_models
 from preheat._cache.opened import Opened
 from preheat._cache.resolve import Resolution, Resolver
-from preheat._cache.servers import Servers
+from preheat._cache.servers import Resolved, Servers
+from preheat._cache.servers.owned import owned_error
 from preheat._cache.settings import Settings
 from preheat._errors import (
     AccessError,
@@ -58,13 +59,29 @@ class Home:
         return source.scheme != "local" and (self.settings.offline or hub_offline)
 
     def origin(self, source: Source) -> Origin:
+        if source.scheme == "preheat":
+            return self.servers.origin(source)
         return open_origin(source, hf_token=self.settings.hf_token)
+
+    def is_misnamed(self, source: Source) -> bool:
+        """Whether it has `hf://` for what this cache knows as a server's own model."""
+        if source.scheme != "hf" or (source.is_pinned and any(self.catalog.snapshots(source))):
+            return False
+        own = source.under("preheat")
+        if self.settings.servers and self.servers.have_owned(own):
+            return True
+        return any(any(self.catalog.snapshots(it)) for it in {own, own.at("")})
 
     def resolve(
         self, source: Source, origin: Origin, work: Work, *, insist: bool = False
     ) -> Resolution:
+        offline = self.is_offline(source)
+        if self.is_misnamed(source):  # only a server can say that the name is the hub's again
+            answer = None if offline else self.servers.resolve(source, work, brief=False)
+            if not isinstance(answer, Resolved):
+                raise owned_error(source)
         resolver = Resolver(source, origin, self.store, self.catalog, work, self.servers)
-        resolution = resolver.resolve(offline=self.is_offline(source), insist=insist)
+        resolution = resolver.resolve(offline=offline, insist=insist)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:
             self.catalog.remember(source, resolution.snapshot)
         return resolution

@@ -1,11 +1,13 @@
 """From a source to its snapshot: from the origin where it answers, and else from the catalog."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from preheat._cache.catalog import Catalog
 from preheat._cache.discovery import Ask, Discovery
 from preheat._cache.servers import Resolved, Servers
+from preheat._cache.servers.owned import ServerOrigin
 from preheat._errors import (
     AccessError,
     ChangedError,
@@ -46,7 +48,8 @@ class Resolver:
         work: Work,
         servers: Servers,
     ) -> None:
-        self._servers = servers
+        self._is_servers_own = isinstance(origin, ServerOrigin)
+        self._from_servers = partial(servers.resolve, source, work, alone=self._is_servers_own)
         self._source, self._origin, self._work = source, origin, work
         self._store, self._catalog = store, catalog
 
@@ -74,7 +77,7 @@ class Resolver:
                 return Resolution(current)
             except (OriginError, AccessError, NotFoundError) as error:
                 # A private repo without a token, or a login page, also looks like "not found".
-                may_hide = source.scheme in ("hf", "http") or newest.imported
+                may_hide = source.is_repo or source.scheme == "http" or newest.imported
                 if isinstance(error, NotFoundError) and not may_hide:
                     raise
                 warn(f"Using the cached {source.at(newest.revision)}. {_first_line(error)}")
@@ -82,7 +85,7 @@ class Resolver:
 
     def _first(self) -> Snapshot:
         """The snapshot of a source that is not cached: from a server, or else from the origin."""
-        answer = self._servers.resolve(self._source, self._work, brief=False)
+        answer = self._patiently(lambda _: self._from_servers(brief=False))
         if isinstance(answer, Resolved):
             return answer.snapshot
         try:
@@ -95,12 +98,14 @@ class Resolver:
 
     def _checked(self, cached: Snapshot) -> Snapshot:
         """The snapshot now, if a server or the origin says so quickly."""
-        answer = self._servers.resolve(self._source, self._work, brief=True)
+        answer = self._from_servers(brief=True)
         if isinstance(answer, Resolved) and answer.checked:
             return answer.snapshot
+        if self._is_servers_own:
+            raise OriginError("The server cannot reach the folder that it stands for.")
         origin, seconds = self._origin, _CHECK_SECONDS
         try:
-            if self._source.scheme != "hf":
+            if not self._source.is_repo:
                 seconds += _CHECK_SECONDS_A_FILE * len(cached.files)
                 return within(seconds, lambda: self._fresh(self._briefly))
             if self._source.is_pinned:
@@ -114,7 +119,7 @@ class Resolver:
 
     def _fresh(self, ask: Ask, commit: str | None = None) -> Snapshot:
         source = self._source
-        if source.scheme == "hf":
+        if source.is_repo:
             commit = commit or ask(lambda timeout: self._origin.commit(timeout=timeout))
             return self._at_commit(commit or "", ask)
         snapshot = Discovery(source, self._origin, self._store, ask, self._work).snapshot()

@@ -47,7 +47,7 @@ def open_origin(source: Source, *, hf_token: str | None = None) -> Origin:
 
 def upload(source: Source, path: str, chunks: Iterable[bytes | memoryview]) -> None:
     """Write one file under `source.base`: all of it, or nothing. A chunk's memory may be reused."""
-    if source.scheme in ("hf", "http"):
+    if source.scheme in ("hf", "preheat", "http"):
         raise UsageError(
             f"Cannot write to {source.name}. Give a local folder, or an s3://, gs:// or az:// "
             "prefix."

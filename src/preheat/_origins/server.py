@@ -16,6 +16,7 @@ from preheat._errors import (
     Error,
     NotFoundError,
     OriginError,
+    ServerOwnedError,
     TransientError,
     UsageError,
 )
@@ -41,6 +42,13 @@ _REST = 60.0
 # One that refuses connections costs nothing to ask, and is probably restarting.
 _SHORT_REST = 2.0
 _COSTLY = 0.5
+_REFUSALS = {
+    401: AccessError,
+    403: AccessError,
+    404: NotFoundError,
+    409: ServerOwnedError,
+    412: ChangedError,
+}
 
 
 class Health(msgspec.Struct):
@@ -155,8 +163,7 @@ class Server:
             said = msgspec.json.decode(response.read(1 << 16), type=_Problem).error
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise TransientError(f"{self.host} replied {response.status}.") from None
-        kinds = {401: AccessError, 403: AccessError, 404: NotFoundError, 412: ChangedError}
-        return kinds.get(response.status, RefusedError)(f"{self.host} says: {said}")
+        return _REFUSALS.get(response.status, RefusedError)(f"{self.host} says: {said}")
 
     def decode(self, response: Response, parse: Callable[[bytes], T]) -> T:
         """A JSON reply. One that is damaged takes the server out of use."""

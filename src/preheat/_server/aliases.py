@@ -1,10 +1,10 @@
-"""Hub names for the models in a bucket."""
+"""Names for the models in a bucket."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from preheat._cache.discovery import Discovery
-from preheat._errors import NotFoundError
+from preheat._errors import NoSuchRevisionError
 from preheat._manifest import File, Snapshot
 from preheat._origins import Reply, Source, open_origin
 from preheat._store import FileStore
@@ -12,10 +12,10 @@ from preheat._transfer import Work
 
 
 def aliased(aliases: Mapping[str, Source], source: Source) -> Source | None:
-    """The folder that a hub name stands for, if it is an alias's."""
-    owner, _, name = source.base.removeprefix("hf://").partition("/")
+    """The folder that a name stands for, if it is an alias's."""
+    owner, _, name = source.repo.partition("/")
     owner = owner.lower()  # as on the hub, where a stranger may own the name
-    if source.scheme != "hf" or not name or owner not in aliases:
+    if not source.is_repo or not name or owner not in aliases:
         return None
     return replace(aliases[owner], base=aliases[owner].join(name))
 
@@ -60,8 +60,8 @@ class AliasOrigin:
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         return self._origin.read(revision, file, start, end, timeout=timeout)
 
-    def _no_revision(self) -> NotFoundError:
-        return NotFoundError(
+    def _no_revision(self) -> NoSuchRevisionError:
+        return NoSuchRevisionError(
             f"{self._source.base} has no revision {self._source.revision!r}: it stands for a "
             "folder, which has only `main`, as it is now."
         )

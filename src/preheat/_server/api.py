@@ -1,6 +1,7 @@
 """The reading half of Preheat's own API. docs/server-api.md describes it."""
 
 import contextlib
+import functools
 import time
 from typing import Annotated
 
@@ -11,6 +12,7 @@ from preheat import _formats
 from preheat._cache import Opened, inventory
 from preheat._cache.history import Request, as_runs
 from preheat._cache.servers import Resolved, Runs, Sent, Wish, Wishes
+from preheat._cache.servers.owned import owned_error
 from preheat._demand import Demand
 from preheat._errors import ChangedError
 from preheat._manifest import MAX_FILE_SIZE, File, Manifest
@@ -39,10 +41,18 @@ def parameter(request: web.Request, name: str) -> str:
     return value
 
 
-def _source(service: Service, request: web.Request) -> Source:
-    source = remote_source(parameter(request, "source"))
+def admitted(service: Service, request: web.Request, text: str) -> Source:
+    """A source that this request may read, under its true name."""
+    source = service.home.named(given := remote_source(text))
     service.access.admit(request, source)
+    # A client that names no version answers any refusal by loading the hub's repo of that name.
+    if source.scheme != given.scheme and request.headers.get("User-Agent") != "preheat":
+        raise owned_error(given)
     return source
+
+
+def _source(service: Service, request: web.Request) -> Source:
+    return admitted(service, request, parameter(request, "source"))
 
 
 async def _file(service: Service, request: web.Request) -> tuple[Served, File]:
@@ -175,8 +185,7 @@ async def _note(service: Service, use: _Use) -> None:
 
 async def uses(service: Service, request: web.Request) -> web.Response:
     use = msgspec.json.decode(await small_body(request), type=_Use)
-    source = remote_source(use.source)
-    service.access.admit(request, source)
+    source = admitted(service, request, use.source)
     if "Origin" in request.headers or any(not -1 <= a < b < 1 << 20 for a, b in use.layers or ()):
         raise Refusal(400, "That is not a use of a model.", "request")
     use.source = str(source)
@@ -205,15 +214,23 @@ async def demand(service: Service, request: web.Request) -> web.Response:
 
     def wishes() -> Wishes:
         policy, sizes, now = Demand(), dict[tuple[str, Runs | None], int](), time.time()
+        named = functools.cache(functools.partial(_true_name, service))
         for use in service.home.history.read():
             if not use.ahead:
-                policy.record((use.source, use.layers), use.time, use.weight)
-                sizes[use.source, use.layers] = use.size
+                policy.record(item := (named(use.source), use.layers), use.time, use.weight)
+                sizes[item] = use.size
         found = [Wish(*item, policy.share([item], now), size) for item, size in sizes.items()]
         found = [wish for wish in found if trusted or _is_public(service, wish.source)]
         return Wishes(sorted(found, key=lambda wish: -wish.share)[:_WISHES])
 
     return json_reply(await in_thread(wishes))
+
+
+def _true_name(service: Service, text: str) -> str:
+    try:
+        return str(service.home.named(remote_source(text)))
+    except (Refusal, ValueError):
+        return text
 
 
 def _is_public(service: Service, text: str) -> bool:

@@ -12,6 +12,7 @@ import msgspec
 from aiohttp import web
 
 from preheat._cache import filling
+from preheat._cache.servers.owned import owned_error
 from preheat._errors import CancelledError, Error, NoSpaceError
 from preheat._manifest import MAX_FILE_SIZE
 from preheat._origins import Source
@@ -19,7 +20,7 @@ from preheat._selection import Selection
 from preheat._server import uploads
 from preheat._server.access import remote_source
 from preheat._server.aliases import aliased
-from preheat._server.api import layer_number, parameter
+from preheat._server.api import admitted, layer_number, parameter
 from preheat._server.replies import Handler, Refusal, json_reply, small_body
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
@@ -83,10 +84,10 @@ class Changes:
     def _name(self, text: str) -> Source:
         source = remote_source(text)
         is_plain = not (source.path or source.revision or source.variant)
-        if source.scheme != "hf" or not is_plain or aliased(self._home.aliases, source):
-            message = "An upload is named hf://org/name, and `org` cannot be an alias."
+        if source.scheme != "preheat" or not is_plain or aliased(self._home.aliases, source):
+            message = "An upload is named preheat://org/name, and `org` cannot be an alias."
             raise Refusal(400, message, "request")
-        return source
+        return self._home.named(source)
 
     def _check_size(self, size: int | None) -> None:
         if size is None:
@@ -160,12 +161,14 @@ class Changes:
         return json_reply({"source": str(pinned)}, status=201)
 
     async def _delete_model(self, request: web.Request) -> web.Response:
-        source = remote_source(parameter(request, "source"))
+        source = self._home.named(given := remote_source(parameter(request, "source")))
+        if source.scheme != given.scheme:
+            raise owned_error(given)
         return json_reply({"freed": await self._change(lambda: uploads.remove(self._home, source))})
 
     async def _post_preload(self, request: web.Request) -> web.Response:
         asked = msgspec.json.decode(await small_body(request), type=_Preload)
-        self._service.access.admit(request, source := remote_source(asked.source))
+        source = admitted(self._service, request, asked.source)
         selection = Selection.of(
             layers=asked.layers, stage=asked.stage, names=asked.names, stack=asked.stack
         )

@@ -3,24 +3,28 @@
 import contextlib
 import os
 import re
+from dataclasses import replace
 
 from preheat._cache import Home
+from preheat._cache.resolve import Resolution
 from preheat._cache.servers import Servers
+from preheat._cache.servers.owned import hub_spelling
 from preheat._cache.settings import Settings
-from preheat._errors import StoreError
+from preheat._errors import NotFoundError, StoreError
 from preheat._manifest import Snapshot, file_key
 from preheat._origins import Origin, Source
 from preheat._server.aliases import AliasOrigin, aliased
 from preheat._server.meter import Meter, Metered
 from preheat._server.options import Options
-from preheat._transfer import Supply
+from preheat._store import DiskStore
+from preheat._transfer import Supply, Work
 
 _ID = "server/id"
 
 
 def upload_key(name: str) -> str:
     """The record which says that a name is an upload's, and has no origin."""
-    return f"uploads/{file_key(name)}"
+    return f"uploads/{file_key(hub_spelling(name))}"
 
 
 class ServerHome(Home):
@@ -32,6 +36,12 @@ class ServerHome(Home):
         self.meter = Meter(options.rate)
         self.id = self._read_id()
         self.peers = Servers(options.peers, self.store, own_id=self.id)
+        if isinstance(self.store, DiskStore):
+            self.store._locks.heeds_claims = False
+        models = self.catalog.models() if any(self.store.records.list("uploads/")) else ()
+        names = {model.name for model in models if model.name.startswith("preheat://")}
+        self.spellings = {name.lower(): name for name in names if self._is_uploaded(name)}
+        """Of uploads, which match in any letter case, since the hub's repo of that name would."""
 
     def _read_id(self) -> str:
         """Kept with the files, so that they stay this server's share at any address."""
@@ -44,8 +54,31 @@ class ServerHome(Home):
                 self.store.records.put(_ID, made.encode())
         return made
 
+    def _is_uploaded(self, name: str) -> bool:
+        return self.store.records.get(upload_key(name)) is not None
+
     def is_upload(self, source: Source) -> bool:
-        return self.store.records.get(upload_key(source.name)) is not None
+        return source.scheme == "preheat" and self._is_uploaded(source.name)
+
+    def named(self, source: Source) -> Source:
+        """The source under its true name, which is `preheat://` if this server owns it."""
+        if not source.is_repo:
+            return source
+        own = source.under("preheat")
+        if aliased(self.aliases, own) or self.is_upload(own):
+            return own
+        own = replace(own, base=self.spellings.get(own.name.lower(), own.name))
+        return own if self.is_upload(own) else source
+
+    def is_misnamed(self, source: Source) -> bool:
+        return self.named(source).scheme != source.scheme or super().is_misnamed(source)
+
+    def resolve(
+        self, source: Source, origin: Origin, work: Work, *, insist: bool = False
+    ) -> Resolution:
+        if source.scheme == "preheat" and self.named(source.under("hf")).scheme == "hf":
+            raise NotFoundError(f"{source.name} is neither an alias nor an upload. Check the name.")
+        return super().resolve(source, origin, work, insist=insist)
 
     def is_offline(self, source: Source) -> bool:
         return super().is_offline(source) or self.is_upload(source)

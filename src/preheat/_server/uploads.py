@@ -106,6 +106,7 @@ def publish(home: ServerHome, source: Source, files: Sequence[File]) -> Source:
             catalog.add(record, opened.source, supply.snapshot)
             catalog.pin(record, True)  # there is no origin to fetch it from again
             home.store.records.put(upload_key(source.name), b"")
+            home.spellings[source.name.lower()] = source.name
             catalog.remember(source, supply.snapshot)
             catalog.sync(record, source)
             if isinstance(home.store, DiskStore):

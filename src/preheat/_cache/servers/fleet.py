@@ -1,6 +1,7 @@
 """Which of the listed servers are up. A server's failure is paid for once, by one process."""
 
 import contextlib
+import math
 import os
 import threading
 import time
@@ -42,14 +43,18 @@ class Fleet:
         key = (tuple(urls), tuple(headers.items()), getattr(store, "root", None))
         return _fleets.get(key) or _fleets.setdefault(key, Fleet(urls, headers, store))
 
-    def up(self, *, quiet: bool = False) -> list[Watch]:
-        """The servers that are in use, each once, however many addresses it has."""
+    def up(self, *, quiet: bool = False, insist: bool = False) -> list[Watch]:
+        """The servers that are in use, each once, however many addresses it has.
+
+        With `insist` there is no other way to the bytes, so no server is left to rest.
+        """
         with self._lock:
             if time.monotonic() - self._listed >= _LIST_LASTS:
                 self._list()
                 self._listed = time.monotonic()
             servers = [watch.server for watch in self._watches.values()]
-            self._check([s for s in servers if not s.id and s.rests_until <= time.time()])
+            now = math.inf if insist else time.time()
+            self._check([s for s in servers if not s.id and s.rests_until <= now])
             watches = {w.server.id: w for w in reversed(self._watches.values()) if w.server.id}
             fresh = set() if quiet else set(self._unreported)
             self._unreported -= fresh

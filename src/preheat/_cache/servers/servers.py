@@ -1,6 +1,7 @@
-"""The Preheat servers in front of every origin. Nothing that they do wrong fails a load."""
+"""The Preheat servers in front of every origin. They fail no load that has another origin."""
 
 import contextlib
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,9 +10,19 @@ import msgspec
 
 from preheat._cache.history import Request
 from preheat._cache.servers.fleet import Fleet
+from preheat._cache.servers.owned import ServerOrigin, owned_error, rightly_named
 from preheat._cache.servers.route import Route
-from preheat._cache.servers.teller import teller
-from preheat._errors import AccessError, Error, NotFoundError, OriginError, warn
+from preheat._cache.servers.usage import reporter
+from preheat._errors import (
+    AccessError,
+    Error,
+    NotFoundError,
+    OriginError,
+    ServerOwnedError,
+    StoreError,
+    TransientError,
+    warn,
+)
 from preheat._manifest import Snapshot, file_key, fingerprint
 from preheat._origins import Source
 from preheat._origins.listing import collect
@@ -54,7 +65,7 @@ class Servers:
         """With `own_id`, these are a server's peers, and it is one of them."""
         self._urls, self._store, self._own_id = urls, store, own_id
         token = token_setting("PREHEAT_TOKEN") if urls else ""
-        self._headers = {"Authorization": token and f"Bearer {token}"}
+        self._headers = {"Authorization": token and f"Bearer {token}", "User-Agent": "preheat/1"}
         self._refusers: defaultdict[str, set[Server]] = defaultdict(set)
         """By snapshot name: who could not resolve it last time."""
 
@@ -67,10 +78,11 @@ class Servers:
         is_secret = source.userinfo or source.query or source.query_hash
         return bool(self._urls) and source.scheme != "local" and not is_secret
 
-    def ranked(self, key: str) -> list[Watch]:
+    def ranked(self, key: str, *, insist: bool = False) -> list[Watch]:
         """Whom to ask, in order. A peer asks only those above itself, so no wait is circular."""
         floor = rank(self._own_id, key) if self._own_id else b""
-        ranks = {watch: rank(watch.server.id, key) for watch in self._fleet.up()}
+        up = self._fleet.up(quiet=insist, insist=insist)
+        ranks = {watch: rank(watch.server.id, key) for watch in up}
         return sorted((w for w in ranks if ranks[w] > floor), key=ranks.__getitem__, reverse=True)
 
     def route(self, source: Source) -> Route | None:
@@ -81,13 +93,45 @@ class Servers:
 
         return Route(source, ranked) if self.serve(source) else None
 
-    def resolve(self, source: Source, work: Work, *, brief: bool) -> Resolved | Error | None:
-        """What the first server that can tell says, or else why the last one would not."""
-        refusal, refusers = None, set()
-        for watch in self.ranked(file_key(source.name)) if self.serve(source) else ():
+    def origin(self, source: Source) -> ServerOrigin:
+        """Of a `preheat://` source."""
+        ranked = functools.partial(self.ranked, insist=True)
+        return ServerOrigin(lambda it: Route(source.at(it), ranked), lambda: self._missing(source))
+
+    def _missing(self, source: Source) -> OriginError:
+        what = f"{source.name} comes from a Preheat server alone, and"
+        if not self._urls:
+            return OriginError(f"{what} none is set.\nSet PREHEAT_SERVERS to that server's URL.")
+        return TransientError(f"{what} there is no answer from {', '.join(self._urls)}.")
+
+    def have_owned(self, source: Source) -> bool:
+        """Whether the last word of a server on this repo's name was that it owns it."""
+        return self._store.records.get(_owned_key(source)) is not None
+
+    def _note_owner(self, source: Source, is_owned: bool) -> None:
+        with contextlib.suppress(StoreError):
+            if source.is_repo and self.have_owned(source) != is_owned and self._store.writable:
+                if is_owned:
+                    self._store.records.put(_owned_key(source), b"")
+                else:
+                    self._store.records.delete(_owned_key(source))
+
+    def resolve(
+        self, source: Source, work: Work, *, brief: bool, alone: bool = False
+    ) -> Resolved | Error | None:
+        """What the first server that can tell says, or else why the last one would not.
+
+        Where no origin may be asked instead, it raises: if they are `alone` in having the source,
+        and for `hf://` with a name that one owns.
+        """
+        refusal, refusers, key = None, set(), file_key(source.name)
+        for watch in self.ranked(key, insist=alone and not brief) if self.serve(source) else ():
             server = watch.server
             try:
                 resolved = self._resolve(server, source, work, 0.0 if brief else PATIENCE)
+            except ServerOwnedError:
+                self._note_owner(source, True)
+                raise owned_error(source) from None
             except Error as error:
                 work.check()
                 if not server.id:
@@ -99,8 +143,11 @@ class Servers:
                 refusers.add(server)
             else:
                 self._refusers[source.name] = refusers
+                self._note_owner(source, alone)
                 return resolved
         self._refusers[source.name] = refusers
+        if alone:
+            raise refusal or self._missing(source)
         if refusal is not None and not isinstance(refusal, NotFoundError):
             warn(f"Going to the origin for {source}. {refusal}")
         return refusal
@@ -115,6 +162,8 @@ class Servers:
                     raise AccessError(
                         f"{source.name} is gated. Log in on the server {server.host}."
                     )
+                if rightly_named(resolved.snapshot).name != source.name:
+                    raise ServerOwnedError
                 return resolved
             response.discard()
             work.check()
@@ -137,7 +186,7 @@ class Servers:
     def tell(self, request: Request) -> None:
         """Tell every server of a use, in the background."""
         if self._urls and not request.ahead and "?~" not in request.source:
-            teller.add(self._fleet, request)
+            reporter.add(self._fleet, request)
 
     def demand(self, work: Work) -> list[Wish]:
         """What the servers' clients ask for, likeliest first. Raises if no server says."""
@@ -163,6 +212,10 @@ class Servers:
 _wishes, _sent = msgspec.json.Decoder(Wishes), msgspec.json.Decoder(Sent)
 
 
+def _owned_key(source: Source) -> str:
+    return f"server/owned-{file_key(source.repo.lower())}"
+
+
 def _parse_resolved(source: Source, body: bytes) -> Resolved:
     """Keys and paths become file names, so a server's are checked as an origin's are."""
     resolved = msgspec.json.decode(body, type=Resolved)
@@ -171,7 +224,7 @@ def _parse_resolved(source: Source, body: bytes) -> Resolved:
     if (
         not source.at(revision).is_pinned
         or (source.is_pinned and revision != source.revision)
-        or (source.scheme != "hf" and revision != fingerprint(files))
+        or (not source.is_repo and revision != fingerprint(files))
         or not all(FINGERPRINT.fullmatch(file.key) for file in files)
         or any(f.checksum.partition(":")[0] not in ("", "sha256", "git-sha1", "md5") for f in files)
     ):

@@ -17,7 +17,7 @@ _BACKLOG = 256  # uses; when servers fall further behind, the newest say most ab
 _PARTING = 1.0  # the most that a process waits, as it ends, to tell the servers what it used
 
 
-class Teller:
+class UsageReporter:
     """One thread, which runs only while there is something to tell."""
 
     def __init__(self) -> None:
@@ -34,7 +34,7 @@ class Teller:
             self._uses.append((fleet, request))
             if self._thread is None or not self._thread.is_alive():
                 with contextlib.suppress(RuntimeError):  # no thread to be had
-                    self._thread = spawn(self._run, "tell")
+                    self._thread = spawn(self._run, "usage")
 
     def finish(self) -> None:
         if (thread := self._thread) is not None:
@@ -49,10 +49,10 @@ class Teller:
                     self._thread = self._fleet = None
                     return
                 self._fleet, request = self._uses.popleft()
-            _tell(self._fleet, request)
+            _report(self._fleet, request)
 
 
-def _tell(fleet: Fleet, request: Request) -> None:
+def _report(fleet: Fleet, request: Request) -> None:
     use = {name: getattr(request, name) for name in ("source", "model", "size", "layers")}
     body, headers = msgspec.json.encode(use), {"Content-Type": "application/json"}
     for watch in fleet.up(quiet=True):
@@ -61,6 +61,6 @@ def _tell(fleet: Fleet, request: Request) -> None:
             send("POST", "uses", {}, what="a use", headers=headers, body=body).discard()
 
 
-teller = Teller()
-os.register_at_fork(after_in_child=teller.reset)
-atexit.register(teller.finish)
+reporter = UsageReporter()
+os.register_at_fork(after_in_child=reporter.reset)
+atexit.register(reporter.finish)
