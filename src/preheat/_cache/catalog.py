@@ -26,10 +26,12 @@ class ModelRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     source: str
     """As it was first asked for, with no revision."""
     paths: tuple[str, ...]
-    """Every file that a pull would take."""
+    """Its own files, and whatever else has been fetched for it."""
     path: str = ""
     variant: str = ""
     created: float = 0.0
+    pulled: tuple[str, ...] = ()
+    """The files that its folder was given. A folder may be older than this list."""
 
 
 class _Ref(msgspec.Struct, frozen=True):
@@ -108,10 +110,11 @@ class Catalog:
         is_known = source.is_pinned or snapshot.revision in self.revisions(source)
         self.remember(source.at(snapshot.revision) if is_known else source, snapshot)
         known = self.model(record.id)
-        if known is None or not set(record.paths).issubset(known.paths):
-            if known is not None:
-                paths = tuple(dict.fromkeys((*known.paths, *record.paths)))
-                record = msgspec.structs.replace(known, paths=paths)
+        if known is not None:
+            paths = tuple(dict.fromkeys((*known.paths, *record.paths)))
+            pulled = tuple(dict.fromkeys((*known.pulled, *record.pulled)))
+            record = msgspec.structs.replace(known, paths=paths, pulled=pulled)
+        if record != known:
             with self._if_possible():
                 self._put(f"models/{record.id}", record)
 
