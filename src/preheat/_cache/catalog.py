@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
+from preheat._cache.servers.owned import PADDING, hub_spelling, own_spelling, rightly_named
 from preheat._errors import StoreError
 from preheat._manifest import Snapshot, file_key, is_safe_path
 from preheat._origins import Source
@@ -66,9 +67,12 @@ class Catalog:
 
     def snapshot(self, name: str, revision: str) -> Snapshot | None:
         snapshot = self._get(_snapshot_key(name, revision), Snapshot)
+        if snapshot is None and name != hub_spelling(name):
+            snapshot = self._get(_snapshot_key(hub_spelling(name), revision), Snapshot)
         if snapshot is None or not all(is_safe_path(file.path) for file in snapshot.files):
             return None
-        return snapshot
+        snapshot = rightly_named(snapshot)
+        return snapshot if snapshot.name == name else None
 
     def snapshots(self, source: Source) -> Iterator[Snapshot]:
         """What the source has resolved to, newest first."""
@@ -84,6 +88,8 @@ class Catalog:
 
     def revisions(self, source: Source) -> tuple[str, ...]:
         ref = self._get(_ref_key(source), _Ref)
+        if ref is None and source.scheme == "preheat":
+            return tuple(it for it in self.revisions(source.under("hf")) if it.endswith(PADDING))
         return ref.revisions if ref else ()
 
     def branches(self) -> list[tuple[str, tuple[str, ...]]]:
@@ -100,10 +106,18 @@ class Catalog:
                 self._put(_ref_key(source), ref)
 
     def model(self, model_id: str) -> ModelRecord | None:
-        return self._get(f"models/{model_id}", ModelRecord)
+        record = self._get(f"models/{model_id}", ModelRecord)
+        return record and self._rightly_named(record)
+
+    def _rightly_named(self, record: ModelRecord) -> ModelRecord:
+        name = own_spelling(record.name)
+        may_be_owned = name != record.name and record.revision.endswith(PADDING)
+        if may_be_owned and self.snapshot(name, record.revision):
+            return msgspec.structs.replace(record, name=name, source=own_spelling(record.source))
+        return record
 
     def models(self) -> list[ModelRecord]:
-        return [record for _, record in self._all("models/", ModelRecord)]
+        return [self._rightly_named(record) for _, record in self._all("models/", ModelRecord)]
 
     def add(self, record: ModelRecord, source: Source, snapshot: Snapshot) -> None:
         """Record a model, and whatever `sweep` has taken of its snapshot since that was made."""
@@ -128,7 +142,8 @@ class Catalog:
         records = self.models()
         if self.pins() - {record.id for record in records}:
             return  # there is no telling what that pinned model needs
-        needed = {(record.name, record.revision) for record in records}
+        needed = {(it, r.revision) for r in records for it in (r.name, hub_spelling(r.name))}
+        names = names and names | set(map(hub_spelling, names))
         for key, snapshot in self._all("snapshots/", Snapshot):
             is_meant = names is None or snapshot.name in names
             if is_meant and (snapshot.name, snapshot.revision) not in needed:
@@ -167,5 +182,5 @@ def _snapshot_key(name: str, revision: str) -> str:
 
 
 def _ref_key(source: Source) -> str:
-    branch = source.revision or ("main" if source.scheme == "hf" else "")
+    branch = source.revision or ("main" if source.is_repo else "")
     return f"refs/{file_key(source.name, branch)}"

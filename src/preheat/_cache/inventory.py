@@ -12,6 +12,7 @@ from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.catalog import ModelRecord
 from preheat._cache.opened import Opened, choose, model_id
+from preheat._cache.servers.owned import owned_error
 from preheat._errors import Error, NotFoundError
 from preheat._manifest import File, Level, Snapshot
 from preheat._model import OUTSIDE, spans_of
@@ -210,7 +211,7 @@ def matching(home: "Home", source: Source, models: list[Held]) -> list[Held]:
             or (len(source.revision) >= 7 and record.revision.startswith(source.revision.lower()))
         ):
             return False
-        if not source.variant and (source.scheme != "hf" or not source.path):
+        if not source.variant and (not source.is_repo or not source.path):
             return True
         if not source.variant and f"{record.path}/".startswith(f"{source.path}/"):
             return True
@@ -220,4 +221,6 @@ def matching(home: "Home", source: Source, models: list[Held]) -> list[Held]:
 
     if found := list(filter(matches, models)):
         return found
+    if home.is_misnamed(source):
+        raise owned_error(source)
     raise NotFoundError(f"{source} is not in the cache. `preheat ls` shows what is.")

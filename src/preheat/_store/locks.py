@@ -34,6 +34,8 @@ _instances_lock = threading.Lock()
 class Locks:
     def __init__(self, fd: int | None) -> None:
         self._fd = fd
+        self.heeds_claims = True
+        """Those of other processes. A server must not: their holders may be waiting for it."""
         self._reset()
 
     def _reset(self) -> None:
@@ -74,7 +76,7 @@ class Locks:
             if any(low < other_end and other < high for other, other_end in self._claims):
                 return False
             self._claims.add((low, high))
-        if self._lock(fcntl.LOCK_EX, low, high - low):
+        if self._lock(fcntl.LOCK_EX, low, high - low) or not self.heeds_claims:
             return True
         with self._mutex:
             self._claims.discard((low, high))

@@ -75,7 +75,7 @@ def _placed(files: tuple[File, ...], local: Source, source: Source) -> dict[str,
     path, by_path = source.path, {file.path: file for file in files}
     if TEMPLATE in path:
         folder = folder_of(path.partition(TEMPLATE)[0])
-    elif path and (source.scheme != "hf" or looks_like_file("hf", path)):
+    elif path and (not source.is_repo or looks_like_file("hf", path)):
         folder = folder_of(path)
         if local.path and name_of(path) not in by_path:  # it was saved under another name
             for suffix in ("", MANIFEST_SUFFIX):
@@ -118,4 +118,4 @@ def _revision(home: Home, source: Source, files: list[File]) -> str:
         if holding := home.store.peek(file.key, file.size):
             with contextlib.closing(holding):
                 hasher.update(b"".join(block.digest for block in holding.ledger.blocks()))
-    return hasher.hexdigest()[: 40 if source.scheme == "hf" else 32]
+    return hasher.hexdigest()[: 40 if source.is_repo else 32]
