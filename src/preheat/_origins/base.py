@@ -5,7 +5,7 @@ the engine does the asking. Every method may be called from many threads at once
 """
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from preheat._manifest import File
 
@@ -45,6 +45,18 @@ class Reader(Protocol):
 
         `timeout` bounds each silence. Raises `ChangedError` if the file has been replaced.
         """
+
+
+@runtime_checkable
+class ChecksumKeeper(Protocol):
+    """A reader that may know a checksum which no listing shows: a bucket."""
+
+    def checksum(self, file: File, *, timeout: float) -> str:
+        """`KIND:HEX` for the whole of this version, or nothing. Too weak to name content."""
+
+
+def own_checksum(reader: Reader, file: File, timeout: float) -> str:
+    return reader.checksum(file, timeout=timeout) if isinstance(reader, ChecksumKeeper) else ""
 
 
 class Origin(Reader, Protocol):

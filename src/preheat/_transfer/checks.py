@@ -8,10 +8,11 @@ from preheat._errors import DiscardedError, IntegrityError
 from preheat._manifest import File, Level
 from preheat._spans import Spans
 from preheat._store import LocalMirror
+from preheat._system.crc import Crc
 from preheat._transfer.part import Part
 
 _STEP = 16 << 20  # of one file, before looking at the others and at whether to stop
-_NAMES = {"sha256": "SHA-256", "git-sha1": "git SHA-1", "md5": "MD5"}
+_NAMES = {"sha256": "SHA-256", "git-sha1": "git SHA-1", "sha1": "SHA-1"}
 
 
 class Hasher(Protocol):
@@ -21,7 +22,9 @@ class Hasher(Protocol):
 
 
 def new_hash(kind: str, size: int) -> Hasher:
-    """A hasher for one of the kinds of `File.checksum`."""
+    """A hasher for one of the kinds of `Layout.checksums`."""
+    if kind.startswith("crc"):
+        return Crc(kind, size)
     if kind == "git-sha1":
         return hashlib.new("sha1", b"blob %d\0" % size, usedforsecurity=False)
     return hashlib.new(kind, usedforsecurity=False)
@@ -45,9 +48,9 @@ class FileHashes:
         """After the last byte: a sentence on the first hash that is wrong, if one is."""
         for kind, expected, hasher in self._hashes:
             if (got := hasher.hexdigest()) != expected.lower():
+                name = _NAMES.get(kind, kind.upper())
                 return (
-                    f"{self._path} has the {_NAMES[kind]} hash {got}, but {expected} is published "
-                    "for it."
+                    f"{self._path} has the {name} hash {got}, but {expected} is published for it."
                 )
         return None
 

@@ -111,6 +111,9 @@ class Fetch:
             self._parts[entry.layout] = part = self._part(entry)
             spans, present = entry.spans, part.mirror.ledger.present
             self._work.track(lambda s=spans, p=present: (s & p).size, size)  # type: ignore[misc]
+        supply.ask_checksums(
+            (p.layout for p in self._parts.values() if p.missing and p.will_be_whole), self._work
+        )
         for entry in entries:
             self._restore(entry)
             if entry.known is not None and entry.known.failure:

@@ -34,10 +34,14 @@ class Part:
         return self.wanted - self.mirror.ledger.present
 
     @property
+    def will_be_whole(self) -> bool:
+        return (self.wanted | self.mirror.ledger.present).covers(0, self.file.size)
+
+    @property
     def needs_whole_file_check(self) -> bool:
         """Whether the whole file will have been seen, with some of it not yet confirmed."""
-        ledger, size = self.mirror.ledger, self.file.size
-        if not self.layout.checksums or not (self.wanted | ledger.present).covers(0, size):
+        ledger = self.mirror.ledger
+        if not self.layout.checksums or not self.will_be_whole:
             return False
         return not self.mirror.complete or bool(ledger.unproven(ledger.present))
 

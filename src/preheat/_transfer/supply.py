@@ -8,10 +8,15 @@ from typing import Protocol
 from preheat._errors import DiscardedError, Error, IntegrityError, NotCachedError, warn
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot
 from preheat._origins import Reader, Reply
+from preheat._origins.base import ChecksumKeeper, own_checksum
 from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore, FileStore, Holding, LocalMirror
 from preheat._system import disk
+from preheat._system.threads import parallel
 from preheat._transfer.hashes import Known
+from preheat._transfer.layout import Layout
+from preheat._transfer.retry import retrying
+from preheat._transfer.work import Work
 
 
 class Room(Protocol):
@@ -110,6 +115,18 @@ class Supply:
         if not readers:
             raise self.not_cached(file)
         return readers
+
+    def ask_checksums(self, layouts: Iterable[Layout], work: Work) -> None:
+        """Give files that have no whole-file hash the one that their bucket keeps, if it does."""
+
+        def ask(layout: Layout) -> None:
+            if found := retrying(lambda t: own_checksum(self.origin, layout.file, t), work):
+                layout.checksums = [found]
+
+        if not self.offline and isinstance(self.origin, ChecksumKeeper):
+            bare = (layout for layout in layouts if layout.file.size and not layout.checksums)
+            # A node that reads from a server may have no way to the bucket.
+            parallel(ask, [it for it in bare if self.readers(it.file)[0] is self.origin], 32)
 
     def _relay_for(self, file: File) -> Relay | None:
         return None if self.offline or file.key in self.distrusted else self.relay

@@ -49,7 +49,7 @@ def sweep(
     With `whole_tensors`, no window ends inside a tensor. Without `manifests`, no block is checked
     against one. A file that is wanted but for its header and padding comes whole, and is hashed.
     """
-    plan = [step for piece in pieces for step in _plan(supply, piece, whole_tensors)]
+    plan = [step for piece in pieces for step in _plan(supply, piece, whole_tensors, work)]
     work.expect(sum(spans.size for _, spans, _ in plan))
     running: deque[Fetch] = deque()
     try:
@@ -95,7 +95,7 @@ class _Check:
 
 
 def _plan(
-    supply: Supply, piece: Piece, whole_tensors: bool
+    supply: Supply, piece: Piece, whole_tensors: bool, work: Work
 ) -> list[tuple[Layout, Spans, _Check | None]]:
     layout, spans, file = piece.layout, piece.spans, piece.layout.file
     is_mappable = supply.local is not None or isinstance(supply.store, DiskStore)
@@ -109,6 +109,8 @@ def _plan(
     most = machine.memory() // 8 if file.key in supply.sequential else WINDOW
     wanted = Spans.first(layout.file.size) if is_whole else spans
     windows = _windows(wanted, cuts or layout.edges, most)
+    if is_whole and len(windows) > 1:
+        supply.ask_checksums([layout], work)
     check = _Check(supply, layout) if is_whole and layout.checksums and len(windows) > 1 else None
     return [(layout, window, check) for window in windows]
 
