@@ -103,6 +103,8 @@ class Manifest(msgspec.Struct, frozen=True, omit_defaults=True):
     etag: str = ""
     fnv1a64: dict[str, str] = {}
     """llama.cpp's name for each tensor: 16 hex digits by tensor name."""
+    checksums: dict[str, str] = {}
+    """Likewise, what a llama.cpp worker can compute of each tensor that it has loaded."""
 
 
 class Header(msgspec.Struct, frozen=True):

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from preheat._errors import UsageError
 from preheat._origins.runtime import Access, Fixed
 from preheat._origins.settings import flag, path_setting, setting
-from preheat._origins.urls import place_of
+from preheat._origins.urls import may_misread_password, place_of
 
 METADATA_URL = "http://169.254.169.254"
 # The service is on the same machine. Off a cloud, this wait comes before each first request.
@@ -49,7 +49,7 @@ def no_credentials(how: str) -> str:
 def endpoint_url(text: str, name: str, *, scheme: str = "https") -> str:
     """An endpoint that the user set, with a scheme and with no credential or trailing slash."""
     url = text if "://" in text else f"{scheme}://{text}"
-    if (place := place_of(url)) is None:
+    if (place := place_of(url)) is None or may_misread_password(url):
         raise UsageError(f"{name} is not a valid URL. Write it as https://host[:port].")
     return place.root + urlsplit(url).path.rstrip("/")
 

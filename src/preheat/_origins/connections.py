@@ -25,7 +25,7 @@ from urllib3.util import Url
 from preheat._errors import AccessError, Error, OriginError, TransientError, UsageError
 from preheat._origins.settings import ca_bundles, path_setting, setting
 from preheat._origins.tls import tls_context
-from preheat._origins.urls import URL_SAFE, Place, basic_auth, place_of
+from preheat._origins.urls import URL_SAFE, Place, basic_auth, may_misread_password, place_of
 
 FAILURES = (OSError, HTTPException, HTTPError)
 # An idle connection was closed, or still carried the tail of an overlong reply. Neither says
@@ -235,11 +235,11 @@ def _route_to(place: Place) -> _Route:
     url = setting(name, name.upper(), "all_proxy", "ALL_PROXY")
     if url and not _bypasses_proxy(place):
         url = url if "://" in url else f"http://{url}"
-        if (proxy := place_of(url)) is None:
+        if (proxy := place_of(url)) is None or may_misread_password(url):
             raise UsageError(
                 f"The proxy in {name.upper()} or ALL_PROXY is not an http:// or https:// URL "
-                f"(SOCKS is not supported). Write http://host:port, or add {place.host} to "
-                "NO_PROXY."
+                f"(SOCKS is not supported). Write http://host:port, with any password "
+                f"percent-encoded, or add {place.host} to NO_PROXY."
             )
         if userinfo := urlsplit(url).netloc.rpartition("@")[0]:
             auth = basic_auth(userinfo)

@@ -10,6 +10,9 @@ import msgspec
 from preheat._errors import (
     AccessError,
     Error,
+    GatedError,
+    NoSuchRepoError,
+    NoSuchRevisionError,
     NotFoundError,
     OriginError,
     TransientError,
@@ -54,10 +57,15 @@ class HubOrigin:
         if not self._endpoint:
             raise UsageError("HF_ENDPOINT is not a valid URL. Write it as https://host[:port].")
         self.host = urlsplit(self._endpoint).netloc
-        self._api = f"{self._endpoint}/api/models/{self._repo}"
+        kind = "" if self._repo.count("/") == 2 else "models/"  # `kernels/org/name` says its own
+        self._api = f"{self._endpoint}/api/{kind}{self._repo}"
         authorization = hub_settings.authorization(token)
         self._has_token = bool(authorization)
-        self._client = Client(self._endpoint, {"Authorization": authorization})
+        self._client = Client(
+            self._endpoint,
+            {"Authorization": authorization},
+            if_preheat=hub_settings.server_authorization(token),
+        )
         self._links = Links(self._client)
 
     def commit(self, *, timeout: float) -> str:
@@ -184,7 +192,7 @@ class HubOrigin:
         if not code:
             code = self._diagnose(status, path, timeout)
         if code == "RevisionNotFound":
-            return NotFoundError(
+            return NoSuchRevisionError(
                 f"{self._repo} has no revision {revision!r}. Check the branch, tag or commit; a "
                 "slash in a branch's name is written %2F."
             )
@@ -196,9 +204,9 @@ class HubOrigin:
             login = "set HF_TOKEN or run `hf auth login`"
         if code == "GatedRepo":
             page = f"{self._endpoint}/{self._repo}"
-            return AccessError(f"{self._repo} is gated. Ask for access at {page}, and {login}.")
+            return GatedError(f"{self._repo} is gated. Ask for access at {page}, and {login}.")
         if code == "RepoNotFound" or status == 404:
-            return NotFoundError(
+            return NoSuchRepoError(
                 f"{self._repo} was not found on {self.host}: it is misspelt, or private. Check "
                 f"the name; for a private repo, {login}."
             )

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -9,7 +10,7 @@ from preheat._errors import UsageError
 from preheat._manifest import File
 from preheat._origins.settings import flag, path_setting, setting
 from preheat._origins.source import Source
-from preheat._origins.urls import basic_auth, place_of
+from preheat._origins.urls import basic_auth, may_misread_password, place_of
 
 
 def _endpoint() -> str:
@@ -18,17 +19,35 @@ def _endpoint() -> str:
 
 def endpoint_root() -> str:
     """The hub's URL, with no credential and no trailing slash. Empty if it is not valid."""
-    place = place_of(_endpoint())
+    place = None if may_misread_password(_endpoint()) else place_of(_endpoint())
     return place.root + urlsplit(_endpoint()).path.rstrip("/") if place else ""
+
+
+def _tokens(token: str | None) -> Iterator[str]:
+    """The user's tokens for the hub, in order of precedence."""
+    if token is not None:
+        yield token.strip()
+    elif not flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        yield from filter(None, map(setting, ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")))
+        yield _saved_token().strip()
+
+
+def _is_for_servers(token: str) -> bool:
+    """Stock clients need a Preheat server's token as HF_TOKEN, but it is not the hub's to see."""
+    return bool(token) and token in map(setting, ("PREHEAT_TOKEN", "PREHEAT_WRITE_TOKEN"))
+
+
+def server_authorization(token: str | None) -> str:
+    """The header to give if HF_ENDPOINT turns out to be a Preheat server, or nothing."""
+    first = next(_tokens(token), "")
+    return f"Bearer {first}" if _is_for_servers(first) and first.isascii() else ""
 
 
 def authorization(token: str | None) -> str:
     """The `Authorization` header for the hub, or nothing."""
     if userinfo := urlsplit(_endpoint()).netloc.rpartition("@")[0]:
         return basic_auth(userinfo)
-    if token is None and not flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
-        token = setting("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN") or _saved_token()
-    token = (token or "").strip()
+    token = next((it for it in _tokens(token) if not _is_for_servers(it)), "")
     if not re.fullmatch(r"[!-~]*", token):
         raise UsageError(
             "The Hugging Face token holds a space or another character that no token has. Check "

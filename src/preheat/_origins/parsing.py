@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from urllib.parse import quote, unquote, urlsplit
 
-from preheat._errors import NotFoundError, UsageError
+from preheat._errors import NoSuchPathError, UsageError
 from preheat._manifest import file_key, is_safe_path
 from preheat._origins import hub_settings
 from preheat._origins.source import (
@@ -21,11 +21,11 @@ from preheat._origins.source import (
     split_pin,
     split_variant,
 )
-from preheat._origins.urls import URL_SAFE, is_credential, place_of
+from preheat._origins.urls import URL_SAFE, is_credential, may_misread_password, place_of
 
 _FORMS = (
     "Write hf://org/name[@revision][/path], s3://bucket/prefix, gs://bucket/prefix, "
-    "az://container/prefix, https://host/model.safetensors, or a local path."
+    "az://container/prefix, https://host/model.safetensors, preheat://org/name, or a local path."
 )
 _HUB_FORM = "Write hf://org/name, hf://org/name@revision or hf://org/name/path."
 _BUCKETS: dict[str, Scheme] = {
@@ -58,16 +58,17 @@ def parse_source(text: str | os.PathLike[str]) -> Source:
         return _from_url(url[1].lower(), url[2])
     if source := _existing(os.path.expanduser(typed)):
         return source
-    first, slash, rest = typed.partition("/")
+    first, _, rest = typed.partition("/")
     if first.lower() in _HUB_HOSTS:
         return _from_url("https", typed)
-    if re.search(r"\?.*=|:[^/]*@[^/]*[./]", typed) and not typed.startswith((".", "/", "~")):
+    has_secret = re.search(r"\?.*=|:[^/]*@[^/]*[./]|^[^/@]*:.*@", typed)
+    if has_secret and not typed.startswith((".", "/", "~")):
         raise UsageError(f"The source looks like a URL without its scheme. {_FORMS}")
     is_path = (
         not isinstance(text, str)
         or typed.startswith((".", "/", "~"))
         or "\\" in typed
-        or (looks_like_file("local", typed) and not slash)
+        or (looks_like_file("local", typed) and "/" not in rest and not (rest and "@" in first))
         or (os.path.isdir(first) and (looks_like_file("local", rest) or "/" in rest.strip("/")))
     )
     if is_path:
@@ -133,6 +134,8 @@ def _from_url(scheme: str, rest: str) -> Source:
         if rest.partition("/")[0].lower() in _HUB_HOSTS:
             return _web("https", rest)
         return _hub(rest)
+    if scheme == "preheat":
+        return _hub(rest).under("preheat")
     if scheme in ("http", "https"):
         return _web(scheme, rest)
     if scheme in _BUCKETS:
@@ -146,6 +149,8 @@ def _from_url(scheme: str, rest: str) -> Source:
 
 
 def _file_url_path(rest: str) -> str:
+    if re.match(r"[^/]+:.*@", rest):
+        raise UsageError("A file:// URL takes no login. Write file:///path.")
     path = unquote(re.sub(r"^localhost/", "/", rest), errors="surrogateescape")
     if "\0" in path:
         raise UsageError(f"The source holds %00, which no path can. {_FORMS}")
@@ -172,8 +177,8 @@ def _existing(text: str) -> Source | None:
     return None
 
 
-def _missing(path: str) -> NotFoundError:
-    return NotFoundError(
+def _missing(path: str) -> NoSuchPathError:
+    return NoSuchPathError(
         f"{_absolute(os.path.expanduser(path))} does not exist. Check the path, or write "
         "hf://org/name for a model on the hub."
     )
@@ -193,7 +198,7 @@ def _hub(text: str) -> Source:
     _refuse_other_repos(parts)
     if parts[0] == "models" and len(parts) > 2 and "@" not in parts[1]:
         parts = parts[1:]
-    count = 1 if re.search("[@:]", parts[0]) else 2
+    count = 1 if re.search("[@:]", parts[0]) else 3 if parts[0] == "kernels" else 2
     name, at, revision = "/".join(parts[:count]).rstrip("/").partition("@")
     rest = parts[count:]
     if not at and len(rest) > 1 and rest[0] in ("tree", "blob", "resolve"):
@@ -232,7 +237,7 @@ def _refuse_other_repos(parts: list[str]) -> None:
 
 
 def _hub_source(name: str, revision: str, path: str, variant: str) -> Source:
-    if not _REPO.fullmatch(name) or ".." in name:
+    if not _REPO.fullmatch(name.removeprefix("kernels/")) or ".." in name:
         shown = repr(name) if re.fullmatch(r"[^:@=%]{1,200}", name) else "The source"
         raise UsageError(f"{shown} is neither a local path nor a repo's name. {_FORMS}")
     if revision and (not is_safe_path(revision) or re.search(r"[\s:~^?*]|\.\.", revision)):
@@ -274,6 +279,11 @@ def _web(scheme: str, text: str) -> Source:
     _remote_path(unquote(typed))
     if (page := _page_on_hub(place.host, place.root + typed)) is not None:
         return _hub_page(page, variant)
+    if may_misread_password(f"{scheme}://{text}"):
+        raise UsageError(
+            "The URL's password cannot be told from its host and port. In a password, write / as "
+            "%2F, ? as %3F and # as %23. After the host, write @ as %40."
+        )
     folder, typed = split_folder(typed.strip("/"), is_file=looks_like_file("http", typed))
     base = f"{place.root}/{quote(folder, safe=URL_SAFE, errors='surrogateescape')}".rstrip("/")
     # Some stores (Firebase) put a whole key in one part, where an encoded slash is no folder.
