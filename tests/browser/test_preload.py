@@ -167,6 +167,10 @@ def test_a_bad_shard_that_webllm_cached_is_replaced(site, hub, files):
     hub.fail(faults.flip(), path=SECOND)
     assert not site.webllm_reads(files)
     assert site.webllm_has()
+    hub.fail(faults.status(500), path=SECOND)
+    with pytest.raises(Failure, match="network"):
+        site("preload", REPO, retries=0)
+    assert not site.webllm_has()
     assert site("preload", REPO)["fetched"] == SHARD
     assert site.holds(files)
 
@@ -206,18 +210,79 @@ def test_a_closed_page_keeps_most_of_a_slow_shard(site, hub):
 def test_two_versions_are_never_mixed(site, hub, hashes):
     if not hashes:
         hub.fail(without_hashes, path="/api/*", times=None)
-    hub.add(REPO, model(shards=4, md5=False))
+    hub.add(REPO, old := model(shards=4, md5=False))
     site("preload", REPO)
     hub.add(REPO, new := model(seed=1, md5=False))
     hub.fail(faults.status(500), path=SECOND)
     with pytest.raises(Failure, match=r"network: .*500"):
         site("preload", REPO, retries=0, concurrency=1)
-    [held] = site("list")
-    assert set(held["files"]) - {"mlc-chat-config.json"} == {"params_shard_0.bin"}
+    assert site.holds(old)
     # The branch moves again in mid-download.
     hub.fail(faults.call(lambda: hub.add(REPO, model(seed=2))), path=SECOND)
     site("preload", REPO, concurrency=1)
     assert site.holds(new)
+    assert site("list")[0]["files"] == sorted(new)
+
+
+@both_backends
+def test_the_old_version_stays_until_the_new_one_is_whole(site, hub, files):
+    site("preload", REPO)
+    hub.add(REPO, new := model(seed=1))
+    hub.fail(faults.status(500), path=SECOND)
+    with pytest.raises(Failure, match=r"network: .*500"):
+        site("preload", REPO, retries=0, concurrency=1)
+    assert site.holds(files)
+    assert site.add_files({SECOND: new[SECOND]})["missing"]
+    assert site.holds(files)
+    hub.reset()
+    site("preload", REPO)
+    assert hub.sent(".bin") == SHARD
+    assert site.holds(new)
+
+
+def test_an_update_that_does_not_fit_beside_the_old_version_keeps_that(site, hub):
+    hub.add(REPO, old := model(size=1_000_000))
+    site("preload", REPO)
+    hub.add(REPO, new := model(seed=1, size=1_000_000))
+    site.set_quota(4_500_000)
+    with pytest.raises(Failure, match=r"quota: .*old version is kept"):
+        site("preload", REPO, concurrency=1)
+    assert site.holds(old)
+    site("remove", REPO)
+    assert site("list") == []
+    site.set_quota(None)
+    site("preload", REPO)
+    assert site.holds(new)
+
+
+def test_a_swap_that_is_cut_at_any_step_is_finished_with_no_server(site, hub):
+    cut = """(steps) => {
+        window.plain ??= {put: Cache.prototype.put, delete: Cache.prototype.delete};
+        let isWhole = false;
+        for (const [name, method] of Object.entries(plain)) {
+            Cache.prototype[name] = async function (key, ...rest) {
+                if (isWhole && steps-- === 0) throw new DOMException("The tab was closed");
+                isWhole ||= name === "put" && key.endsWith("tensor-cache.json");
+                return method.call(this, key, ...rest);
+            };
+        }
+    }"""
+    hub.add(REPO, model(shards=2, size=100))
+    site("preload", REPO)
+    site.webllm_has()
+    for steps in range(100):
+        hub.add(REPO, new := model(seed=steps + 1, shards=2, size=100))
+        site.page.evaluate(cut, steps)
+        try:
+            site("preload", REPO)
+            break
+        except Failure:
+            assert not site.webllm_has() or site.holds(new) or steps == 0
+        hub.down()
+        site("preload", REPO)
+        assert site.holds(new)
+        hub.up()
+    assert 8 < steps < 99
 
 
 def test_with_the_server_down_only_a_cached_model_passes(site, hub, files):

@@ -63,8 +63,9 @@ def test_a_download_outlives_the_server(site, hub, serve):
 
 def test_a_buckets_model(site, minio, serve):
     minio.put(files := model(), "tiny-MLC")
-    serve("--alias", f"org={minio.url}", "--public", "hf://org/*")
-    assert not any("shard" in name for name in site("preload", REPO)["unchecked"])
+    serve("--alias", f"org={minio.url}", "--public", "preheat://org/*")
+    result = site("preload", f"preheat://{REPO}")
+    assert not any("shard" in name for name in result["unchecked"])
     assert site.holds(files)
     assert site("preload", REPO)["fetched"] < SHARD
 

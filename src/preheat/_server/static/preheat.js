@@ -1,7 +1,8 @@
 // Fills WebLLM's own cache with checked files. The manual is docs/browsers.md.
 //
 // WebLLM takes a model as present once its index and its shards are, and checks none of them. So a
-// file is stored only after its check, and the index goes first out and last in.
+// file is stored only after its check, and the index goes first out and last in. The update of a
+// whole model is gathered in STAGED, and takes the old version's place once all of it is there.
 
 const INDEXES = ["tensor-cache.json", "ndarray-cache.json"]; // before 0.2.80, the second
 const CONFIGS = ["mlc-chat-config.json", "mlc-model-manifest.json"];
@@ -10,6 +11,7 @@ const MODEL = "webllm/model";
 const CONFIG = "webllm/config";
 const LIBRARY = "webllm/wasm";
 const PARTS = "preheat/parts";
+const STAGED = "preheat/staged";
 const MARK = "X-Preheat-Checked"; // on the entry itself, so one that WebLLM stored never has it
 
 const DEFAULTS = {
@@ -34,6 +36,7 @@ export class PreheatError extends Error {
 /** Fetch what the cache lacks of a model, and replace what is stale or damaged. */
 export async function preload(model, options = {}) {
   return change(model, options, async (job) => {
+    await swap(job);
     const [held] = await survey(job.store, job.url);
     const willDo = held?.complete && !job.verify;
     let plan;
@@ -60,6 +63,7 @@ export async function addFiles(model, files, options = {}) {
     return file;
   };
   return change(model, options, async (job) => {
+    await swap(job);
     const plan = await planFromServer({ ...job, ...GLANCE }).catch((error) => {
       if (!["network", "not-found", "denied"].includes(error.code)) throw error;
       return planFromFiles(pick, error);
@@ -88,13 +92,15 @@ export async function list(options = {}) {
 export async function remove(model, options = {}) {
   return change(model, options, async ({ store, url }) => {
     await dropIndexes(store, url);
-    for (const scope of [MODEL, CONFIG, PARTS]) await drop(store, scope, inFolder(url));
+    await store.delete(STAGED, url + INDEXES[0]);
+    for (const scope of [MODEL, CONFIG, PARTS, STAGED]) await drop(store, scope, inFolder(url));
   });
 }
 
 /** Write a cached model to `options.directory`, or else hand its files over as downloads. */
 export async function save(model, options = {}) {
   return change(model, options, async ({ store, url, directory, signal }) => {
+    await swap({ store, url });
     const [held] = await survey(store, url);
     if (!held?.complete) {
       throw new PreheatError("not-found", `The cache lacks some of ${url}. Preload it first.`);
@@ -177,7 +183,8 @@ function urlOf(text, base, what) {
 /** The folder that WebLLM makes of a model's URL, and the parts of that. */
 function locate(model) {
   const what = "a model: org/name, its URL on the server, or a record with model";
-  let url = urlOf(model?.model ?? model, import.meta.url, what).replace(/\/?$/, "/");
+  const name = typeof model === "string" ? model.replace(/^preheat:\/\//, "") : model;
+  let url = urlOf(name?.model ?? name, import.meta.url, what).replace(/\/?$/, "/");
   if (!/\/resolve\/.+\//.test(url)) url += "resolve/main/";
   const route = /^(https?:\/\/[^?#]+?)\/((?:[^/?#]+\/)?[^/?#]+)\/resolve\/([^/?#]+)\/([^?#]*)$/;
   const [, server, repo, revision, folder] = url.match(route) ?? [];
@@ -285,27 +292,34 @@ async function fill(job, { index, files, exhaustive }, obtain) {
   };
   tally.fetched = 0;
 
-  const kept = new Set();
+  const [kept, staged] = [new Set(), new Set()];
   await inParallel(job, files, async (_, file) => {
-    if (!(await isSound(job, file))) return;
-    kept.add(file.name);
+    if (await isSound(job, file, scopeOf(file.name))) kept.add(file.name);
+    else if (await isSound(job, file, STAGED)) staged.add(file.name);
+    else return;
     report(file, file.size);
   });
-  // Every stale file goes before any new one comes: WebLLM must never see two versions mixed.
-  const wanted = files.filter((file) => !kept.has(file.name));
-  const dropsExtras = exhaustive || (await hasOtherShards(job, index));
-  const isStale = (key) => {
-    const name = nameOf(key);
-    if (!inFolder(url)(key) || INDEXES.includes(name) || kept.has(name)) return false;
-    return dropsExtras || !EXTRAS.includes(name) || wanted.some((file) => file.name === name);
-  };
-  if (wanted.some((file) => !EXTRAS.includes(file.name))) await dropIndexes(store, url);
-  for (const scope of [MODEL, CONFIG]) await drop(store, scope, isStale);
+  await drop(store, STAGED, (key) => inFolder(url)(key) && !staged.has(nameOf(key)));
+  const names = (test) => files.filter(test).map((file) => file.name);
+  const isHere = (file) => kept.has(file.name) || staged.has(file.name);
+  const changed = names((file) => !kept.has(file.name));
+  const isOther = await hasOtherShards(job, index);
+  const dropsExtras = exhaustive || isOther;
+  const stay = [...kept, ...EXTRAS.filter((name) => !dropsExtras && !changed.includes(name))];
+  const indexes = [...new Set([INDEXES[0], ...index.names])];
+  const [held] = await survey(store, url);
+  const isStale = (name) => !stay.includes(name) && !INDEXES.includes(name);
+  // A shard that fails the very hash which the cached index gives it is damaged, not old.
+  const isDamaged = (shard) => !isOther && shard.hash && changed.includes(shard.name);
+  const isWhole = held?.complete && !shardsOf(index.names[0], index.bytes).some(isDamaged);
+  const isUpdate = isWhole && (isOther || held.files.some(isStale));
+  if (!isUpdate) await clear(job, stay, changed);
 
   const keep = (name, bytes, mark) =>
-    store.put(scopeOf(name), keyOf(url, name), bytes, mark).catch(async (error) => {
-      throw await storageError(error, name, total);
+    store.put(isUpdate ? STAGED : scopeOf(name), keyOf(url, name), bytes, mark).catch(async (e) => {
+      throw await storageError(e, name, total, isUpdate);
     });
+  const wanted = files.filter((file) => !isHere(file));
   wanted.sort((a, b) => b.size - a.size); // so that the largest does not finish alone
   await inParallel(job, wanted, async (lane, file) => {
     const bytes = await obtain(lane, file, (size) => report(file, size));
@@ -314,13 +328,49 @@ async function fill(job, { index, files, exhaustive }, obtain) {
     kept.add(file.name);
     report(file, file.size);
   });
-  for (const name of new Set([INDEXES[0], ...index.names])) await keep(name, index.bytes);
 
-  const names = (test) => files.filter(test).map((file) => file.name);
-  const missing = names((file) => !kept.has(file.name));
+  const missing = names((file) => !isHere(file));
+  if (!isUpdate) {
+    await unstage(job);
+    for (const name of indexes) await keep(name, index.bytes);
+  } else if (!missing.length) {
+    await keep(INDEXES[0], index.bytes, encodeURI(JSON.stringify({ stay, changed, indexes })));
+    await swap(job);
+  }
   if (!missing.length) await drop(store, PARTS, inFolder(url));
-  const unchecked = names((file) => !file.hash && kept.has(file.name));
+  const unchecked = names((file) => !file.hash && isHere(file));
   return { url, size: total, fetched: tally.fetched, missing, unchecked };
+}
+
+/** Every stale file goes before any new one comes: WebLLM must never see two versions mixed. */
+async function clear({ store, url }, stay, changed) {
+  if (changed.some((name) => !EXTRAS.includes(name))) await dropIndexes(store, url);
+  const spared = [...stay, ...INDEXES];
+  const isStale = (key) => inFolder(url)(key) && !spared.includes(nameOf(key));
+  for (const scope of [MODEL, CONFIG]) await drop(store, scope, isStale);
+}
+
+async function unstage({ store, url }) {
+  for (const key of (await store.keys(STAGED)).filter(inFolder(url))) {
+    if (nameOf(key) === INDEXES[0]) continue;
+    const { mark, read } = await store.get(STAGED, key);
+    await store.put(scopeOf(nameOf(key)), key, await read(), mark);
+    await store.delete(STAGED, key);
+  }
+}
+
+/** Put a whole update in place. Its index, staged last, says how: a later call can finish this. */
+async function swap({ store, url }) {
+  const index = await store.get(STAGED, url + INDEXES[0]);
+  if (!index) return;
+  const { stay, changed, indexes } = JSON.parse(decodeURI(index.mark));
+  const waiting = (await store.keys(STAGED)).filter(inFolder(url)).map(nameOf);
+  const moved = changed.filter((name) => !waiting.includes(name));
+  await dropIndexes(store, url);
+  await clear({ store, url }, [...stay, ...moved], []);
+  await unstage({ store, url });
+  for (const name of indexes) await store.put(MODEL, url + name, await index.read());
+  await store.delete(STAGED, url + INDEXES[0]);
 }
 
 async function hasOtherShards({ store, url }, { names: [name], bytes }) {
@@ -334,8 +384,8 @@ async function cachedShards(store, url, name) {
   return read().catch(() => undefined);
 }
 
-async function isSound({ store, url, verify }, file) {
-  const place = [scopeOf(file.name), keyOf(url, file.name)];
+async function isSound({ store, url, verify }, file, scope) {
+  const place = [scope, keyOf(url, file.name)];
   const entry = await store.get(...place).catch(() => undefined);
   if (!entry) return false;
   const marked = Boolean(file.mark) && entry.mark === file.mark;
@@ -348,11 +398,11 @@ async function isSound({ store, url, verify }, file) {
 
 async function survey(store, only) {
   const folders = new Map();
-  for (const scope of [CONFIG, MODEL, PARTS]) {
+  for (const scope of [CONFIG, MODEL, PARTS, STAGED]) {
     for (const key of await store.keys(scope)) {
       const folder = folderOf(key);
       if (!folders.has(folder)) folders.set(folder, []);
-      if (scope !== PARTS) folders.get(folder).push(nameOf(key));
+      if (scope === CONFIG || scope === MODEL) folders.get(folder).push(nameOf(key));
     }
   }
   const models = [];
@@ -597,7 +647,7 @@ function naming(promise, signal) {
   });
 }
 
-async function storageError(error, name, total) {
+async function storageError(error, name, total, isUpdate) {
   if (error?.name !== "QuotaExceededError") {
     return new PreheatError("storage", `The browser cannot store ${name} (${error}).`, error);
   }
@@ -606,7 +656,8 @@ async function storageError(error, name, total) {
   const message =
     `This site's storage quota is full, so ${name} cannot be kept. The model takes ` +
     `${megabytes(total)}, and the site holds ${megabytes(usage)}. Remove another model, ` +
-    "free some disk space, or leave private browsing.";
+    "free some disk space, or leave private browsing." +
+    (isUpdate ? " The old version is kept until the new one is whole: remove() frees it." : "");
   return new PreheatError("quota", message, error);
 }
 
