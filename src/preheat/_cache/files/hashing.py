@@ -62,7 +62,7 @@ class Weights:
         self._origin = origin = home.origin(source)
         snapshot = home.resolve(source, origin, work).snapshot
         files = [file for file in snapshot.files if not file.path.endswith(MANIFEST_SUFFIX)]
-        if source.scheme != "hf" and names.suffix(source.path) == ".bin":  # only its index cuts it
+        if not source.is_repo and names.suffix(source.path) == ".bin":  # only its index cuts it
             files += filter(None, map(self._stat, names.MLC_INDEX_NAMES))
         snapshot = msgspec.structs.replace(snapshot, files=tuple(files))
         local = origin.path if isinstance(origin, LocalOrigin) else None
@@ -114,7 +114,7 @@ class Weights:
         return self._source.join(layout.file.path)
 
     def write_manifests(self) -> list[Hashed]:
-        if self._source.scheme in ("hf", "http"):
+        if self._source.scheme in ("hf", "preheat", "http"):
             raise UsageError(
                 f"Cannot write beside the files of {self._source.name}. Run `preheat hash` on a "
                 "local copy (see `preheat export`), and upload its manifests."
@@ -191,7 +191,7 @@ class Weights:
     def _copies(self, layouts: list[Layout], dest: str | None) -> tuple[Source, dict[Layout, str]]:
         """A split GGUF's copies keep their numbering, by which llama.cpp finds them."""
         if dest is None:
-            if self._source.scheme in ("hf", "http"):
+            if self._source.scheme in ("hf", "preheat", "http"):
                 raise UsageError("Say where the copy should go: preheat hash SOURCE --embed DEST")
             paths = {it: _GGUF_END.sub(r".hashed\g<0>", it.file.path) for it in layouts}
             return self._source, paths
