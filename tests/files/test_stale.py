@@ -208,7 +208,9 @@ def test_a_finding_that_no_hash_proved_counts_for_nothing(hub, retrained):
     with pytest.warns(PreheatWarning, match="left over"):
         load(SOURCE, cache, layers=1)
     [record] = cache.path.glob("records/stale/*")
-    record.rename(record.with_name(file_key(record.name[:32], "")))  # as the first release named them
+    record.rename(
+        record.with_name(file_key(record.name[:32], ""))
+    )  # as the first release named them
     hub.fail(faults.flip(), times=None)
     with pytest.raises(preheat.IntegrityError, match="does not match"):
         load(SOURCE, layers=2)

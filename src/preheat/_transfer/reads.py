@@ -130,6 +130,8 @@ def judge_again(supply: Supply, layout: Layout, holding: Holding, work: Work) ->
     What is proved wrong is denounced, so that no later load takes it.
     """
     file, ledger = layout.file, holding.ledger
+    if holding.complete:
+        supply.ask_checksums([layout], work)
     if holding.complete and layout.checksums:
         hashes = FileHashes(file, layout.checksums)
         for at in range(0, file.size, BLOCK_SIZE):

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from blake3 import blake3
 
 from preheat._errors import IntegrityError, StoreError, TransientError
-from preheat._manifest import MANIFEST_SUFFIX, Block, File, Level, Manifest, Snapshot, file_key
+from preheat._manifest import MANIFEST_SUFFIX, Block, File, Level, Manifest, Snapshot
 from preheat._origins import Reply
 from preheat._store import FileStore
 from preheat._transfer import retry
