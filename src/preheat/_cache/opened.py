@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 from preheat import _formats
 from preheat._cache.catalog import ModelRecord
 from preheat._cache.history import Request, as_runs
+from preheat._cache.servers.owned import hub_spelling
 from preheat._errors import DiscardedError
 from preheat._formats import Choice
 from preheat._frameworks import Target
@@ -40,7 +41,7 @@ def components(choice: Choice) -> Iterator[Choice]:
 def model_id(snapshot: Snapshot, choice: Choice) -> str:
     """The same for every way to spell one model."""
     weights = [p for c in components(choice) for p in (c.index, *c.weights, *c.plain) if p]
-    return file_key(snapshot.name, snapshot.revision, *weights)
+    return file_key(hub_spelling(snapshot.name), snapshot.revision, *weights)
 
 
 def imports_key(source: Source) -> str:

@@ -10,7 +10,7 @@ Source = Annotated[
     str,
     typer.Argument(
         metavar="SOURCE",
-        help="hf://org/name[@revision][/path], s3://, gs://, az://, https:// or a local path.",
+        help="hf://org/name[@revision][/path], preheat://, s3://, gs://, az://, https://, a path.",
     ),
 ]
 Layers = Annotated[
