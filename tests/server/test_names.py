@@ -90,6 +90,16 @@ def test_the_hubs_scheme_for_a_servers_name_gives_the_new_source(owner):
     assert_same(cache.load("acme/files", framework="numpy"), reference(owner.strangers))
 
 
+def test_an_upload_is_found_among_servers_that_lack_it(owner, serve):
+    urls = [server.url for server in (*serve.many(2), owner.server)]
+    cache, want = preheat.Cache(servers=urls), reference(owner.files["team/tuned"])
+    assert_same(cache.load("preheat://team/tuned", framework="numpy"), want)
+    for _ in ("up", "down"):
+        with pytest.raises(preheat.UsageError, match="Write preheat://team/tuned"):
+            cache.load("hf://team/tuned")
+        owner.server.kill()
+
+
 def test_a_removed_upload_gives_its_name_back(owner):
     with pytest.raises(preheat.UsageError):
         load("hf://team/tuned")
@@ -131,6 +141,8 @@ def test_the_commands_take_the_new_source(owner, cli, tmp_path):
     (plan := tmp_path / "plan.yaml").write_text(f"models:\n  - {source}\n")
     cli("preload", plan, check=True)
     assert models.read(Path(cli("pull", source, check=True).stdout.strip())) == files
+    done = cli("preload", "preheat://team/*")
+    assert (bool(done.returncode), "Name each model" in done.stdout + done.stderr) == (True, True)
     cli("pin", source, check=True)
     [model] = json.loads(cli("ls", source, "--json", check=True).stdout)
     assert (model["source"], model["pinned"], model["complete"]) == (source, True, True)

@@ -10,7 +10,7 @@ from preheat._cache.history import History, Request
 from preheat._cache.inventory import held_models
 from preheat._cache.opened import Opened
 from preheat._cache.resolve import Resolution, Resolver
-from preheat._cache.servers import Resolved, Servers
+from preheat._cache.servers import Servers
 from preheat._cache.servers.owned import owned_error
 from preheat._cache.settings import Settings
 from preheat._errors import (
@@ -76,10 +76,8 @@ class Home:
         self, source: Source, origin: Origin, work: Work, *, insist: bool = False
     ) -> Resolution:
         offline = self.is_offline(source)
-        if self.is_misnamed(source):  # only a server can say that the name is the hub's again
-            answer = None if offline else self.servers.resolve(source, work, brief=False)
-            if not isinstance(answer, Resolved):
-                raise owned_error(source)
+        if self.is_misnamed(source) and (offline or not self.servers.disown(source, work)):
+            raise owned_error(source)
         resolver = Resolver(source, origin, self.store, self.catalog, work, self.servers)
         resolution = resolver.resolve(offline=offline, insist=insist)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:

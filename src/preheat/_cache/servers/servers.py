@@ -108,6 +108,17 @@ class Servers:
         """Whether the last word of a server on this repo's name was that it owns it."""
         return self._store.records.get(_owned_key(source)) is not None
 
+    def disown(self, source: Source, work: Work) -> bool:
+        """Whether every server answers, and takes this name for the hub's."""
+        watches = self._fleet.up() if self._urls else []
+        try:
+            for watch in watches:
+                self._resolve(watch.server, source, work, PATIENCE)
+        except Error:
+            work.check()
+            return False
+        return bool(watches) and self._fleet.is_whole()
+
     def _note_owner(self, source: Source, is_owned: bool) -> None:
         with contextlib.suppress(StoreError):
             if source.is_repo and self.have_owned(source) != is_owned and self._store.writable:
