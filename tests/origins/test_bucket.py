@@ -1,8 +1,6 @@
 """Every endpoint here is on loopback, and so is every metadata service."""
 
 import json
-import os
-import sys
 import threading
 from datetime import UTC, datetime, timedelta
 
@@ -161,16 +159,12 @@ def test_a_profile_gives_keys_and_the_endpoint(minio, env, no_keys):
     assert opened.read() == DATA
 
 
-def test_a_profile_that_runs_a_program_goes_through_botocore(minio, no_keys, tmp_path, monkeypatch):
+def test_a_profile_that_runs_a_program_goes_through_botocore(minio, no_keys, tmp_path):
     source = minio.put({NAME: DATA})
     no_keys()
     keys = {"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY}
     (tmp_path / "keys.json").write_text(json.dumps(keys))
     write_aws("config", f"[default]\ncredential_process = cat {tmp_path}/keys.json\n")
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "botocore.session", None)
-        with pytest.raises(AccessError, match="pip install boto3"):
-            Opened(source).stat()
     assert Opened(source).read() == DATA
 
 
@@ -198,7 +192,7 @@ def test_a_wrong_region_is_mended(s3, status):
 
     server = s3(in_europe)
     assert Opened("s3://b").read() == DATA
-    assert "X-Amz-Signature" in server.requests[-1][1]
+    assert "eu-west-3" in server.requests[-1][2]["Authorization"]
 
 
 @pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
@@ -218,50 +212,31 @@ def test_a_metadata_service_is_asked_only_where_allowed(tiny, env, no_keys, sche
     assert not any("Authorization" in sent for _, _, sent in store.requests)
 
 
-def test_a_signed_url_is_kept_until_it_is_refused(s3):
-    server = s3(
-        lambda request: (403, {}, b"") if len(server.requests) == 3 else serve_data(request)
-    )
-    opened = Opened("s3://b")
-    file = opened.stat()
-    assert opened.read(file) == opened.read(file) == DATA
-    gets = [(path, sent["If-Match"]) for _, path, sent in server.requests[1:]]
-    assert len(gets) == 3
-    assert gets[0] == gets[1]
-    assert all("X-Amz-Signature" in path and etag == '"1"' for path, etag in gets)
-
-
-def test_a_store_that_refuses_signed_urls_is_read_through_obstore(s3):
-    server = s3(lambda request: (403, {}, b"") if "?" in request.path else serve_data(request))
-    opened = Opened("s3://b")
-    assert opened.read() == opened.read() == DATA
-    assert sum("?" in path for _, path, _ in server.requests) == 1
-
-
 @pytest.fixture
-def unsigned(tiny, env):
-    """A GCS whose token cannot sign, so that every read is a stream."""
+def google(tiny, env, nowhere):
+    """A GCS that is given a token."""
     server = tiny(serve_data)
     env(STORAGE_EMULATOR_HOST=None, GOOGLE_SERVICE_ACCOUNT_KEY=None)
-    env(GOOGLE_BASE_URL=server.url, GOOGLE_BEARER_TOKEN="token")
+    env(GOOGLE_BASE_URL=server.url, GOOGLE_BEARER_TOKEN="token", HTTPS_PROXY=nowhere)
     return server
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_stream_is_exact_and_pinned(unsigned):
+def test_a_read_with_a_token_is_exact_and_pinned(google):
     opened = Opened("gs://b")
     file = opened.stat()
     assert opened.read(file, 7, 200_000) == DATA[7:200_000]
-    assert unsigned.requests[-1][2]["Authorization"] == "Bearer token"
+    assert google.requests[-1][2]["Authorization"] == "Bearer token"
     assert in_child(lambda: opened.read() == DATA)
-    unsigned.answer = lambda request: serve_data(request, etag='"2"')
+    google.answer = lambda request: serve_data(request, etag='"2"')
     with pytest.raises(ChangedError):
         opened.read(file)
 
 
-def test_a_service_account_signs_urls(unsigned, env, tmp_path):
+def test_a_service_account_signs_its_own_token(google, env, tmp_path):
     from cryptography.hazmat.primitives import serialization as forms
     from cryptography.hazmat.primitives.asymmetric import rsa
+    from google.auth import jwt
 
     key = rsa.generate_private_key(65537, 2048)
     pem = key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
@@ -269,31 +244,26 @@ def test_a_service_account_signs_urls(unsigned, env, tmp_path):
     (tmp_path / "key.json").write_text(json.dumps(account | {"private_key": pem.decode()}))
     env(GOOGLE_BEARER_TOKEN=None, GOOGLE_APPLICATION_CREDENTIALS=tmp_path / "key.json")
     assert Opened("gs://b").read() == DATA
-    assert "X-Goog-Signature" in unsigned.requests[-1][1]
+    token = google.requests[-1][2]["Authorization"].removeprefix("Bearer ")
+    public = key.public_key().public_bytes(forms.Encoding.PEM, forms.PublicFormat.PKCS1)
+    claims = jwt.decode(token, public)
+    assert (claims["iss"], claims["scope"].rpartition("/")[2]) == ("a@b.test", "cloud-platform")
 
 
-def test_a_stalled_stream_times_out_or_is_aborted(unsigned):
+def test_a_stalled_read_times_out_or_is_aborted(google):
     def stall(request):
         status, headers, body = serve_data(request)
         return status, headers | {"Content-Length": len(body)}, body[:100]
 
     opened = Opened("gs://b")
     file = opened.stat()
-    unsigned.answer = stall
+    google.answer = stall
     with pytest.raises(TransientError, match="timed out"):
         drain(opened.ask(file, timeout=1))
     reply = opened.ask(file, timeout=3600)
     threading.Timer(0.1, reply.abort).start()
     with pytest.raises(TransientError, match="stopped"):
         drain(reply)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_can_read_without_memfd(minio, monkeypatch):
-    opened = Opened(minio.put({NAME: DATA}))
-    assert opened.read() == DATA
-    monkeypatch.delattr(os, "memfd_create", raising=False)
-    assert in_child(lambda: opened.read() == DATA)
 
 
 def test_a_private_authority_needs_its_bundle(tmp_path, env):

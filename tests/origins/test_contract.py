@@ -129,7 +129,7 @@ import sys
 from preheat._origins import open_origin, parse_source
 for text in "org/name", "https://host/a.gguf", "s3://b/p", "gs://b/p", "az://b/p", ".":
     assert open_origin(parse_source(text)).host
-print(*{"urllib3", "ssl", "obstore", "http.client"} & sys.modules.keys())
+print(*{"urllib3", "ssl", "botocore", "http.client"} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == ""
 

@@ -10,7 +10,6 @@ import pytest
 from preheat._errors import AccessError, OriginError, TransientError, UsageError
 from preheat._origins import (
     aws,
-    bucket_listing,
     bucket_upload,
     open_origin,
     parse_destination,
@@ -217,10 +216,8 @@ def test_the_folders_of_a_hierarchical_namespace_are_no_files(store):
 
 
 @pytest.mark.parametrize("page", [0, 1])
-def test_one_error_page_does_not_cut_a_listing_short(store, monkeypatch, page):
+def test_one_error_page_does_not_cut_a_listing_short(store, page):
     def pages(request):
-        if request.command == "HEAD":
-            return 404, {}, b""
         if len(store.requests) == page + 1:
             return 200, {}, b"<html><body>Try again</body></html>"
         if "continuation-token" in request.path:
@@ -228,17 +225,16 @@ def test_one_error_page_does_not_cut_a_listing_short(store, monkeypatch, page):
         more = b"<NextContinuationToken>2</NextContinuationToken></List"
         return 200, {}, listed("a", "b")[2].replace(b"</List", more)
 
-    monkeypatch.setattr(bucket_listing, "PAGE_SIZE", 2)
     store.answer = pages
+    with pytest.raises(TransientError, match="error page"):
+        Opened("s3://b").list()
     assert Opened("s3://b").paths() == ["a", "b", "c"]
 
 
 def test_the_requester_may_pay(store, monkeypatch):
     monkeypatch.setenv("AWS_REQUEST_PAYER", "requester")
     assert Opened("s3://b").read() == DATA
-    (_, _, head), (_, signed, _) = store.requests
-    assert head["x-amz-request-payer"] == "requester"
-    assert "x-amz-request-payer=requester" in signed
+    assert [sent["x-amz-request-payer"] for _, _, sent in store.requests] == ["requester"] * 2
 
 
 def test_keys_that_were_renewed_in_their_file_are_read_again(store, monkeypatch):
@@ -259,7 +255,6 @@ def test_keys_that_were_renewed_in_their_file_are_read_again(store, monkeypatch)
     assert opened.read(file) == DATA
     issue("SECOND")
     assert opened.read(file) == opened.read(file) == DATA
-    assert "X-Amz-Signature" in store.requests[-1][1]
 
 
 @pytest.mark.parametrize(
@@ -274,7 +269,7 @@ def test_aws_options_choose_the_endpoint(monkeypatch, options, url):
     """Only the settings are read: no request is made."""
     monkeypatch.setenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true")
     write_aws("config", "[default]\n" + "".join(f"{name} = true\n" for name in options))
-    assert aws.s3_access("b", metadata=False).url == url
+    assert aws.S3Access("b").url == url
 
 
 def test_an_upload_past_the_count_of_parts_leaves_nothing(minio, monkeypatch):
@@ -306,22 +301,14 @@ def test_a_container_endpoint_with_no_token_file_gives_keys(store, tiny, monkeyp
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{agent.url}/keys")
     monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN", "word")
     assert Opened("s3://b").read() == DATA
-    assert "X-Amz-Credential=LENT" in store.requests[-1][1]
+    assert "Credential=LENT" in store.requests[-1][2]["Authorization"]
     assert [sent["Authorization"] for _, _, sent in agent.requests] == ["word"]
-
-
-@pytest.mark.parametrize("kind", ["external_account", "impersonated_service_account"])
-def test_a_google_login_that_cannot_be_used_is_named(store, monkeypatch, tmp_path, kind):
-    (tmp_path / "login.json").write_text(json.dumps({"type": kind}))
-    monkeypatch.delenv("GOOGLE_SKIP_SIGNATURE")
-    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "login.json"))
-    with pytest.raises(UsageError, match="GOOGLE_BEARER_TOKEN"):
-        Opened("gs://b").stat()
 
 
 def test_gcs_is_listed_and_read_by_its_xml_api(gcs, monkeypatch):
     source = gcs.put({NAME: DATA, "config.json": b"{}"}, "m")
     monkeypatch.setenv("GOOGLE_BASE_URL", gcs.env["STORAGE_EMULATOR_HOST"])
+    monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "token")
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")
     opened = Opened(source)
     assert opened.list() == [opened.stat("config.json"), opened.stat()]
@@ -333,5 +320,5 @@ def test_json_that_is_nested_too_deeply_is_an_error(hub, monkeypatch):
     with pytest.raises(OriginError, match="does not answer as a Preheat server"):
         Server(hub.url, "", {}).check(60)
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", hub.url)
-    with pytest.raises(TransientError, match="something else"):
+    with pytest.raises(TransientError, match="error page"):
         open_origin(parse_source("gs://bucket/m")).list("", recursive=True, timeout=60)

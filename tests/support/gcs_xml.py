@@ -1,17 +1,19 @@
 """Runs gcp-storage-emulator on a port, with the parts of GCS's XML API that it lacks.
 
-obstore speaks only that API, and of it the emulator has GET and PUT. Added here, over its storage:
-HEAD, DELETE, listing, an object's ETag, date and generation, and conditions on them. These parts
-are a stand-in, and so weaker evidence than the emulator's own.
+Preheat speaks only that API, and of it the emulator has GET and PUT. Added here, over its storage:
+HEAD, DELETE, listing, uploads in parts, an object's ETag, date and generation, and conditions on
+them. These parts are a stand-in, and so weaker evidence than the emulator's own.
 """
 
 import base64
+import hashlib
 import sys
 from datetime import datetime
 from email.utils import format_datetime
 from functools import partial
 from http import HTTPStatus
 from http.server import HTTPServer
+from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
 from gcp_storage_emulator import server
@@ -20,6 +22,8 @@ from gcp_storage_emulator.handlers import objects
 from gcp_storage_emulator.storage import Storage
 
 BUCKET = r"^/(?P<bucket_name>[-.\w]+)"
+UPLOADS = {}
+"""By id: each part, by its number and ETag."""
 
 
 def etag(entry):
@@ -49,8 +53,32 @@ def download(request, response, storage):
 def upload(request, response, storage):
     # The emulator reads an empty body as none, and a JSON one as a request.
     request._data = server._read_raw_data(request._request_handler) or b""
-    objects.xml_upload(request, response, storage)
-    describe(request, response, storage)
+    if "uploadId" in request.query:
+        response["ETag"] = tag = f'"{hashlib.md5(request.data).hexdigest()}"'
+        UPLOADS[request.query["uploadId"][0]][request.query["partNumber"][0], tag] = request.data
+    else:
+        objects.xml_upload(request, response, storage)
+        describe(request, response, storage)
+
+
+def begin_or_complete(request, response, storage):
+    if "uploadId" in request.query:
+        parts = UPLOADS[request.query["uploadId"][0]]
+        named = ElementTree.fromstring(request.data)
+        request._data = b"".join(parts.pop((part[0].text, part[1].text)) for part in named)
+        objects.xml_upload(request, response, storage)
+        response.write_file("<CompleteMultipartUploadResult/>", "application/xml")
+    else:
+        UPLOADS[number := str(len(UPLOADS))] = {}
+        result = "InitiateMultipartUploadResult"
+        response.write_file(f"<{result}><UploadId>{number}</UploadId></{result}>", "text/xml")
+
+
+def delete(request, response, storage):
+    if "uploadId" in request.query:
+        UPLOADS[request.query["uploadId"][0]].clear()
+    else:
+        objects.delete(request, response, storage)
 
 
 def listing(request, response, storage):
@@ -94,7 +122,7 @@ class Server(HTTPServer):
 
 
 if __name__ == "__main__":
-    routes = {"GET": download, "PUT": upload, "DELETE": objects.delete}
+    routes = {"GET": download, "PUT": upload, "POST": begin_or_complete, "DELETE": delete}
     server.HANDLERS = (
         *server.HANDLERS[:-1],  # the last is its own route for an object
         (rf"{BUCKET}/?$", {"GET": or_not_found(listing)}),

@@ -114,7 +114,7 @@ def _conditions(file: File) -> dict[str, str]:
     return {"If-Unmodified-Since": file.version} if parse_date(file.version) else {}
 
 
-def _is_other_version(response: Response, file: File) -> bool:
+def is_other_version(response: Response, file: File) -> bool:
     if file.etag and (etag := response.header("ETag")):
         return bare_etag(etag) != bare_etag(file.etag)
     before, now = parse_date(file.version), parse_date(response.header("Last-Modified"))
@@ -145,7 +145,7 @@ def _check(response: Response, file: File, pin: bool) -> None:
     is_whole = response.status != 206 and total is None and response.length != file.size
     if is_page(response, file.path) or (is_whole and response.length and is_markup(response)):
         raise error_page(response)
-    if (is_resized and not response.encoding) or (pin and _is_other_version(response, file)):
+    if (is_resized and not response.encoding) or (pin and is_other_version(response, file)):
         raise changed(response.what, response.host)
 
 

@@ -157,18 +157,20 @@ class Response:
             return NotFoundError(f"{said}: there is no such file. Check the address.")
         if self.status == 429:
             message = f"{said}: too many requests. Try again later."
-            return TransientError(message, retry_after=self._retry_after(), status=429)
+            return TransientError(message, retry_after=self.retry_after, status=429)
         if 400 <= self.status < 500 and self.status not in (408, 416, 421, 425, 499):
             return OriginError(f"{said}. Check the address.")
         message = f"{said}. Try again later."
-        return TransientError(message, retry_after=self._retry_after(), status=self.status)
+        return TransientError(message, retry_after=self.retry_after, status=self.status)
 
     def broken(self, why: str) -> TransientError:
         """The error for a body that cannot be used. The connection will not be used again."""
         self._aborted = True
         return TransientError(f"Cannot read {self.what} from {self.host}: {why}.")
 
-    def _retry_after(self) -> float | None:
+    @property
+    def retry_after(self) -> float | None:
+        """The seconds that the reply asks to wait, if it does."""
         wait = self.header("Retry-After")
         if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", wait):
             return float(wait)
