@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import preheat
-from preheat._cache.servers.teller import Teller
+from preheat._cache.servers.usage import UsageReporter
 from preheat._errors import PreheatWarning
 from preheat._origins import parse_source
 from preheat._system.fnv import fnv1a64
@@ -237,17 +237,17 @@ def test_uses_wait_for_one_thread_and_the_oldest_are_dropped(monkeypatch):
         assert go_on.wait(60)
         told.append((threading.current_thread(), use))
 
-    monkeypatch.setattr("preheat._cache.servers.teller._tell", tell)
-    monkeypatch.setattr("preheat._cache.servers.teller._BACKLOG", 3)
-    teller, fleet = Teller(), object()
-    teller.add(fleet, 0)
+    monkeypatch.setattr("preheat._cache.servers.usage._report", tell)
+    monkeypatch.setattr("preheat._cache.servers.usage._BACKLOG", 3)
+    reporter, fleet = UsageReporter(), object()
+    reporter.add(fleet, 0)
     assert began.wait(60)
     for use in range(1, 10):
-        teller.add(fleet, use)
+        reporter.add(fleet, use)
     go_on.set()
     until(lambda: told and not told[0][0].is_alive())
     assert told == [(told[0][0], use) for use in (0, 7, 8, 9)]
-    teller.add(fleet, 10)
+    reporter.add(fleet, 10)
     until(lambda: told[-1][1] == 10)
 
 

@@ -34,10 +34,12 @@ class Access:
     def is_public(self, source: Source) -> bool:
         """Each file of a snapshot has the snapshot's standing, so only folders are matched."""
         bases = [source.base]
+        if source.scheme == "preheat":  # to stock clients, and in `org/*`, it has the hub's name
+            bases.append(source.under("hf").base)
         if behind := aliased(self._options.aliases, source):
             bases.append(behind.base)
         # `hf://org` is a repo with no owner, not the folder that `org/*` stands for.
-        has_no_owner = source.scheme == "hf" and source.base.count("/") == 2
+        has_no_owner = source.is_repo and "/" not in source.repo
         names = bases if has_no_owner else [*bases, *(f"{base}/" for base in bases)]
         return any(fnmatchcase(name, pattern) for name in names for pattern in self._options.public)
 
@@ -47,7 +49,7 @@ class Access:
             request[IS_PUBLIC] = True
         elif not self.is_trusted(request):
             raise self.denial()
-        if source.scheme != "hf" and not self._is_allowed(source):
+        if not source.is_repo and not self._is_allowed(source):
             message = f"This server does not fetch from {source.base}. Start it with --allow."
             raise Refusal(403, message, "denied")
 
@@ -87,7 +89,7 @@ def remote_source(text: str) -> Source:
     """A source that a client sent. It never stands for a path on this machine."""
     if REMOTE.match(text) and (source := parse_source(text)).scheme != "local":
         return source
-    message = "Give a source that begins with hf://, s3://, gs://, az://, http:// or https://."
+    message = "Give a source that begins with hf://, preheat://, s3://, gs://, az:// or http(s)://."
     raise Refusal(400, message, "request")
 
 

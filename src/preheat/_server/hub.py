@@ -33,7 +33,7 @@ async def answer(service: Service, request: web.Request) -> web.StreamResponse:
     for methods, pattern, route in _ROUTES:
         if found := re.fullmatch(pattern, request.rel_url.raw_path):
             parts = {name: unquote(part or "") for name, part in found.groupdict().items()}
-            source = _source(parts["repo"], parts.get("revision", ""))
+            source = service.home.named(_source(parts["repo"], parts.get("revision", "")))
             service.access.admit(request, source)
             if request.method == "OPTIONS":
                 return web.Response(status=204)
@@ -77,7 +77,7 @@ async def _true_hash(service: Service, served: Served, file: File, *, learn: boo
     if file.checksum.startswith(("sha256:", "git-sha1:")):
         return learning.true_hash(file)
     digest = await in_thread(lambda: learning.true_hash(file))
-    if digest or not learn or served.source.scheme != "hf" or file.blob:
+    if digest or not learn or not served.source.is_repo or file.blob:
         return digest
     published = in_thread(lambda: learning.published_hash(served, file))
     if await finishes(published, _HASH_WAIT / 2) and published.result():
@@ -152,7 +152,7 @@ async def _info(service: Service, request: web.Request, served: Served, _: str) 
             found["lfs"] = {"sha256": lfs.pop("oid"), **lfs}
         return found
 
-    repo, commit = served.source.base.removeprefix("hf://"), served.snapshot.revision
+    repo, commit = served.source.repo, served.snapshot.revision
     siblings = await in_thread(lambda: list(map(sibling, served.snapshot.files)))
     info = {"id": repo, "modelId": repo, "sha": commit, "tags": [], "siblings": siblings}
     return json_reply(info, headers={"X-Repo-Commit": commit})

@@ -86,7 +86,7 @@ def is_loopback(host: str) -> bool:
 
 def _prefix(text: str, option: str) -> Source:
     text = text.strip()
-    is_remote = REMOTE.match(text) and not text.startswith("hf:")
+    is_remote = REMOTE.match(text) and not text.startswith(("hf:", "preheat:"))
     source = parse_source(text.rstrip("/") + "/") if is_remote else None
     if source is None or source.scheme in ("hf", "local") or source.path or "*" in text:
         raise UsageError(

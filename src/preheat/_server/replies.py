@@ -20,6 +20,7 @@ _ON_THE_SERVER = (
 )
 # The most specific first.
 _KINDS: tuple[tuple[type[errors.Error], int, str], ...] = (
+    (errors.ServerOwnedError, 409, "request"),
     (errors.UsageError, 400, "request"),
     (errors.NotFoundError, 404, "not_found"),
     (errors.AccessError, 403, "origin_access"),

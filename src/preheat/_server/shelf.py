@@ -63,7 +63,7 @@ class Shelf:
         self, source: Source, *, max_age: float = 0.0, wait: float | None = None
     ) -> Found:
         """A branch is checked unless it was within `max_age`. After `wait`: `PendingError`."""
-        source = replace(source, variant="", path="" if source.scheme == "hf" else source.path)
+        source = replace(source, variant="", path="" if source.is_repo else source.path)
         key = source.name, source.revision
         if source.is_pinned and (served := self._served.get(key)):
             return Found(_keep(self._served, key, served, _SNAPSHOTS), True)
