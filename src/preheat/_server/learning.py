@@ -16,7 +16,7 @@ from preheat._server.home import ServerHome
 from preheat._server.served import Served
 from preheat._server.threads import in_thread
 from preheat._store import Mirror
-from preheat._system.fnv import fnv1a64
+from preheat._system.fnv import checksum, fnv1a64
 from preheat._transfer import Layout, Work, read_known
 from preheat._transfer.lane import CHUNK
 
@@ -28,6 +28,7 @@ class Learnt(msgspec.Struct, omit_defaults=True):
     """They are of this copy alone. Empty once the file has passed a published hash."""
     sha256: str = ""
     fnv1a64: dict[str, str] = {}
+    checksums: dict[str, str] = {}
 
 
 class Learning:
@@ -69,19 +70,20 @@ class Learning:
         with contextlib.closing(mirror), contextlib.closing(served):
             before = self._read(file, mirror.generation)
             is_proven = mirror.ledger.level(0, file.size) >= Level.FILE
-            learnt = Learnt(
-                b"" if is_proven else mirror.generation, before.sha256, {**before.fnv1a64}
-            )
+            generation = b"" if is_proven else mirror.generation
+            learnt = Learnt(generation, before.sha256, {**before.fnv1a64}, {**before.checksums})
             present = mirror.ledger.present
             if _wants_sha256(file) and mirror.complete and not learnt.sha256:
                 learnt.sha256 = _sha256(mirror)
             if self._wants_fnv(file) and present.reach(0):
                 for tensor in served.layout(file, served.direct, Work()).tensors:
                     start, end = tensor.offset, tensor.offset + tensor.size
-                    if tensor.name not in learnt.fnv1a64 and present.covers(start, end):
+                    if tensor.name not in learnt.checksums and present.covers(start, end):
                         with self._turn:
                             buffer, base = mirror.view(start, end)
-                            learnt.fnv1a64[tensor.name] = fnv1a64(buffer[start - base : end - base])
+                            data = buffer[start - base : end - base]
+                            learnt.fnv1a64[tensor.name] = fnv1a64(data)
+                            learnt.checksums[tensor.name] = checksum(data)
             if learnt != before and self._store.writable:
                 self._store.records.put(_PREFIX + file.key, msgspec.msgpack.encode(learnt))
 
@@ -127,6 +129,7 @@ class Learning:
             sha256=digest if kind == "sha256" else learnt.sha256,
             etag=file.etag,
             fnv1a64=learnt.fnv1a64,
+            checksums=learnt.checksums,
         )
 
     def proved(self, file: File) -> Manifest:
