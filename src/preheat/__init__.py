@@ -25,7 +25,7 @@ from preheat._store import MemoryStore, Store
 from preheat._transfer import Job, Progress
 
 if TYPE_CHECKING:
-    from preheat._preload import Pool
+    from preheat._pool import Pool
 
 __version__ = "0.1.0"
 
@@ -65,7 +65,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name == "Pool":  # few programs want it, and it brings asyncio
-            from preheat._preload import Pool
+            from preheat._pool import Pool
 
             return Pool
         raise AttributeError(f"module 'preheat' has no attribute {name!r}")

@@ -33,6 +33,7 @@ _AMOUNT = re.compile(r"([0-9.,][0-9.,_]{0,39})\s*([A-Za-z]*)")
 _PLAIN = re.compile(r"(?:[0-9]+(?:_[0-9]+)*)?(?:[.,][0-9]+)?")
 _GROUPED = re.compile(r"[1-9][0-9]{0,2}(?:,[0-9]{3})+(?:\.[0-9]+)?")
 _AMBIGUOUS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
+_PART = re.compile(r"\+?((?:[0-9]{1,9}[.,]?[0-9]{0,30}|[.,][0-9]{1,30})(?:e-?[0-9]{1,2})?)\s*(%?)")
 
 
 def parse_size(value: int | str, *, what: str = "size") -> int:
@@ -53,6 +54,18 @@ def parse_size(value: int | str, *, what: str = "size") -> int:
         f"Cannot read {what} {shown(value)}. "
         "Write it as 130MB, 1.5GB, 8GiB (binary) or a whole number of bytes."
     )
+
+
+def parse_part(text: str, *, what: str) -> float:
+    """A part of a whole, from `0.6`, `0,6` or `60%`."""
+    match = _PART.fullmatch(text.strip().lower())
+    if not match:
+        raise UsageError(f"Cannot read {what} {shown(text)}. Write it as 0.6 or 60%.")
+    part = float(match[1].replace(",", ".")) / (100 if match[2] else 1)
+    if part > 1:
+        advice = "" if match[2] or part > 100 else f" Write {match[1]}% for a percentage."
+        raise UsageError(f"The {what} {shown(text)} is more than the whole, 1 or 100%.{advice}")
+    return part
 
 
 def format_size(n: float) -> str:

@@ -18,8 +18,8 @@ from preheat._formats import embedded
 from preheat._llama import protocol
 from preheat._manifest import BLOCK_SIZE, Block, is_safe_path
 from preheat._origins import parse_destination, parse_source
-from preheat._preload.planfile import read_plan
-from preheat._preload.trace import read_trace
+from preheat._plans.planfile import read_plan
+from preheat._simulate.csvfile import read_trace
 from preheat._store import DiskStore, journal
 from preheat._store.disk_mirror import data_path
 from preheat._store.journal import Frame, Kind

@@ -12,9 +12,9 @@ import pytest
 
 from preheat._frameworks import Target
 from preheat._origins import parse_source
-from preheat._preload.history import trace_of
-from preheat._preload.profile import PHASES, _Call, _split, profile
 from preheat._selection import Selection
+from preheat._simulate.profile import PHASES, _Call, _split, profile
+from preheat._simulate.trace import trace_of
 from preheat._transfer import Work
 from tests.preload.traces import skewed
 from tests.support import tools

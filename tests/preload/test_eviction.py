@@ -7,11 +7,10 @@ import pytest
 import preheat
 from preheat._cache.history import History, Request, counted, rate_of
 from preheat._demand import Demand
-from preheat._preload import run_plan
-from preheat._preload.history import trace_of
-from preheat._preload.plan import Plan, Wish
-from preheat._preload.replay import Replay
-from preheat._preload.trace import Trace
+from preheat._plans import run_plan
+from preheat._plans.plan import Plan, Wish
+from preheat._simulate.replay import Replay
+from preheat._simulate.trace import Trace, trace_of
 from tests.support.scene import MB, add, stack
 
 HOUR = 3600

@@ -3,9 +3,9 @@ import json
 import pytest
 
 import preheat
-from preheat._preload import run_plan
-from preheat._preload.plan import Plan
-from preheat._preload.ranking import _selection
+from preheat._plans import run_plan
+from preheat._plans.plan import Plan
+from preheat._plans.ranking import _selection
 from preheat._selection import Selection
 from tests.preload.test_commands import A, B, C, complete, profiled, until
 from tests.support.preheat_server import PreheatServer

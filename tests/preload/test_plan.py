@@ -4,8 +4,8 @@ import re
 import pytest
 
 from preheat._errors import FormatError, NotFoundError, PreheatWarning
-from preheat._preload.plan import Plan, Wish
-from preheat._preload.planfile import MAX_PLAN_SIZE, read_plan
+from preheat._plans.plan import Plan, Wish
+from preheat._plans.planfile import MAX_PLAN_SIZE, read_plan
 from preheat._selection import Selection
 
 CLEAN = """\
@@ -35,7 +35,7 @@ SAVED = {
     "clean": CLEAN.encode(),
     "bom": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "cp1252": CLEAN.encode("cp1252"),
+    "a comment in cp1252": CLEAN.encode() + "# café".encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "a tab for two spaces": CLEAN.replace("  ", "\t"),
@@ -73,12 +73,12 @@ def test_a_plan_means_the_same_however_it_was_saved(read, how):
 @pytest.mark.parametrize(
     ("old", "new", "line", "cause"),
     [
-        ("share: 0.6", "shares: 0.6", 4, "unknown key 'shares'. Did you mean `share`"),
-        ("max_size", "budget", 1, "unknown key 'budget'"),
+        ("share: 0.6", "shares: 0.6", 4, "unknown key `shares`"),
+        ("max_size", "budget", 1, "unknown key `budget`"),
         ("0.6", "60", 4, "Write 60%"),
         ("0.6", "-0.6", 4, "Cannot read share"),
         ("0.6", "nan", 4, "Cannot read share"),
-        ("0.6", "[1, 2]", 4, "takes one value"),
+        ("0.6", "[1, 2]", 4, "got `array`"),
         ("80GB", "lots", 1, "Cannot read max_size"),
         ("80GB", "120%", 1, "more than the whole"),
         ("8:16", "16:8", 7, "range is empty"),
@@ -86,14 +86,14 @@ def test_a_plan_means_the_same_however_it_was_saved(read, how):
         ("8:16", "8:", 7, "needs quotes"),
         ("layers: 8:16", "names: *.mlp.*", 7, "needs quotes"),
         ("share: 0.3", "stage: 0/2", 7, "not both"),
-        ("share: 0.3", "whole: true", 7, "takes every file"),
+        ("share: 0.3", "whole: true", 6, "takes every file"),
         ("8:16", "", 7, "`layers` has no value"),
         ("true", "maybe", 9, "true or false"),
-        ("share: 0.6", "share:0.6", 4, "space after its colon"),
+        ("share: 0.6", "share:0.6", 4, "space after each colon"),
         ("  - source: s3", "    source: s3", 5, "given twice"),
-        ("source: hf://org/chat", "layers: 1", 3, "no `source`"),
+        ("source: hf://org/chat", "layers: 1", 3, "required key `source`"),
         ("hf://org/chat", "'hf://org/chat", 3, "not valid YAML"),
-        ("models:", "=======\nmodels:", 2, "merge conflict"),
+        ("models:", "=======\nmodels:", 2, "not valid YAML"),
         ("models:", "---\nmodels:", 3, "second document"),
         ("models:", "models: \x07", 2, "control character"),
     ],
@@ -130,14 +130,16 @@ def test_shares_past_the_whole_warn(read):
     [
         ("", "is empty"),
         ("# later\n", "only comments"),
-        ("just words", "needs keys"),
+        ("just words", "A plan has max_size and models"),
         ("<!DOCTYPE html><html>", "web page"),
         (b"PK\x03\x04rest", "workbook or an archive"),
         ("- " * 5000, "nests too deeply"),
-        ("- &a {<<: *a}", "needs keys"),
+        ("- &a {<<: *a}", "nests too deeply"),
+        (CLEAN.encode("cp1252"), "line 8: this value is not UTF-8"),
+        (f"[&a [{'x,' * 500}], {'*a,' * 500}]", "over 200,000 values"),
         ("#" * (MAX_PLAN_SIZE + 1), "too large"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_is_no_plan(read, content, cause):
     with pytest.raises(FormatError, match=cause):

@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import multiprocessing
 import random
 import subprocess
@@ -13,7 +12,6 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 import preheat
-from preheat._preload import arrival
 from tests.support import faults, models
 
 A, B, C = (f"hf://org/{name}" for name in "abc")
@@ -46,13 +44,12 @@ def test_a_resident_model_needs_no_origin_whatever_is_selected(zoo, pool_of):
     zoo.hub.reset()
     with pool.use(A, layers=[1, 3]) as tensors:
         assert tensors.keys() == models.layers_of(first, [1, 3]).keys()
-        assert all(tensors[name] is first[name] for name in tensors)
     assert use(pool, A) == use(pool, A, stage=(1, 2)) == use(pool, A, names="*.mlp.*") == [True]
     assert zoo.hub.requests == []
     assert pool.stats().size == zoo.size
 
 
-def test_overlapping_selections_share_their_tensors(zoo, pool_of):
+def test_overlapping_selections_share_their_room(zoo, pool_of):
     pool = pool_of(1)
     use(pool, A, layers=0, names="*.mlp.*")
     use(pool, A, layers="0:2")
@@ -199,19 +196,6 @@ def test_a_local_model_and_a_gguf(zoo, pool_of, tmp_path):
         models.assert_same(tensors, models.reference(files))
 
 
-def test_a_write_reaches_no_later_request(zoo, pool_of):
-    import torch
-
-    with pool_of(1).use(A) as tensors, pytest.raises(ValueError, match="read-only"):
-        tensors["lm_head.weight"][0] = 0
-    pool = pool_of(1, framework="torch")
-    with torch.inference_mode(), pool.use(A) as tensors:
-        tensors["lm_head.weight"].zero_()
-    with pool.use(A) as tensors:
-        models.assert_same(tensors, zoo.tensors("a"))
-    assert pool.stats().size == zoo.size
-
-
 def test_many_threads_get_the_right_tensors_within_the_budget(zoo, pool_of):
     pool = pool_of(1.5)
     expected = {name: zoo.tensors(name) for name in "abc"}
@@ -274,38 +258,18 @@ def test_a_pool_belongs_to_one_process(pool_of):
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_size": "lots"}, {"policy": "fifo"}, {"timeout": -1}, {"cache": "/tmp"}]
+    "options",
+    [
+        {"max_size": "lots"},
+        {"policy": "fifo"},
+        {"timeout": -1},
+        {"check_every": "1m"},
+        {"cache": "/tmp"},
+    ],
 )
 def test_bad_arguments(options):
     with pytest.raises(preheat.UsageError):
         preheat.Pool(**{"max_size": "1GB", "framework": "numpy"} | options)
-
-
-def test_a_write_that_no_block_has_ended_on_reaches_no_later_request(zoo, pool_of):
-    pool = pool_of(2, framework="torch")
-    with pool.use(A) as tensors:
-        kept = tensors["lm_head.weight"]
-    kept.zero_()
-    with pool.use(A) as tensors:
-        models.assert_same(tensors, zoo.tensors("a"))
-        tensors["lm_head.weight"].zero_()
-        with pool.use(A, names="*") as others:
-            models.assert_same(others, zoo.tensors("a"))
-    assert pool.stats().size == zoo.size
-
-
-def test_a_write_while_the_rest_of_the_model_is_being_made(zoo, pool_of, monkeypatch):
-    def resident(*arguments):
-        writer.close()
-        return real(*arguments)
-
-    pool, writer, real = pool_of(2, framework="torch"), contextlib.ExitStack(), arrival.resident
-    monkeypatch.setattr(arrival, "resident", resident)
-    tensor = next(iter(writer.enter_context(pool.use(A, layers=0)).values()))
-    writer.callback(tensor.zero_)
-    with pool.use(A) as tensors:
-        models.assert_same(tensors, zoo.tensors("a"))
-    assert pool.stats().size == zoo.size
 
 
 def test_a_preload_completes_a_model_that_is_in_use(pool_of):

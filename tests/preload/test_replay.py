@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preheat._demand import POLICIES, LeastRecentlyUsed
-from preheat._preload.replay import NAMES, Replay
-from preheat._preload.trace import Trace
+from preheat._simulate.replay import NAMES, Replay
+from preheat._simulate.trace import Trace
 from tests.preload.traces import skewed, trace_of
 
 requests = st.text("abcde", min_size=1, max_size=14)

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import preheat
-from preheat._preload import run_plan
-from preheat._preload.plan import Plan
+from preheat._plans import run_plan
+from preheat._plans.plan import Plan
 from preheat._transfer import Priority, Work
 from tests.support import faults, models
 from tests.support.routes import Reply

@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from preheat._errors import FormatError, PreheatWarning
-from preheat._preload import trace as module
-from preheat._preload.trace import read_trace
+from preheat._simulate import csvfile as module
+from preheat._simulate.csvfile import read_trace
 
 START = datetime(2024, 11, 12, 11, 57, 50, tzinfo=UTC)
 GAPS = [0, 10, 4000, 90_000, 90_001]
@@ -28,7 +28,6 @@ SAVED = {
     "clean": table(),
     "bom and crlf": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "unicode text": table().replace(",", "\t").encode("utf-16"),
-    "cp1252": table().encode("cp1252"),
     "sep line": "sep=;\n" + table(**SEMICOLONS),
     "title, gaps, total": "Requests, November\n,,\n" + table() + ",,\n\nTotal,5,\n",
     "quotes and spaces": table(row='"{t}", "{m}" , {s} ,', header=" Time ,MODEL,Size (bytes),"),
@@ -41,6 +40,8 @@ SAVED = {
     "uk": table("%d/%m/%y %H:%M:%S"),
     "german": table("%d.%m.%Y %H:%M:%S", lambda n: f"{n:,}".replace(",", "."), **SEMICOLONS),
     "month names": table('"%a, %d %b %Y %H:%M:%S GMT"'),
+    "year first": table("%Y/%m/%d %H:%M:%S", start=START.replace(day=3)),
+    "javascript": table("%a %b %d %Y %H:%M:%S GMT+0100"),
     "seconds": table(str),
     "decimal commas": table(lambda t: f"{t:.2f}".replace(".", ","), **SEMICOLONS),
     "milliseconds": table(lambda t: int(t * 1000)),
@@ -72,6 +73,17 @@ def assert_meaning(trace):
 @pytest.mark.parametrize("how", SAVED)
 def test_a_trace_means_the_same_however_it_was_saved(read, how):
     assert_meaning(read(SAVED[how]))
+
+
+def test_names_in_another_encoding_still_tell_models_apart(read):
+    trace = read("time,model\n1,café\n2,cafè\n3,café\n".encode("cp1252"))
+    assert (len(trace.requests), len(trace.sizes)) == (3, 2)
+
+
+def test_zones_count(read):
+    trace = read("time,model\nOct 27 2024 02:50 GMT+0200,a\nOct 27 2024 02:10 GMT+0100,b\n")
+    (first, _), (second, last) = trace.requests
+    assert (second - first, last) == (1200, "b")
 
 
 def test_a_spreadsheets_day_numbers(read):
@@ -108,6 +120,11 @@ def test_without_sizes_a_model_counts_one(read):
         ("time,model,size\n1,a,-5\n", "line 2: Cannot read size '-5'"),
         ("time;model\n1,250;a\n2,500;b\n", "line 2: the comma in '1,250' may mark thousands"),
         ("time,model\n1/2/2024 9:00,a\n1/3/2024 9:00,b\n", "line 2: the date in"),
+        ("time,model\n13/2/2024,a\n2/14/2024,b\n", "line 3: the date in"),
+        ("time,model\n2024-11-15 9:00,a\n10:00,b\n", "line 3: cannot read the time"),
+        ("time,model\n2024-11-15,a\nNov 2024,b\n", "line 3: cannot read the time"),
+        ("time,model\n2024-11-15,a\n20241116,b\n", "line 3: cannot read the time"),
+        ("time,model\n2024-11-15 9:00 CST,a\n", "line 2: cannot read the time"),
         (b"PK\x03\x04xlsx", "workbook"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import random
 
-from preheat._preload.trace import Trace
+from preheat._simulate.trace import Trace
 
 
 def trace_of(models, sizes=None):

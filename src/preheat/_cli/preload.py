@@ -17,8 +17,8 @@ from preheat._selection import Selection
 from preheat._units import format_ranges, format_size, parse_age
 
 if TYPE_CHECKING:
-    from preheat._preload import Outcome, Report
-    from preheat._preload.plan import Plan
+    from preheat._plans import Outcome, Report
+    from preheat._plans.plan import Plan
 
 _SERVER = re.compile(r"https?://[^/]+/?")
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 1e9  # `sleep` overflows not far past the latter
@@ -60,7 +60,7 @@ def preload(
     json: options.Json = False,
 ) -> None:
     """Fetch the likeliest models before they are asked for."""
-    from preheat._preload import run_plan
+    from preheat._plans import run_plan
 
     selection, typed = options.selection(layers, stage, names, stack), sources or []
     servers = [text for text in typed if from_server and _SERVER.fullmatch(text)]
@@ -105,8 +105,8 @@ def preload(
 
 
 def _plan(typed: list[str], selection: Selection) -> "Plan":
-    from preheat._preload.plan import Plan, is_plan
-    from preheat._preload.runner import as_plan
+    from preheat._plans.plan import Plan, is_plan
+    from preheat._plans.runner import as_plan
 
     if not any(map(is_plan, typed)):
         return Plan.of(typed, selection)

@@ -17,7 +17,7 @@ from preheat._transfer import watched
 from preheat._units import format_size
 
 if TYPE_CHECKING:
-    from preheat._preload.profile import Profile, Timing
+    from preheat._simulate.profile import Profile, Timing
 
 _BAR = 24
 _MARKS = {"waiting": ".", "transfer": "#", "checking": "+", "mapping": "="}
@@ -46,7 +46,7 @@ def profile(
     json: options.Json = False,
 ) -> None:
     """Time each layer's load, and name the bottleneck."""
-    from preheat._preload.profile import profile as measure
+    from preheat._simulate.profile import profile as measure
 
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
     target, cache = Target("numpy" if device == "cpu" else "torch", device), Cache()

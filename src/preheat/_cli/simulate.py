@@ -10,10 +10,10 @@ from preheat._cache import Cache
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table
 from preheat._errors import UsageError, warn
-from preheat._units import format_size, shown
+from preheat._units import format_size, parse_part, shown
 
 if TYPE_CHECKING:
-    from preheat._preload.replay import Replay, Result
+    from preheat._simulate.replay import Replay, Result
 
 _BAR = 30
 
@@ -37,15 +37,12 @@ def simulate(
     json: options.Json = False,
 ) -> None:
     """Replay requests through each eviction policy, beside the optimum."""
-    from preheat._preload import history
-    from preheat._preload.replay import Replay
-    from preheat._preload.trace import read_trace
-    from preheat._preload.typed import parse_part
+    from preheat._simulate.csvfile import read_trace
+    from preheat._simulate.replay import Replay
+    from preheat._simulate.trace import trace_of
 
     hit_rate = parse_part(target, what="--target")
-    replay = Replay(
-        history.trace_of(Cache()._home.history.read()) if trace is None else read_trace(trace)
-    )
+    replay = Replay(trace_of(Cache()._home.history.read()) if trace is None else read_trace(trace))
     report: dict[str, Any] = {
         "requests": len(replay.trace.requests),
         "total_size": replay.total,
@@ -69,7 +66,7 @@ def simulate(
 
 
 def _size(replay: "Replay", text: str) -> int:
-    from preheat._preload.plan import Plan
+    from preheat._plans.plan import Plan
 
     if not replay.trace.sized and not re.fullmatch(r"\s*(\d+|.*%)\s*", text):
         raise UsageError(
@@ -92,13 +89,13 @@ def _row(result: "Result") -> dict[str, float]:
 
 
 def _point(replay: "Replay", size: int) -> dict[str, Any]:
-    from preheat._preload.replay import NAMES
+    from preheat._simulate.replay import NAMES
 
     return {"max_size": size, "policies": {name: _row(replay.run(name, size)) for name in NAMES}}
 
 
 def _curve(replay: "Replay", hit_rate: float) -> dict[str, Any]:
-    from preheat._preload.replay import NAMES
+    from preheat._simulate.replay import NAMES
 
     sizes = {name: replay.size_for(name, hit_rate) for name in NAMES}
     reached = {
@@ -112,7 +109,7 @@ def _curve(replay: "Replay", hit_rate: float) -> dict[str, Any]:
 
 
 def _say_point(report: dict[str, Any], amount: Callable[[float], str]) -> None:
-    from preheat._preload.replay import FIRST_REQUESTS
+    from preheat._simulate.replay import FIRST_REQUESTS
 
     say(f"With room for {amount(report['max_size'])}:\n")
     rows = [

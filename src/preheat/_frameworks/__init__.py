@@ -74,6 +74,12 @@ class Target:
         """Whether the device is the CPU. It imports nothing."""
         return self._device is None or str(self._device).lower().startswith("cpu")
 
+    @property
+    def lends_at_once(self) -> bool:
+        """Whether resident bytes become tensors with no copy and no wait for a device."""
+        made = self._framework
+        return made is not None and not made.on_device and made.name != "mlx"
+
     def check(self, infos: Iterable[TensorInfo]) -> None:
         """Refuse tensors that cannot be made: now, or as soon as the framework is imported."""
         if self._framework is None:

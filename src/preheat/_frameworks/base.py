@@ -31,6 +31,8 @@ class Framework(abc.ABC):
     """What its kernels assume of a tensor's address, where that is more than an element's width."""
     aligns = True
     """Whether a tensor that is not aligned in its file is copied."""
+    on_device = False
+    """Whether its tensors lie outside the host's memory."""
 
     def check(self, infos: Iterable[TensorInfo]) -> None:
         """Raises for the first tensor that cannot be made, so that nothing is fetched in vain."""
@@ -87,6 +89,17 @@ class Framework(abc.ABC):
 
     def link(self) -> Link | None:
         """A new way to the device, or None where `tensors` is the way."""
+        return None
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all the work that is queued on the device, on every stream."""
+
+    def lend(self, tensor: Any) -> Any:
+        """For a tensor on a device that many use: a user's own handle of it."""
+        raise NotImplementedError
+
+    def fingerprint(self, tensors: Sequence[Any]) -> object:
+        """A value that changes once someone writes through a handle from `lend`."""
         return None
 
     def release_memory(self) -> None:  # noqa: B027

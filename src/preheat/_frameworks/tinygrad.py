@@ -39,6 +39,10 @@ class Tinygrad(Framework):
                 "Install clang, which tinygrad needs, and give 'cpu' or a device that this "
                 "machine has, such as 'CUDA', 'AMD' or 'METAL'."
             ) from error
+        self.on_device = self.device != "CPU"
+
+    def lend(self, tensor: Any) -> Any:
+        return tensor.clone()  # lazy: the device copies it when it is first computed with
 
     def _make(self, whole: Any, start: int, size: int, dtype: str, shape: tuple[int, ...]) -> Any:
         tensor: Any = Tensor.from_blob(

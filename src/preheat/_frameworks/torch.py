@@ -5,6 +5,7 @@ and `deepcopy` of one would read the whole mapping, holes included, and a write 
 invalidate the others for autograd.
 """
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -18,6 +19,7 @@ from preheat._manifest import TensorInfo
 from preheat._units import shown
 
 _NAMES = NATIVE | SMALL_FLOATS | {"F4": "float4_e2m1fn_x2"}
+_ROW_WORDS = 64  # a checksum needs a few times 1/64 of its tensor as scratch memory
 _LINKS = {"cuda": StreamLink, "mps": PlainLink}
 
 
@@ -29,6 +31,7 @@ class Torch(Framework):
 
     def __init__(self, device: object) -> None:
         self.device = _device(device)
+        self.on_device = self.device.type not in ("cpu", "meta")
 
     def _form(self, info: TensorInfo) -> tuple[str, tuple[int, ...]]:
         dtype, shape = super()._form(info)
@@ -58,21 +61,47 @@ class Torch(Framework):
     def _place(self, tensors: list[Any]) -> list[Any]:
         if self.device.type == "cpu":
             return tensors
-        with moving_to(self.device):
+        # A tensor that is made in inference mode counts no changes, and is of no use outside it.
+        with moving_to(self.device), torch.inference_mode(False):
             return [tensor.to(self.device) for tensor in tensors]
 
     def link(self) -> Link | None:
         kind = _LINKS.get(self.device.type)
         return None if kind is None else kind(self.device, self._torch_form)
 
+    def synchronize(self) -> None:
+        self._call_backend("synchronize")
+
     def release_memory(self) -> None:
-        backend = getattr(torch, self.device.type, None)
-        if backend is not None and hasattr(backend, "empty_cache"):
-            backend.empty_cache()
+        self._call_backend("empty_cache")
+
+    def _call_backend(self, name: str) -> None:
+        """These act on the current device, and would start the first one if it were left so."""
+        if self.on_device and (call := getattr(getattr(torch, self.device.type, None), name, None)):
+            with moving_to(self.device):
+                call()
+
+    def lend(self, tensor: Any) -> Any:
+        return tensor.detach()
+
+    def fingerprint(self, tensors: Sequence[Any]) -> object:
+        # torch counts changes in place, but not those through `.data` or in a fused kernel.
+        with moving_to(self.device):
+            sums = [_checksum(tensor) for tensor in tensors if tensor.numel()]
+            return [it._version for it in tensors], sums and torch.stack(sums).tolist()
 
     def _torch_form(self, info: TensorInfo) -> tuple[torch.dtype, tuple[int, ...]]:
         dtype, shape = self._form(info)
         return self.dtypes[dtype], shape
+
+
+def _checksum(tensor: torch.Tensor) -> torch.Tensor:
+    """Sums of rows of 64-bit words, weighted by position: one pass, on the tensor's device."""
+    data = tensor.view(-1).view(torch.uint8)
+    count = len(data) // (8 * _ROW_WORDS)
+    rows, rest = data[: count * 8 * _ROW_WORDS], data[count * 8 * _ROW_WORDS :]
+    sums = torch.cat([rows.view(torch.int64).view(count, _ROW_WORDS).sum(1), rest.long()])
+    return (sums * torch.arange(1, 2 * len(sums), 2, device=sums.device)).sum()
 
 
 def _device(given: Any) -> torch.device:

@@ -17,8 +17,9 @@ Form = Callable[[TensorInfo], tuple[torch.dtype, tuple[int, ...]]]
 def moving_to(device: torch.device) -> Iterator[None]:
     """Makes a GPU the current one. Leaving a stream's context selects the current one again, and
     CUDA starts what is selected: each rank would otherwise take memory on the first GPU."""
+    select = getattr(getattr(torch, device.type, None), "device", contextlib.nullcontext)
     try:
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        with select(device):
             yield
     except (RuntimeError, TypeError, ValueError) as error:
         raise FrameworkError(

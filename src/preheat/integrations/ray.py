@@ -13,9 +13,9 @@ import msgspec
 from preheat._cache import Cache
 from preheat._errors import CancelledError, Error, FrameworkError, UsageError
 from preheat._origins import parse_source
-from preheat._preload import run_plan
-from preheat._preload.plan import Plan, is_plan
-from preheat._preload.runner import as_plan
+from preheat._plans import run_plan
+from preheat._plans.plan import Plan, is_plan
+from preheat._plans.runner import as_plan
 from preheat._selection import Rank, Selection
 from preheat._system.threads import spawn
 from preheat._transfer import watched

@@ -1,15 +1,31 @@
-"""A cache's own history, as a trace."""
+"""Traces: who asked for which model, and when. A cache's own history is one."""
 
 import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from preheat._cache.history import Request, includes, rate_of
 from preheat._demand import fetch_seconds
 from preheat._errors import NotFoundError
-from preheat._preload.trace import Trace
 
 Runs = tuple[tuple[int, int], ...] | None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Requests to replay, and the room that each needs."""
+
+    requests: Sequence[tuple[float, Hashable]]
+    """Each request's time and item, in order of time."""
+    parts: dict[Hashable, tuple[Hashable, ...]]
+    """What each item needs. A part is kept or evicted whole; in a CSV file it is a model."""
+    sizes: dict[Hashable, int]
+    """By part."""
+    sized: bool = True
+    """False where every model counts 1."""
+    costs: dict[Hashable, tuple[int, float]] = field(default_factory=dict)
+    """By part, where it was timed or is not a whole model: its model's size and time to fetch."""
 
 
 def trace_of(history: Sequence[Request]) -> Trace:

@@ -1,4 +1,4 @@
-"""Traces: who asked for which model, and when."""
+"""Traces in CSV files, as logs write them and spreadsheets save them."""
 
 import csv
 import io
@@ -6,13 +6,13 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from preheat._errors import FormatError, UsageError, warn
-from preheat._preload.times import UNITS, CellError, is_time, read_numbers, read_times
-from preheat._preload.typed import read_text
+from preheat._plans.textfile import read_text
+from preheat._simulate.cells import UNITS, CellError, is_time, read_numbers, read_times
+from preheat._simulate.trace import Trace
 from preheat._units import parse_size, shown
 
 MAX_TRACE_SIZE = 100_000_000
@@ -30,28 +30,17 @@ _TOTALS = ("total", "grand total", "sum")
 _FORM = "A trace has the columns time,model and, if you like, size."
 
 
-@dataclass(frozen=True)
-class Trace:
-    requests: Sequence[tuple[float, Hashable]]
-    """Each request's time and item, in order of time."""
-    parts: dict[Hashable, tuple[Hashable, ...]]
-    """What each item needs. A part is kept or evicted whole; in a CSV file it is a model."""
-    sizes: dict[Hashable, int]
-    """By part."""
-    sized: bool = True
-    """False where every model counts 1."""
-    costs: dict[Hashable, tuple[int, float]] = field(default_factory=dict)
-    """By part, where it was timed or is not a whole model: its model's size and time to fetch."""
-
-
 class _Column(NamedTuple):
+    """Where a column is, and the unit that its header names."""
+
     position: int
     unit: str = ""
 
 
 def read_trace(path: str | os.PathLike[str]) -> Trace:
     name = os.fspath(path)
-    text = read_text(path, "trace", MAX_TRACE_SIZE)
+    # Names only tell models apart, which they still do in an encoding that is not known.
+    text = read_text(path, "trace", MAX_TRACE_SIZE, errors="backslashreplace")
     if text.count("\n") > 2 * MAX_REQUESTS:  # a row may be followed by an empty line
         raise _too_long(name)
     lines: list[int] = []
@@ -103,11 +92,7 @@ def _layout(name: str, text: str) -> tuple[str, dict[str, _Column], tuple[int, l
     for delimiter in ";\t|,":  # a comma comes last, since it may be a decimal one
         row = tops[delimiter][0][1] if tops[delimiter] else []
         if len(row) in (2, 3) and is_time(row[0]):
-            return (
-                delimiter,
-                dict(zip(_COLUMNS, map(_Column, range(len(row))), strict=False)),
-                (0, []),
-            )
+            return delimiter, _header(list(_COLUMNS)[: len(row)]), (0, [])
     first = shown(text.strip().partition("\n")[0])
     raise FormatError(f"{name}, line 1: {first} lacks a time or a model column. {_FORM}")
 
@@ -150,7 +135,7 @@ def _requests(
 
 def _trace(cells: dict[str, list[str]], columns: dict[str, _Column]) -> Trace:
     moments = cells["time"]
-    if "date" in cells and not _has_date(moments[0]):
+    if "date" in cells and re.match(r"\d\d?:\d\d", moments[0]):
         moments = [f"{date} {time}" for date, time in zip(cells["date"], moments, strict=True)]
     unit = columns["time"].unit
     times = read_times(moments, unit if unit in UNITS else None)
@@ -176,10 +161,6 @@ def _warn_of_twins(models: list[str]) -> None:
         plain = unicodedata.normalize("NFKC", model).casefold().rstrip(".")
         if (first := firsts.setdefault(plain, model)) != model:
             return warn(f"{shown(first)} and {shown(model)} count as two models. Is one misspelt?")
-
-
-def _has_date(time: str) -> bool:
-    return re.match(r"\d\d?:\d\d", time) is None
 
 
 def _sizes(models: list[str], cells: list[str], unit: str) -> dict[Hashable, int]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
 from preheat._demand import POLICIES, Demand, Policy, fetch_seconds
-from preheat._preload.trace import Trace
+from preheat._simulate.trace import Trace
 
 OPTIMAL = "optimal"
 NAMES = (*POLICIES, OPTIMAL)
@@ -33,7 +33,7 @@ class Result(NamedTuple):
         return (self.requests - self.misses) / self.requests
 
 
-class _Shelf:
+class _SimulatedCache:
     """A cache that holds nothing but sizes."""
 
     def __init__(self, trace: Trace, max_size: int) -> None:
@@ -103,11 +103,11 @@ class Replay:
         return worth
 
     def _online(self, name: str, max_size: int) -> Result:
-        policy, shelf = POLICIES[name](), _Shelf(self.trace, max_size)
+        policy, cache = POLICIES[name](), _SimulatedCache(self.trace, max_size)
         for time, item in self.trace.requests:
-            shelf.serve(item, self._worth(policy, time))
+            cache.serve(item, self._worth(policy, time))
             policy.record(item, time)
-        return shelf.result
+        return cache.result
 
     def _optimal(self, max_size: int) -> Result:
         """Belady's rule. With unequal sizes, the best of it, its weighted form and the policies."""
@@ -118,7 +118,7 @@ class Replay:
         return min(results)
 
     def _seeing_ahead(self, max_size: int, *, weighted: bool) -> Result:
-        trace, shelf, now = self.trace, _Shelf(self.trace, max_size), 0
+        trace, cache, now = self.trace, _SimulatedCache(self.trace, max_size), 0
         uses: dict[Hashable, list[float]] = {part: [math.inf] for part in trace.sizes}
         for index in reversed(range(len(trace.requests))):
             for part in trace.parts[trace.requests[index][1]]:
@@ -130,9 +130,9 @@ class Replay:
         for _, item in trace.requests:
             for part in trace.parts[item]:
                 uses[part].pop()
-            shelf.serve(item, worth)
+            cache.serve(item, worth)
             now += 1
-        return shelf.result
+        return cache.result
 
     def new_workers(self, max_size: int) -> tuple[Result, Result] | None:
         """The first requests of workers that join along the trace: empty, and preloaded.
@@ -148,12 +148,16 @@ class Replay:
             for time, item in requests[seen:start]:
                 cluster.record(item, time)
             seen = start + FIRST_REQUESTS
-            own, cold, warm = Demand(), _Shelf(self.trace, max_size), _Shelf(self.trace, max_size)
+            own, cold, warm = (
+                Demand(),
+                _SimulatedCache(self.trace, max_size),
+                _SimulatedCache(self.trace, max_size),
+            )
             shares = {part: cluster.share(items, time) for part, items in self._items.items()}
             warm.fill(sorted(filter(shares.get, shares), key=shares.__getitem__, reverse=True))
             for time, item in requests[start:seen]:
-                for policy, shelf in ((own, cold), (cluster, warm)):
-                    shelf.serve(item, self._worth(policy, time))
+                for policy, cache in ((own, cold), (cluster, warm)):
+                    cache.serve(item, self._worth(policy, time))
                     policy.record(item, time)
             empty.append(cold.result)
             preloaded.append(warm.result)

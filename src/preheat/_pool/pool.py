@@ -1,9 +1,10 @@
-"""The memory tier, for a worker with more models than memory."""
+"""The pool, for a worker with more models than memory."""
 
 import contextlib
 import os
 import threading
 import time
+import weakref
 from collections.abc import Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -16,14 +17,15 @@ from preheat._demand import policy_named
 from preheat._errors import Error, UsageError
 from preheat._frameworks import Target
 from preheat._origins import Source, parse_source
-from preheat._preload import meter
-from preheat._preload.arrival import Ahead, Arrival, CrowdedError
-from preheat._preload.layers import warm_up
-from preheat._preload.plan import Plan, is_plan
-from preheat._preload.runner import Outcome, Run, as_plan
-from preheat._preload.sizing import Portion
-from preheat._preload.tier import Hold, Tier
-from preheat._preload.wildcards import is_wildcard
+from preheat._plans.layers import warm_up
+from preheat._plans.plan import Plan, is_plan
+from preheat._plans.runner import Outcome, Run, as_plan
+from preheat._plans.sizing import Portion
+from preheat._plans.wildcards import is_wildcard
+from preheat._pool import metrics
+from preheat._pool.loading import CrowdedError, PoolLoad, Preloaded
+from preheat._pool.residents import Claim, Residents
+from preheat._pool.tier import MemoryTier
 from preheat._selection import Layers, Names, Selection, Stage
 from preheat._system.threads import spawn
 from preheat._transfer import Job, Priority, Work
@@ -34,8 +36,9 @@ class Pool:
     """Keeps layers resident, in RAM or on a device, within `max_size`.
 
     It evicts idle layers by `policy` (the cache's, if none is given) and never one in use. A
-    request that needs room which others are using waits up to `timeout` seconds for it. Any thread
-    or task of the process that made it may use it.
+    request that needs room which others are using waits up to `timeout` seconds for it. A model in
+    use is compared with its origin every `check_every` seconds, in the background. Any thread or
+    task of the process that made it may use it.
     """
 
     def __init__(
@@ -47,18 +50,22 @@ class Pool:
         policy: str | None = None,
         cache: Cache | None = None,
         timeout: float = 60.0,
+        check_every: float = 60.0,
     ) -> None:
-        if not isinstance(timeout, int | float) or not timeout >= 0:
-            raise UsageError(f"Cannot use timeout {shown(timeout)}. Give seconds, from zero up.")
+        for name, seconds in (("timeout", timeout), ("check_every", check_every)):
+            if not isinstance(seconds, int | float) or not seconds >= 0:
+                raise UsageError(f"Cannot use {name} {shown(seconds)}. Give seconds, from zero up.")
         if not isinstance(cache, Cache | None):
             raise UsageError(f"Cannot use cache {shown(cache)}. Give a preheat.Cache.")
         home, size = (cache or Cache())._home, parse_size(max_size, what="max_size")
-        evicts_by = policy_named(policy or home.settings.policy)
-        self._tier = Tier(home, Target(framework, device), size, evicts_by, timeout)
+        residents = Residents(size, policy_named(policy or home.settings.policy))
+        self._tier = MemoryTier(home, Target(framework, device), residents, timeout, check_every)
+        # A pool that is just dropped must not free a device's memory under queued work either.
+        weakref.finalize(self, self._tier.free, residents.layers).atexit = False
         if framework.strip().lower() in ("numpy", "np"):  # now, rather than under a request
             warm_up(self._tier.target.framework(), ["BF16"])
-        self._meter, self._pid = meter.Meter(), os.getpid()
-        self._scribe = ThreadPoolExecutor(1, "preheat-history")
+        self._counts, self._pid = metrics.RequestCounts(), os.getpid()
+        self._history_writer = ThreadPoolExecutor(1, "preheat-history")
 
     def __enter__(self) -> Self:
         return self
@@ -77,8 +84,8 @@ class Pool:
     ) -> "Lease":
         """The selected tensors by name, for a `with` or an `async with` block.
 
-        They are shared with other requests, so do not write to them. The dict is emptied when the
-        block ends; a tensor that is kept past it stays valid, and keeps its layer's memory.
+        On the host, what is written to them is this request's own. The dict is emptied when the
+        block ends; a tensor that is kept past it stays valid, and keeps its memory.
         """
         self._check_process()
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
@@ -101,7 +108,7 @@ class Pool:
         """
         self._check_process()
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        work, ahead = Work(priority=Priority.BACKGROUND), Ahead()
+        work, ahead = Work(priority=Priority.BACKGROUND), Preloaded()
         if source is None and not from_server:
             raise UsageError("Give a source, a plan's path, or from_server=True.")
         if source is None or (isinstance(source, str | os.PathLike) and is_plan(source)):
@@ -115,7 +122,7 @@ class Pool:
             return Job(work, lambda: self._preload(parsed, selection, work, ahead))
 
         if source is None:
-            plan = plan.sized(self._tier.books.max_size)  # not all that the cluster ever used
+            plan = plan.sized(self._tier.residents.max_size)  # not all that the cluster ever used
 
         def each(outcome: Outcome, portion: Portion | None) -> None:
             if portion is not None and portion.layers:
@@ -136,55 +143,55 @@ class Pool:
         run = Run(self._tier.home, work)
         return Job(work, carry_out)
 
-    def _preload(self, source: Source, selection: Selection, work: Work, ahead: Ahead) -> None:
+    def _preload(self, source: Source, selection: Selection, work: Work, ahead: Preloaded) -> None:
         ahead.time -= 1e-3
         with contextlib.suppress(CrowdedError):  # requests took the room meanwhile
-            hold = Arrival(self._tier, source, selection, work, work, ahead).hold()
-            ahead.residents |= hold.residents
-            self._tier.release(hold)
+            claim = PoolLoad(self._tier, source, selection, work, work, ahead).claim()
+            ahead.layers |= claim.layers
+            self._tier.release(claim)
 
     def clear(self) -> None:
         """Free every layer that is not in use."""
         self._tier.clear()
 
-    def stats(self) -> meter.PoolStats:
-        books = self._tier.books
+    def stats(self) -> metrics.PoolStats:
+        residents = self._tier.residents
         with self._tier.changed:
-            hits, misses = self._meter.hits, sum(self._meter.waits)
-            return meter.PoolStats(
+            hits, misses = self._counts.hits, sum(self._counts.waits)
+            return metrics.PoolStats(
                 hits=hits,
                 misses=misses,
                 hit_rate=hits / max(hits + misses, 1),
-                load_seconds=self._meter.seconds,
-                evictions=books.evictions,
-                size=books.size,
-                in_use=sum(resident.size for resident in books.held()),
-                max_size=books.max_size,
+                load_seconds=self._counts.seconds,
+                evictions=residents.evictions,
+                size=residents.size,
+                in_use=sum(layer.size for layer in residents.in_use()),
+                max_size=residents.max_size,
             )
 
     def collect(self) -> Iterator[Any]:
         """Makes a pool a Prometheus collector: `prometheus_client.REGISTRY.register(pool)`."""
         with self._tier.changed:
-            return meter.families(self.stats(), list(self._meter.waits))
+            return metrics.families(self.stats(), list(self._counts.waits))
 
     def _check_process(self) -> None:
         if os.getpid() != self._pid:
             raise UsageError("A pool belongs to the process that made it. Make one after the fork.")
 
-    def _count(self, hold: Hold, began: float, fetched: int, *, in_loop: bool) -> None:
+    def _count(self, claim: Claim, began: float, fetched: int, *, in_loop: bool) -> None:
         seconds = time.monotonic() - began
         with self._tier.changed:
-            if hold.is_hit:
-                self._meter.hits += 1
+            if claim.is_hit:
+                self._counts.hits += 1
             else:
-                self._meter.missed(seconds)
-        if hold.request is not None:
+                self._counts.missed(seconds)
+        if claim.request is not None:
             timing = {"fetched": fetched, "seconds": round(seconds, 3) if fetched else 0.0}
             now = round(time.time(), 3)
-            request = msgspec.structs.replace(hold.request, time=now, **timing)
+            request = msgspec.structs.replace(claim.request, time=now, **timing)
             if in_loop:  # the history is on a disk or in a store, for which a loop must not wait
                 with contextlib.suppress(RuntimeError):  # the interpreter is ending
-                    self._scribe.submit(self._tier.home.note, request)
+                    self._history_writer.submit(self._tier.home.note, request)
             else:
                 self._tier.home.note(request)
 
@@ -194,29 +201,31 @@ class Lease:
 
     def __init__(self, pool: Pool, source: Source, selection: Selection) -> None:
         self._pool, self._tier, self._source, self._selection = pool, pool._tier, source, selection
-        self._hold: Hold | None = None
+        self._claim: Claim | None = None
 
     def __enter__(self) -> dict[str, Any]:
-        owner, began, work = threading.get_ident(), time.monotonic(), Work()
-        return self._begin(self._find(owner) or self._load(owner, work), began, work)
+        user, began, work = threading.get_ident(), time.monotonic(), Work()
+        self._check_unused()
+        return self._begin(self._take(user, work), began, work)
 
     def __exit__(self, *_: object) -> None:
-        hold, self._hold = self._hold, None
-        if hold is not None:
-            self._tier.release(hold)
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            self._tier.release(claim)
 
     async def __aenter__(self) -> dict[str, Any]:
         import asyncio
 
-        owner, began, work = asyncio.current_task(), time.monotonic(), Work()
-        if hold := self._find(owner):
-            return self._begin(hold, began, work, in_loop=True)
-        future: Future[Hold] = Future()
+        user, began, work = asyncio.current_task(), time.monotonic(), Work()
+        self._check_unused()
+        if self._tier.target.lends_at_once and (claim := self._find(user)):
+            return self._begin(claim, began, work, in_loop=True)
+        future: Future[Claim] = Future()
         future.set_running_or_notify_cancel()
 
         def load() -> None:
             try:
-                future.set_result(self._load(owner, work))
+                future.set_result(self._take(user, work))
             except BaseException as error:
                 future.set_exception(error)
 
@@ -236,17 +245,26 @@ class Lease:
     async def __aexit__(self, *_: object) -> None:
         self.__exit__()
 
-    def _find(self, owner: Hashable) -> Hold | None:
-        if self._hold is not None:
+    def _check_unused(self) -> None:
+        self._pool._check_process()
+        if self._claim is not None:
             raise UsageError("This block is already entered. Call `pool.use` for each block.")
-        return self._tier.find(self._source, self._selection, owner)
 
-    def _load(self, owner: Hashable, work: Work) -> Hold:
-        return Arrival(self._tier, self._source, self._selection, owner, work).hold()
+    def _find(self, user: Hashable) -> Claim | None:
+        claim = self._tier.find(self._source, self._selection, user)
+        return claim if claim and self._tier.lend(claim) else None
+
+    def _take(self, user: Hashable, work: Work) -> Claim:
+        if claim := self._find(user):
+            return claim
+        while True:
+            claim = PoolLoad(self._tier, self._source, self._selection, user, work).claim()
+            if self._tier.lend(claim):
+                return claim
 
     def _begin(
-        self, hold: Hold, began: float, work: Work, *, in_loop: bool = False
+        self, claim: Claim, began: float, work: Work, *, in_loop: bool = False
     ) -> dict[str, Any]:
-        self._hold = hold
-        self._pool._count(hold, began, work.progress.fetched, in_loop=in_loop)
-        return hold.tensors
+        self._claim = claim
+        self._pool._count(claim, began, work.progress.fetched, in_loop=in_loop)
+        return claim.tensors

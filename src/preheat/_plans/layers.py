@@ -1,16 +1,16 @@
-"""A selection cut into layers, and layers made into tensors whose pages are in memory."""
+"""A selection cut into layers, and their pages brought into memory."""
 
 import itertools
 import mmap
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from preheat._frameworks import Framework
 from preheat._manifest import TensorInfo
 from preheat._model import OUTSIDE, Checkpoint, Piece
 from preheat._selection import Selection
 from preheat._spans import Spans
-from preheat._store import Mirror, PassingMirror
+from preheat._store import Mirror
 from preheat._transfer import Layout, Work
 
 Located = tuple[Layout, TensorInfo]
@@ -69,18 +69,3 @@ def touched(mirror: Mirror, spans: Spans) -> tuple[memoryview, int]:
         data[first : end - base : mmap.PAGESIZE].max()  # it lets go of the GIL
         data[end - base - 1].item()
     return buffer, base
-
-
-def resident(framework: Framework, mirror: Mirror, piece: Piece) -> dict[str, Any]:
-    """Tensors that wait for no disk, and whose memory is freed with the last of them."""
-    if isinstance(mirror, PassingMirror) and piece.spans:
-        # A view would keep the whole of the file in memory.
-        spans = list(piece.spans)
-        base = spans[0][0] - spans[0][0] % mmap.PAGESIZE
-        buffer = memoryview(mmap.mmap(-1, spans[-1][1] - base, mmap.MAP_PRIVATE))
-        for start, end in spans:
-            mirror.read_into(buffer[start - base : end - base], start)
-    else:
-        buffer, base = touched(mirror, piece.spans)
-    tensors = framework.tensors(buffer, base, piece.infos)
-    return dict(zip([info.name for info in piece.infos], tensors, strict=True))

@@ -11,8 +11,8 @@ from preheat._errors import CancelledError, Error, warn
 from preheat._model import OUTSIDE
 from preheat._origins import Source, parse_source
 from preheat._origins.source import REMOTE
-from preheat._preload import wildcards
-from preheat._preload.plan import Plan, Wish
+from preheat._plans import wildcards
+from preheat._plans.plan import Plan, Wish
 from preheat._selection import Selection, Span
 from preheat._transfer import Work
 

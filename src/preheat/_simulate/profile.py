@@ -11,7 +11,7 @@ from preheat._cache import Home, Opened
 from preheat._frameworks import Framework, Target
 from preheat._model import OUTSIDE, Use, batches, spans_by_key, start
 from preheat._origins import Reader, Reply, Source
-from preheat._preload.layers import Layer, layers_of, pieces_in, touched, warm_up
+from preheat._plans.layers import Layer, layers_of, pieces_in, touched, warm_up
 from preheat._selection import Selection
 from preheat._transfer import Supply, Work
 

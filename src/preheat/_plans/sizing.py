@@ -9,8 +9,8 @@ from preheat._cache import Home, Opened, filling
 from preheat._errors import UsageError
 from preheat._model import OUTSIDE, spans_by_key, spans_of
 from preheat._origins.source import BINARY_SUFFIXES
-from preheat._preload.layers import Layer, layers_of, pieces_in
-from preheat._preload.ranking import Ranked
+from preheat._plans.layers import Layer, layers_of, pieces_in
+from preheat._plans.ranking import Ranked
 from preheat._spans import Spans
 from preheat._transfer import Work
 

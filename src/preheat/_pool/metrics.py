@@ -14,6 +14,8 @@ _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, float("inf
 
 
 class PoolStats(msgspec.Struct, frozen=True):
+    """What `Pool.stats` gives."""
+
     hits: int
     misses: int
     hit_rate: float
@@ -26,7 +28,9 @@ class PoolStats(msgspec.Struct, frozen=True):
     max_size: int
 
 
-class Meter:
+class RequestCounts:
+    """Hits, and misses by how long they waited."""
+
     def __init__(self) -> None:
         self.hits = 0
         self.waits = [0] * len(_BUCKETS)

@@ -1,0 +1,226 @@
+"""Carries out a plan: ranks its models, measures them, and fetches what gets room."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from preheat._cache import Cache, Home, filling, folders
+from preheat._errors import Error, warn
+from preheat._model import OUTSIDE, Piece, Use, batches, fill, start
+from preheat._plans.layers import layers_of, pieces_in, touched
+from preheat._plans.plan import Plan
+from preheat._plans.ranking import Ranked, rank
+from preheat._plans.sizing import Bytes, Portion, Sized, allot, measure, size_of, total_of, union
+from preheat._spans import Spans
+from preheat._system import machine
+from preheat._system.threads import parallel
+from preheat._transfer import Priority, ProgressOption, Work, new_work
+from preheat._units import format_size
+
+_MEASURED_AT_ONCE = 8  # each reads its headers on threads of its own
+_RAM_PART = 0.8  # past this, a later model's pages would push out a likelier one's
+_RAM_STEP = 64 << 20  # mapped at a time, so that this process stays small
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """What became of one model or, in a dry run, what would."""
+
+    source: str
+    """Pinned, where it could be resolved."""
+    status: Literal["ready", "partial", "skipped", "failed"]
+    share: float
+    size: int = 0
+    """The bytes that it was given."""
+    total: int = 0
+    """The bytes that it asked for."""
+    fetched: int = 0
+    layers: list[int] = []
+    path: str | None = None
+    """Its folder, if it is `whole`."""
+    error: str | None = None
+
+
+class Report(msgspec.Struct, frozen=True):
+    models: list[Outcome]
+    max_size: int | None
+    size: int
+    fetched: int
+    dry_run: bool
+
+    @property
+    def failed(self) -> list[Outcome]:
+        return [outcome for outcome in self.models if outcome.status == "failed"]
+
+
+def run_plan(
+    cache: Cache,
+    plan: Plan | str | os.PathLike[str],
+    *,
+    dry_run: bool = False,
+    from_server: bool = False,
+    ram: bool = False,
+    progress: ProgressOption = False,
+    work: Work | None = None,
+    each: Callable[[Outcome], object] = lambda outcome: None,
+) -> Report:
+    """Fill the cache from a plan or a plan's path, giving way to loads. `work.cancel()` stops it.
+
+    A plan that cannot be read raises. A model that fails is reported, and its room goes to others.
+    """
+    run = Run(cache._home, work or Work(priority=Priority.BACKGROUND), dry_run, ram, progress)
+    return run.carry_out(as_plan(plan), from_server, lambda outcome, _: each(outcome))
+
+
+def as_plan(plan: Plan | str | os.PathLike[str]) -> Plan:
+    from preheat._plans.planfile import read_plan
+
+    return plan if isinstance(plan, Plan) else read_plan(plan)
+
+
+@dataclass
+class Run:
+    home: Home
+    work: Work
+    dry_run: bool = False
+    ram: bool = False
+    progress: ProgressOption = False
+
+    def __post_init__(self) -> None:
+        self.errors: list[Error] = []
+        self._noted_at = time.time()
+        self._ram_left = int(machine.memory() * _RAM_PART)
+
+    def carry_out(
+        self, plan: Plan, from_server: bool, each: Callable[[Outcome, Portion | None], object]
+    ) -> Report:
+        ranking = rank(self.home, plan, self.work, from_server=from_server)
+        measured = parallel(self._measure, ranking, _MEASURED_AT_ONCE)
+        models = [model for model in measured if isinstance(model, Sized)]
+        budget = plan.budget(total_of(models))
+        portions = {portion.model: portion for portion in allot(self.home, models, budget)}
+        spare = union(portion.spans for portion in portions.values())
+        self.work.expect(sum(size_of(portion.spans) for portion in portions.values()))
+        outcomes = []
+        for ranked, model in zip(ranking, measured, strict=True):
+            self.work.check()
+            result = self._take(portions[model], spare) if isinstance(model, Sized) else model
+            portion = portions[model] if isinstance(model, Sized) else None
+            if isinstance(result, Error):
+                self.errors.append(result)
+                result = Outcome(ranked.name, "failed", ranked.share, error=str(result))
+                if portion is not None:
+                    models.remove(portion.model)
+                    portions = {it.model: it for it in allot(self.home, models, budget)}
+                    spare, portion = union(it.spans for it in portions.values()), None
+            outcomes.append(result)
+            each(result, portion)
+        if {outcome.status for outcome in outcomes} == {"skipped"}:
+            room = "the cache" if budget is None else f"max_size, {format_size(budget)}"
+            warn(f"No model has room in {room}. Check the size and its unit, as in 80GB.")
+        fetched = sum(outcome.fetched for outcome in outcomes)
+        return Report(outcomes, budget, size_of(spare), fetched, self.dry_run)
+
+    def _measure(self, ranked: Ranked) -> Sized | Error:
+        if ranked.source is None:
+            return ranked.error or Error()
+        work = self.work.aside()
+        try:
+            return self.home.run(ranked.source, work, lambda it: measure(ranked, it, work))
+        except Error as error:
+            self.work.check()
+            return error
+
+    def _take(self, portion: Portion, spare: Bytes) -> Outcome | Error:
+        model, path = portion.model, None
+        try:
+            fetched = size_of(portion.spans, without=model.present())
+            if portion.spans and not self.dry_run:
+                fetched, path = self._fetch(portion, spare, is_new=fetched > 0)
+        except Error as error:
+            self.work.check()
+            return error
+        return Outcome(
+            str(model.opened.source),
+            "ready" if portion.count is None else "partial" if portion.count else "skipped",
+            model.ranked.share,
+            size_of(portion.spans),
+            size_of(model.everything),
+            fetched,
+            sorted({layer.number for layer in portion.layers} - {OUTSIDE}),
+            path,
+        )
+
+    def _fetch(self, portion: Portion, spare: Bytes, *, is_new: bool) -> tuple[int, str | None]:
+        """Returns the bytes fetched, and the folder of a model that is wanted `whole`."""
+        opened = portion.model.opened
+        work = new_work(self.progress, portion.model.ranked.name, Priority.BACKGROUND)
+        self.work.track(lambda: work.progress.done, 0)
+
+        def attempt() -> list[Piece]:
+            pieces = _pieces(portion, work)
+            fill(opened.supply, pieces, work, sparing=spare)
+            return pieces
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(opened)
+            stack.callback(opened.settle, spare)
+            stack.callback(work.end)
+            stack.callback(self.work.detach, work.cancel)
+            self.work.attach(work.cancel)
+            pieces = opened.restarting(attempt)
+            progress = work.progress
+            self.work.count(progress.fetched)
+            path = self._record(portion, work, is_new=is_new)
+            if self.ram:
+                self._bring_in(portion, pieces)
+        return progress.fetched, path
+
+    def _bring_in(self, portion: Portion, pieces: list[Piece]) -> None:
+        size = sum(piece.spans.size for piece in pieces)
+        if size > self._ram_left:
+            name = portion.model.ranked.name
+            return warn(f"{name} ({format_size(size)}) does not fit in RAM too. It stays on disk.")
+        self._ram_left -= size
+        for batch in batches(pieces):
+            with start(portion.model.opened.supply, batch, self.work.aside()) as fetch:
+                fetch.wait()
+                for layout, spans, _ in batch:
+                    for at in range(0, layout.file.size, _RAM_STEP):
+                        self.work.check()
+                        touched(fetch.mirror(layout), Spans(spans.within(at, at + _RAM_STEP)))
+
+    def _record(self, portion: Portion, work: Work, *, is_new: bool) -> str | None:
+        """Publish a `whole` model's folder. Only news is noted: a repeated plan is not demand."""
+        opened, ranked, path = portion.model.opened, portion.model.ranked, None
+        if ranked.whole:
+            folder = folders.pulled_folder(opened.home.store, opened.record)
+            if is_new or folder is None:
+                is_new, path = True, filling.pull(opened, work.aside(), ahead=True)
+            else:
+                path = folder / opened.choice.folder
+        if is_new and not opened.is_local:
+            layers = None if _is_all(portion) else tuple({it.number for it in portion.layers})
+            # The clock runs backwards, so that LRU too evicts the least likely model first.
+            self._noted_at -= 0.01
+            ago = time.time() - self._noted_at
+            opened.used(Use(layers, work.progress), ahead=True, weight=ranked.weight, ago=ago)
+            opened.home.catalog.sync(opened.record, opened.asked)
+        return None if path is None else str(path)
+
+
+def _is_all(portion: Portion) -> bool:
+    return portion.count is None and portion.model.ranked.selection.is_all
+
+
+def _pieces(portion: Portion, work: Work) -> list[Piece]:
+    """From headers as they are now: a file that fails its hash takes its header with it."""
+    opened, selection = portion.model.opened, portion.model.ranked.selection
+    if not _is_all(portion):
+        return pieces_in(layers_of(opened.checkpoint(work), selection, work)[: portion.count])
+    layouts = filling.layouts_of(opened, filling.whole_files(opened, work), work).values()
+    return list({it.file.key: Piece.whole(it) for it in layouts}.values())

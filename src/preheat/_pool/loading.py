@@ -1,0 +1,232 @@
+"""The way into a pool, for a request that it cannot serve at once.
+
+A cold model takes its room only once its bytes are on this machine, so residents are neither
+blocked nor evicted while it downloads.
+"""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from preheat._cache import Opened
+from preheat._cache.history import Request, as_runs
+from preheat._errors import NoSpaceError
+from preheat._model import Piece, batches, spans_by_key, start
+from preheat._origins import Source
+from preheat._plans.layers import Layer, layers_of, pieces_in
+from preheat._pool import memory
+from preheat._pool.residents import Claim, ResidentLayer, ResidentModel, ResolvedSelection
+from preheat._pool.tier import MemoryTier
+from preheat._selection import Selection
+from preheat._transfer import Layout, Work
+from preheat._units import format_size
+
+_TICK = 0.1  # between looks at whether a wait was cancelled
+
+
+@dataclass
+class Preloaded:
+    """What one preload has brought in so far, which its later models must not evict."""
+
+    layers: set[ResidentLayer] = field(default_factory=set)
+    time: float = field(default_factory=time.time)
+    """When its next model counts as asked for. It runs backwards: the least likely goes first."""
+    weight: float = 1.0
+    """The requests that its next model counts as."""
+
+
+class CrowdedError(NoSpaceError):
+    """The room that a request needs is in use."""
+
+
+class _EvictedMeanwhile(Exception):
+    """Layers that a load counted on were evicted, or written to, while it brought the rest."""
+
+
+@dataclass
+class PoolLoad:
+    """Makes one selection resident."""
+
+    tier: MemoryTier
+    source: Source
+    selection: Selection
+    user: Hashable
+    work: Work
+    ahead: Preloaded | None = None
+    """For a preload, which takes the first layers that fit and waits for no room."""
+
+    def claim(self) -> Claim:
+        tier, turn = self.tier, self.tier.turn((self.source, self.selection, not self.ahead))
+        while not turn.acquire(timeout=_TICK):
+            self.work.check()
+        try:
+            if claim := tier.find(self.source, self.selection, self.user):
+                claim.is_hit = False  # it waited for the request before it
+                return claim
+            return self._among_residents() or tier.home.run(self.source, self.work, self._load)
+        finally:
+            turn.release()
+
+    def _among_residents(self) -> Claim | None:
+        """A new selection of tensors that are resident needs no word from their origin."""
+        model = self.tier.residents.by_source.get(self.source)
+        if model is None:
+            return None
+        with model.opened as opened:
+            checkpoint = opened.checkpoint(self.work)
+            shards = checkpoint.shards
+            if len(shards.cached(shards.paths)) < len(shards.paths):
+                return None
+            wanted = self._resolved(opened, layers_of(checkpoint, self.selection, self.work))
+        model.selections[self.selection] = wanted
+        return self.tier.find(self.source, self.selection, self.user)
+
+    def _resolved(self, opened: Opened, layers: Sequence[Layer]) -> ResolvedSelection:
+        runs = None if self.selection.is_all else as_runs({layer.number for layer in layers})
+        source = self.source.at("") if self.source.is_pinned else self.source
+        request = Request(0.0, opened.id, str(source), sum(layer.size for layer in layers), runs)
+        return ResolvedSelection(tuple(name for layer in layers for name in layer.names), request)
+
+    def _load(self, opened: Opened) -> Claim:
+        checkpoint = opened.checkpoint(self.work)
+
+        def attempt() -> Claim:
+            layers = layers_of(checkpoint, self.selection, self.work)
+            self.tier.target.check(info for layer in layers for _, info in layer.tensors)
+            fitting = self._fitting(opened, layers)
+            wanted = self._resolved(opened, fitting)
+            with self.tier.changed:
+                here = set(self.tier.residents.model(opened).layers)
+            while True:
+                try:
+                    claim, model = self._bring(opened, fitting, here, wanted)
+                    break
+                except _EvictedMeanwhile:
+                    here = set()
+            if len(fitting) == len(layers):
+                model.selections[self.selection] = wanted
+            return claim
+
+        return checkpoint.restarting(attempt, self.work)
+
+    def _fitting(self, opened: Opened, layers: list[Layer]) -> list[Layer]:
+        residents, sizes = self.tier.residents, [layer.size for layer in layers]
+        if self.ahead is not None:
+            with self.tier.changed:
+                fixed = residents.in_use() | (self.ahead.layers & residents.layers)
+                counted = {n for n, it in residents.model(opened).layers.items() if it in fixed}
+            room = residents.max_size - sum(layer.size for layer in fixed)
+            sizes = [sum(it.size for it in _without([layer], counted)) for layer in layers]
+            return layers[: sum(size <= room for size in itertools.accumulate(sizes))]
+        if sum(sizes) > residents.max_size:
+            raise NoSpaceError(
+                f"This selection of {self.source} has {format_size(sum(sizes))}, and the pool's "
+                f"max_size is {format_size(residents.max_size)}. Raise it, or use fewer layers at "
+                "once."
+            )
+        return layers
+
+    def _bring(
+        self, opened: Opened, layers: list[Layer], here: set[str], wanted: ResolvedSelection
+    ) -> tuple[Claim, ResidentModel]:
+        """Fetch all that is not `here`, take room for what is not resident by then, and keep it."""
+        tier, work = self.tier, self.work
+        pieces = pieces_in(_without(layers, here))
+        spare, kept = spans_by_key(pieces), dict[int, list[memory.Contents]]()
+        work.expect(sum(piece.spans.size for piece in pieces))
+        with contextlib.ExitStack() as stack, contextlib.ExitStack() as reserved:
+            stack.callback(opened.settle, spare)
+            room = None
+            for batch in list(batches(pieces)) or [[]]:
+                with start(opened.supply, batch, work, spare=spare) as fetch:
+                    framework = tier.target.framework()  # imported while the download runs
+                    fetch.wait()
+                    room = room or reserved.enter_context(self._room(opened, layers, here, wanted))
+                    for layout, parts in _by_file(room[1], batch).items():
+                        made = memory.keep(framework, fetch.mirror(layout), parts.values())
+                        for index, contents in zip(parts, made, strict=True):
+                            kept.setdefault(index, []).append(contents)
+            assert room is not None
+            model, lacking = room
+            now, weight = (self.ahead.time, self.ahead.weight) if self.ahead else (time.time(), 1)
+            with tier.changed:
+                for index, it in enumerate(lacking):
+                    layer = ResidentLayer(model, it.number, it.size, it.names, kept[index], now)
+                    tier.residents.add(layer)
+                if not model.layers.keys() >= set(wanted.names):
+                    raise _EvictedMeanwhile
+                claim = tier.residents.serve(model, wanted, self.user, now, weight)
+                reserved.close()  # in the same step, so that no one sees the room taken twice
+            claim.is_hit = False
+            return claim, model
+
+    @contextlib.contextmanager
+    def _room(
+        self, opened: Opened, layers: list[Layer], here: set[str], wanted: ResolvedSelection
+    ) -> Iterator[tuple[ResidentModel, list[Layer]]]:
+        """Yields what has to be brought in, with room for it, while the rest cannot be evicted."""
+        tier, residents = self.tier, self.tier.residents
+        tier.supersede(self.source, opened)
+        with tier.changed:
+            model, lacking, victims = self._wait_for_room(opened, layers, wanted)
+            names = [name for layer in lacking for name in layer.names]
+            if not here.isdisjoint(names):
+                raise _EvictedMeanwhile
+            need = sum(layer.size for layer in lacking)
+            claim = residents.claim(model.layers_with(wanted.names), self.user)
+            model.arriving.update(names)
+            model.size = max(model.size, wanted.request.size)
+            residents.enroll(model, self.source)
+            residents.retire(victims)
+            residents.reserved += need
+            residents.evictions += len(victims)
+        try:
+            tier.free(victims)
+            yield model, lacking
+        finally:
+            with tier.changed:
+                residents.reserved -= need
+                model.arriving.difference_update(names)
+                residents.forget_if_empty(model)
+            tier.release(claim)
+
+    def _wait_for_room(
+        self, opened: Opened, layers: list[Layer], wanted: ResolvedSelection
+    ) -> tuple[ResidentModel, list[Layer], list[ResidentLayer]]:
+        """Has the lock, except while it waits. It claims nothing meanwhile, so it blocks no one."""
+        residents, deadline = self.tier.residents, time.monotonic() + self.tier.timeout
+        while True:
+            self.work.check()
+            model = residents.model(opened)
+            lacking, kept = _without(layers, set(model.layers)), model.layers_with(wanted.names)
+            need = sum(layer.size for layer in lacking)
+            if model.arriving.isdisjoint(wanted.names):
+                spare = kept | self.ahead.layers if self.ahead else kept
+                if (victims := residents.victims(need, spare)) is not None:
+                    return model, lacking, victims
+                own = sum(layer.size for layer in kept | residents.in_use(self.user))
+                if self.ahead or own + need > residents.max_size or time.monotonic() >= deadline:
+                    raise CrowdedError(
+                        f"{self.source} needs {format_size(need)} more in the pool, but "
+                        f"{format_size(sum(layer.size for layer in residents.in_use()))} of its "
+                        f"{format_size(residents.max_size)} is in use. Raise max_size, or hold "
+                        "fewer models at once."
+                    )
+            self.tier.changed.wait(_TICK)
+
+
+def _without(layers: list[Layer], names: set[str]) -> list[Layer]:
+    left = (Layer(n, [it for it in tensors if it[1].name not in names]) for n, tensors in layers)
+    return [layer for layer in left if layer.tensors]
+
+
+def _by_file(layers: list[Layer], batch: list[Piece]) -> dict[Layout, dict[int, Piece]]:
+    """For each file of the batch, each layer's piece of it, by the layer's index."""
+    files: dict[Layout, dict[int, Piece]] = {piece.layout: {} for piece in batch}
+    for index, layer in enumerate(layers):
+        for piece in pieces_in([layer]):
+            if piece.layout in files:
+                files[piece.layout][index] = piece
+    return files

@@ -1,0 +1,135 @@
+"""What a pool's requests share."""
+
+import contextlib
+import functools
+import math
+import threading
+import time
+import weakref
+from collections.abc import Collection, Hashable
+
+from preheat._cache import Home, Opened
+from preheat._cache.history import counted
+from preheat._errors import Error, NoSpaceError, NotFoundError, StoreError, UsageError, warn
+from preheat._frameworks import Target
+from preheat._model import fill, spans_by_key
+from preheat._origins import Source
+from preheat._plans.layers import layers_of, pieces_in
+from preheat._pool import memory
+from preheat._pool.residents import Claim, ResidentLayer, ResidentModel, Residents
+from preheat._selection import Selection
+from preheat._system.forks import renewed_in_child
+from preheat._system.threads import spawn
+from preheat._transfer import Priority, Work
+
+
+class MemoryTier:
+    """A pool's residents, and the lock on them, which is never held over I/O."""
+
+    def __init__(
+        self, home: Home, target: Target, residents: Residents, timeout: float, check_every: float
+    ) -> None:
+        self.home, self.target, self.residents = home, target, residents
+        self.timeout, self._check_every = timeout, check_every
+        self.changed = renewed_in_child(threading.Condition())
+        self._turns: weakref.WeakValueDictionary[Hashable, threading.Semaphore]
+        self._turns = weakref.WeakValueDictionary()
+        for request in counted(home.history.read()):
+            residents.record(request, request.time, request.weight)
+
+    def find(self, source: Source, selection: Selection, user: Hashable) -> Claim | None:
+        """A claim on a selection that was used before and is still resident. It never waits."""
+        with self.changed:
+            model = self.residents.by_source.get(source)
+            wanted = model and model.selections.get(selection)
+            if not (model and wanted and all(name in model.layers for name in wanted.names)):
+                return None
+            age = time.monotonic() - model.checked[source]
+            if age >= self._check_every and not source.is_pinned:
+                spawn(lambda: self._check(source, model), "pool-check")
+                model.checked[source] = math.inf
+            return self.residents.serve(model, wanted, user, time.time())
+
+    def turn(self, key: Hashable) -> threading.Semaphore:
+        """What equal requests take in turn, so that they share one load."""
+        with self.changed:
+            return self._turns.setdefault(key, threading.Semaphore())
+
+    def lend(self, claim: Claim) -> bool:
+        """Give a claim its tensors. If a layer has changed, retire that and release the claim."""
+        try:
+            framework = self.target.framework()
+            framework.synchronize()
+            spoilt = [
+                layer
+                for layer in claim.layers
+                if any(memory.was_changed(framework, contents) for contents in layer.contents)
+            ]
+            if not spoilt:
+                kept = [contents for layer in claim.layers for contents in layer.contents]
+                claim.tensors = memory.lend(framework, kept, dict.fromkeys(claim.names))
+                return True
+            with self.changed:
+                self.residents.retire(spoilt)
+        except BaseException:
+            self.release(claim)
+            raise
+        self.release(claim)
+        return False
+
+    def release(self, claim: Claim) -> None:
+        claim.tensors.clear()
+        with self.changed:
+            gone = self.residents.release(claim)
+            self.changed.notify_all()
+        self.free(gone)
+
+    def clear(self) -> None:
+        with self.changed:
+            gone = self.residents.retire(self.residents.layers - self.residents.in_use())
+            self.changed.notify_all()
+        self.free(gone)
+
+    def supersede(self, source: Source, opened: Opened) -> None:
+        """Requests for `source` get `opened` from now on. Those under way keep what they have."""
+        with self.changed:
+            gone = self.residents.supersede(source, opened)
+            self.changed.notify_all()
+        self.free(gone)
+
+    def free(self, gone: Collection[ResidentLayer]) -> None:
+        """Outside the lock: unmapping gigabytes takes a while."""
+        if layers := list(gone):
+            framework = self.target.framework()
+            # A request that has ended may have left work queued, on streams that only it knows.
+            framework.synchronize()
+            for layer in layers:
+                layer.contents = []
+            framework.release_memory()
+
+    def _check(self, source: Source, model: ResidentModel) -> None:
+        """If the source has moved on, switch to its new revision once that is on this machine."""
+        work = Work(priority=Priority.BACKGROUND)
+
+        def fetch(opened: Opened, selection: Selection) -> None:
+            pieces = pieces_in(layers_of(opened.checkpoint(work), selection, work))
+            fill(opened.supply, pieces, work)
+            opened.settle(spans_by_key(pieces))
+
+        def switch(opened: Opened) -> None:
+            for selection in list(model.selections):
+                # What the cache cannot keep, or the revision lacks, is its request's to find out.
+                with contextlib.suppress(NoSpaceError, StoreError, NotFoundError, UsageError):
+                    opened.restarting(functools.partial(fetch, opened, selection))
+            self.supersede(source, opened)
+
+        try:
+            now = self.home.resolve(source, self.home.origin(source), work)
+            if now.older is None and now.snapshot.revision != model.opened.snapshot.revision:
+                self.home.run(source, work, switch)
+        except Error as error:
+            warn(f"The pool goes on with {model.opened.source}. {error}")
+        finally:
+            with self.changed:
+                if source in model.checked:
+                    model.checked[source] = time.monotonic()
