@@ -133,7 +133,7 @@ def test_a_repair_that_is_interrupted_loses_nothing(hub, cache, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("preheat._store.rebuild.copy_blocks", interrupt)
+        patch.setattr("preheat._store.disk.copy_blocks", interrupt)
         with pytest.raises(KeyboardInterrupt):
             load()
     hub.reset()

@@ -52,7 +52,8 @@ def test_rm_asks_first(hub, cache, cli):
     assert (unanswered.returncode, "--yes" in unanswered.stderr) == (2, True)
     assert sources(cache) == [SOURCE]
     assert "Freed 4.2" in cli("rm", REPO, input="y\n", check=True).stdout
-    assert [path for path in cache.path.glob("*/**/*") if path.is_file()] == []
+    left = [path for path in cache.path.glob("*/**/*") if path.is_file()]
+    assert [(path.name, path.stat().st_size) for path in left] == [("models", 0)]
     assert "is not in the cache" in cli("rm", SOURCE, "--yes").stderr
 
 
@@ -242,7 +243,7 @@ def test_a_pinned_model_outlives_damage_to_its_record(hub, cache, cli, monkeypat
     kept = set(cache.path.glob("*/**/*"))
     for flags in (["--dry-run"], [], ["--max-size", "0"]):
         done = cli("prune", *flags, "--json", check=True)
-        assert "warning: A pinned model's record is damaged" in done.stderr
+        assert "warning: The record of a pinned" in done.stderr
         assert json.loads(done.stdout)["freed"] == 0
     other, small = add(hub, stack(seed=1), "org/other"), preheat.Cache(max_size=6 * MB)
     with pytest.raises(preheat.NoSpaceError, match="is pinned"):

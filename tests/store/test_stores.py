@@ -3,7 +3,7 @@
 import pytest
 
 import preheat
-from preheat._store.records import DiskRecords
+from preheat._store import DiskStore
 from tests.support import docs, faults, models
 from tests.support.models import assert_same, layers_of
 from tests.support.scene import MB, REPO, SOURCE, WEIGHTS, add, size_of, stack
@@ -34,7 +34,7 @@ def load(cache, source=SOURCE, **options):
 
 
 def test_the_protocol(store, tmp_path):
-    store = store or DiskRecords(tmp_path)
+    store = store or DiskStore(tmp_path).records
     assert isinstance(store, preheat.Store)
     assert (store.get("a/b"), list(store.list(""))) == (None, [])
     for key, data in {"a/b": b"old", "a/bc": b"", "ab/c": b"x"}.items():

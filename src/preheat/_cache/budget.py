@@ -5,8 +5,6 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from preheat._cache.eviction import Eviction
-from preheat._cache.inventory import held_models, lost_pins
-from preheat._cache.strays import find_strays, remove_strays
 from preheat._errors import NoSpaceError, StoreError
 from preheat._spans import Spans
 from preheat._store import DiskStore
@@ -24,6 +22,7 @@ class Budget:
 
     def __init__(self, home: "Home", max_size: int) -> None:
         self._home, self.max_size = home, max_size
+        home.store.keep_tally()
         self._margin = _MARGIN if isinstance(home.store, DiskStore) else 0
         self.evicted = 0
         """The bytes that this object has freed."""
@@ -42,19 +41,21 @@ class Budget:
         store = self._home.store
         usage = before = store.usage()
         if usage > target:
-            models = held_models(self._home)
-            may_sweep = not lost_pins(self._home, models)
-            remove_strays(find_strays(store, models) if may_sweep else ())
-            eviction = Eviction(self._home, spare, models)
-            for key in eviction.orphans if may_sweep else ():
-                store.remove(key)
+            eviction = Eviction(self._home, spare)
+            eviction.sweep()
             while (usage := store.usage()) > target:
                 step = eviction.plan(usage - target)
-                if not step.units or (or_not and sum(step.freed.values()) < usage - target):
+                if or_not and step.size < usage - target:
+                    eviction = Eviction(self._home, spare, at_any_cost=True)
+                    if (step := eviction.plan(usage - target)).size < usage - target:
+                        break
+                if not (step.units or step.kept):
                     break
                 eviction.carry_out(step)
                 self.evictions += len(step.units)
                 or_not = False
+                if usage - store.usage() < step.size // 2:
+                    store.recount()  # someone has changed the folder unannounced
         self.evicted += max(before - usage, 0)
         return usage
 
@@ -68,35 +69,33 @@ class Budget:
                 if usage > self.max_size:
                     self.shrink(self.max_size, {})
 
-    def check(self, keep: Mapping[str, Spans]) -> None:
-        need = sum(spans.size for spans in keep.values())
-        if need + len(keep) * self._margin // 2 > self.available(keep):
+    def check(self, keep: Mapping[str, Spans], extra: int = 0) -> None:
+        need = sum(spans.size for spans in keep.values()) + extra
+        room = need + len(keep) * self._margin // 2
+        is_tight = room > self.max_size - self._margin - self._home.store.usage()
+        if is_tight and room > self.available(keep):
             raise self.refuse(need, keep)
 
     def available(self, keep: Mapping[str, Spans]) -> int:
         """The most that can be kept of these files, were all else evicted that can be."""
-        return self.max_size - self._margin - self._pinned(keep)
+        return self.max_size - self._margin - self._kept(keep)
 
-    def _pinned(self, keep: Mapping[str, Spans]) -> int:
-        if not self._home.catalog.pins():
-            return 0
-        models, sizes = held_models(self._home), self._home.store.sizes()
-        keys = {key for model in models if model.pinned for key in model.keys}
-        if lost_pins(self._home, models):
-            keys |= sizes.keys() - {key for model in models for key in model.keys}
-        return sum(sizes.get(key, 0) for key in keys - keep.keys())
+    def _kept(self, keep: Mapping[str, Spans]) -> int:
+        """The room of pinned models and only copies, but for these files."""
+        has_any = self._home.catalog.marks() or any(self._home.store.records.list("imports/"))
+        return Eviction(self._home, keep).kept_size if has_any else 0
 
     def refuse(self, need: int, keep: Mapping[str, Spans] | None = None) -> NoSpaceError:
-        pinned = self._pinned(keep or {})
+        pinned = self._kept(keep or {})
         message = (
             f"This needs {format_size(need)} kept, and PREHEAT_MAX_SIZE is "
             f"{format_size(self.max_size)}"
         )
         if pinned:
-            message += f", of which {format_size(pinned)} is pinned"
+            message += f", of which {format_size(pinned)} is pinned, imported or uploaded"
         elif need < self.max_size:
             message += ", of which the rest is in use just now or taken by the cache's own records"
-        advice = "`preheat unpin` a model, " if pinned else ""
+        advice = "`preheat unpin` or `rm` a model, " if pinned else ""
         return NoSpaceError(
             f"{message}.\nRaise it, {advice}select fewer layers, or use `load` or `stream`, which "
             "pass what does not fit through memory."

@@ -1,21 +1,25 @@
 """The store's records: what each source resolved to, and which models are kept."""
 
 import contextlib
-from collections.abc import Iterator
+import os
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
 import msgspec
 
 from preheat._cache.servers.owned import PADDING, hub_spelling, own_spelling, rightly_named
-from preheat._errors import StoreError
+from preheat._errors import Error, StoreError, warn
+from preheat._formats import is_weights
 from preheat._manifest import Snapshot, file_key, is_safe_path
-from preheat._origins import Source
-from preheat._store import DiskStore, FileStore
+from preheat._origins import Source, parse_source
+from preheat._store import DiskStore, FileStore, sweep_records
 
 T = TypeVar("T")
 
 _REMEMBERED = 32  # revisions of one branch
+_MANY = 32  # models: with fewer, reading all their records takes no time
+_OUTLINES = "tally/models"
 
 
 class ModelRecord(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -33,6 +37,22 @@ class ModelRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     created: float = 0.0
     pulled: tuple[str, ...] = ()
     """The files that its folder was given. A folder may be older than this list."""
+    has_origin: bool = False
+    """It was imported, and an origin has since been seen to have all of it."""
+
+
+class Outline(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Enough of a model to rank it without reading its records. It may be out of date."""
+
+    id: str
+    name: str
+    revision: str
+    created: float
+    size: int
+    weights: tuple[str, ...]
+    others: tuple[str, ...]
+    """With `weights`, the keys of its files."""
+    is_only_copy: bool
 
 
 class _Ref(msgspec.Struct, frozen=True):
@@ -47,6 +67,12 @@ class Catalog:
 
     def __init__(self, store: FileStore) -> None:
         self._store = store
+        if isinstance(store, DiskStore) and store.shelter:
+            # These move last, so while any is here some only copy may be.
+            folders = (f"{store.records.root}/{kind}" for kind in ("imports", "uploads"))
+            with contextlib.suppress(Error):
+                if any(names for folder in folders for _, _, names in os.walk(folder)):
+                    self.shelter_all()
 
     def _get(self, key: str, kind: type[T]) -> T | None:
         data = self._store.records.get(key)
@@ -97,9 +123,13 @@ class Catalog:
         return [(ref.name, ref.revisions) for _, ref in self._all("refs/", _Ref) if ref.revisions]
 
     def remember(self, source: Source, snapshot: Snapshot) -> None:
-        """Record that `source` resolves to `snapshot`."""
+        """Record that `source` resolves to `snapshot`. An import of that revision stays."""
         with self._if_possible():
-            self._put(_snapshot_key(snapshot.name, snapshot.revision), snapshot)
+            key = _snapshot_key(snapshot.name, snapshot.revision)
+            is_new = self._store.records.get(key) != msgspec.msgpack.encode(snapshot)
+            known = self._get(key, Snapshot) if is_new else None
+            if is_new and (snapshot.imported or not (known and known.imported)):
+                self._put(key, snapshot)
             if not source.is_pinned:
                 revisions = tuple(dict.fromkeys((snapshot.revision, *self.revisions(source))))
                 ref = _Ref(source.name, source.revision, revisions[:_REMEMBERED])
@@ -131,30 +161,105 @@ class Catalog:
         if record != known:
             with self._if_possible():
                 self._put(f"models/{record.id}", record)
+                self._save_outlines([self._outline(record, snapshot, ())], anew=False)
 
     def drop(self, record: ModelRecord) -> None:
         """Forget a model. Its snapshot stays until `sweep`."""
-        self._store.records.delete(f"models/{record.id}")
-        self.pin(record, False)
+        for kind in ("only", "pins", "models"):
+            self._store.records.delete(f"{kind}/{record.id}")
 
-    def sweep(self, names: set[str] | None = None) -> None:
-        """Forget the snapshots and branches that no model needs: of these names, or of all."""
-        records = self.models()
-        if self.pins() - {record.id for record in records}:
-            return  # there is no telling what that pinned model needs
-        needed = {(it, r.revision) for r in records for it in (r.name, hub_spelling(r.name))}
-        names = names and names | set(map(hub_spelling, names))
-        for key, snapshot in self._all("snapshots/", Snapshot):
-            is_meant = names is None or snapshot.name in names
-            if is_meant and (snapshot.name, snapshot.revision) not in needed:
-                self._store.records.delete(key)
+    def found_origin(self, record: ModelRecord) -> None:
+        """An import is no longer an only copy."""
+        self._put(f"models/{record.id}", msgspec.structs.replace(record, has_origin=True))
+        self._store.records.delete(f"only/{record.id}")
+
+    def replace_import(self, snapshot: Snapshot) -> None:
+        """The origin's own word on a revision takes the place of what was imported as it."""
+        self._put(_snapshot_key(snapshot.name, snapshot.revision), snapshot)
+
+    def marks(self) -> set[str]:
+        """The keys of the records that keep a model: for `is_only_copy` and `kept_ids`."""
+        return {
+            k for kind in ("pins/", "only/", "uploads/") for k in self._store.records.list(kind)
+        }
+
+    def outlines(self, *, reread: bool = False) -> list[Outline]:
+        """Every model's. The disk store has them in one file, to which `add` appends."""
+        lines, known = list[bytes](), dict[str, Outline]()
+        if isinstance(self._store, DiskStore) and not reread:
+            with contextlib.suppress(OSError):
+                lines = (self._store.root / _OUTLINES).read_bytes().split(b"\n")
+        decoder = msgspec.json.Decoder(Outline)
+        for line in lines:
+            try:
+                outline = decoder.decode(line)
+                known[outline.id] = outline
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                continue
+        ids = [key.removeprefix("models/") for key in self._store.records.list("models/")]
+        missing = filter(None, (self.model(each) for each in ids if each not in known))
+        marks, read = self.marks(), []
+        for record in missing:
+            if snapshot := self.snapshot(record.name, record.revision):
+                read.append(self._outline(record, snapshot, marks))
+        return [*(known[each] for each in ids if each in known), *read]
+
+    def _outline(self, record: ModelRecord, snapshot: Snapshot, marks: Collection[str]) -> Outline:
+        paths = set(record.paths)
+        files = [file for file in snapshot.files if file.path in paths]
+        return Outline(
+            record.id,
+            record.name,
+            record.revision,
+            record.created,
+            sum(file.size for file in files),
+            tuple(file.key for file in files if is_weights(file.path)),
+            tuple(file.key for file in files if not is_weights(file.path)),
+            is_only_copy(record, snapshot, marks),
+        )
+
+    def _save_outlines(self, outlines: Iterable[Outline], *, anew: bool) -> None:
+        if isinstance(store := self._store, DiskStore) and store.writable:
+            with contextlib.suppress(OSError, UnicodeError):
+                lines = b"".join(b"\n" + msgspec.json.encode(outline) for outline in outlines)
+                (store.folder.write if anew else store.folder.append)(store.root / _OUTLINES, lines)
+
+    def sweep(self) -> None:
+        """Delete every record that no model needs."""
+        marks, subjects, needed, outlines = self.marks(), set(), set(), []
+        for record in self.models():
+            for name in (record.name, hub_spelling(record.name)):
+                needed.add((name, record.revision))
+                subjects |= {file_key(name, record.revision), file_key(name)}
+            with contextlib.suppress(Error):
+                subjects.add(file_key(parse_source(record.source).base))
+            if snapshot := self.snapshot(record.name, record.revision):
+                subjects.update(file.key for file in snapshot.files)
+                outlines.append(self._outline(record, snapshot, marks))
+        self._save_outlines(outlines, anew=True)
+        if kept_ids(marks) - {outline.id for outline in outlines}:
+            return  # there is no telling what that model needs
+        sweep_records(self._store.records, lambda subject: subject not in subjects)
         for key, ref in self._all("refs/", _Ref):
-            is_meant = names is None or ref.name in names
-            if is_meant and needed.isdisjoint((ref.name, rev) for rev in ref.revisions):
+            if needed.isdisjoint((ref.name, revision) for revision in ref.revisions):
                 self._store.records.delete(key)
 
-    def pins(self) -> set[str]:
-        return {key.removeprefix("pins/") for key in self._store.records.list("pins/")}
+    def sweep_after(self, gone: Iterable[ModelRecord], rest: Collection[Outline]) -> None:
+        """Like `sweep`, in a time that follows the models that are `gone` and not the `rest`.
+
+        It leaves what is dear to find to a whole sweep, for which a stale file of outlines calls.
+        """
+        lines = 0
+        if isinstance(self._store, DiskStore):
+            with contextlib.suppress(OSError):
+                lines = (self._store.root / _OUTLINES).read_bytes().count(b"\n")
+        if not _MANY <= len(rest) <= lines < 2 * len(rest):
+            return self.sweep()
+        needed = {(outline.name, outline.revision) for outline in rest}
+        for record in gone:
+            if (record.name, record.revision) not in needed:
+                self._store.records.delete(_snapshot_key(record.name, record.revision))
+        return None
 
     def pin(self, record: ModelRecord, pinned: bool) -> None:
         if pinned:
@@ -164,17 +269,75 @@ class Catalog:
             self._store.records.delete(f"pins/{record.id}")
 
     def sync(self, record: ModelRecord, source: Source | None = None) -> None:
-        """Make what is recorded of a model survive a power cut."""
-        if isinstance(self._store, DiskStore) and self._store.writable:
-            keys = [_snapshot_key(record.name, record.revision), f"models/{record.id}"]
-            for key in (*keys, f"pins/{record.id}", *([_ref_key(source)] if source else ())):
-                self._store.records.sync(key)
-            self._store.sync_folders()
+        """Make what is recorded of a model survive a power cut, and an only copy a purge too."""
+        store, snapshot = self._store, self.snapshot(record.name, record.revision)
+        if not store.writable:
+            return
+        keys = [f"{kind}/{record.id}" for kind in ("only", "pins", "models")]
+        keys += [
+            _snapshot_key(record.name, record.revision),
+            *([_ref_key(source)] if source else ()),
+        ]
+        record = self.model(record.id) or record
+        marks = {key for key in _upload_keys(record.name) if store.records.get(key) is not None}
+        is_only = snapshot is not None and is_only_copy(record, snapshot, marks)
+        if is_only and store.records.get(keys[0]) is None:
+            store.records.put(keys[0], b"")  # which keeps its files even if its records are lost
+        if isinstance(store, DiskStore):
+            for key in (*keys, *marks):
+                store.records.sync(key)
+            store.sync_folders()
+        if is_only:
+            self.shelter_all()
+
+    def shelter_all(self) -> None:
+        """Move the only copies out of a folder that the system may purge."""
+        store = self._store
+        if not (isinstance(store, DiskStore) and store.shelter and store.writable):
+            return
+        marks, imports = self.marks(), store.records.list("imports/")
+        only = [outline for outline in self.outlines(reread=True) if outline.is_only_copy]
+        revisions = {
+            (name, it.revision) for it in only for name in (it.name, hub_spelling(it.name))
+        }
+        records = [_snapshot_key(*revision) for revision in revisions]
+        records += [f"{kind}/{it.id}" for it in only for kind in ("models", "pins", "only")]
+        for key, ref in self._all("refs/", _Ref):
+            if not revisions.isdisjoint((ref.name, revision) for revision in ref.revisions):
+                records.append(key)
+        try:
+            for outline in only:
+                if f"only/{outline.id}" not in marks:
+                    store.records.put(f"only/{outline.id}", b"")
+            store.move_to_shelter(records, [k for it in only for k in (*it.weights, *it.others)])
+            store.move_to_shelter([*imports, *(k for k in marks if k.startswith("uploads/"))])
+        except StoreError as error:
+            reason = str(error).partition("\n")[0]
+            warn(
+                f"Imported and uploaded models are still in {store.root}, which the system may "
+                f"purge. {reason}\nMend that, or set PREHEAT_CACHE to a folder that lasts."
+            )
 
     @staticmethod
     def _if_possible() -> contextlib.AbstractContextManager[None]:
         # What is cached has to load from a full disk. A fetch into one says that it is full.
         return contextlib.suppress(StoreError)
+
+
+def is_only_copy(record: ModelRecord, snapshot: Snapshot, marks: Collection[str]) -> bool:
+    """Whether it is an import or an upload, which no origin is known to have."""
+    keys = (f"only/{record.id}", *_upload_keys(record.name)) if marks else ()
+    return (snapshot.imported and not record.has_origin) or any(key in marks for key in keys)
+
+
+def kept_ids(marks: Iterable[str]) -> set[str]:
+    """The models that are marked as pinned or as only copies."""
+    return {key.partition("/")[2] for key in marks if not key.startswith("uploads/")}
+
+
+def _upload_keys(name: str) -> list[str]:
+    """The record that such a model has if it was uploaded to this cache's server."""
+    return [f"uploads/{file_key(hub_spelling(name))}"] if name != hub_spelling(name) else []
 
 
 def _snapshot_key(name: str, revision: str) -> str:

@@ -13,7 +13,6 @@ import msgspec
 
 from preheat._errors import StoreError
 from preheat._store import DiskStore, FileStore
-from preheat._system import disk
 
 _KEY = "history"
 _LONGEST = 4 << 20  # about 20,000 requests
@@ -94,12 +93,15 @@ class History:
             line = b"\n" + msgspec.json.encode(request)
             if self._path is None:
                 self._store.records.put(_KEY, self._trimmed(self._data() + line))
-            elif self._store.writable:
-                with open(self._path, "ab", buffering=0) as file:
-                    file.write(line)
-                    size = os.fstat(file.fileno()).st_size
-                if size > self.most:
-                    disk.replace(self._path, self._trimmed(self._data()))
+            elif isinstance(self._store, DiskStore) and self._store.writable:
+                folder = self._store.folder
+                if folder.append(self._path, line) > self.most:
+                    data = self._trimmed(self._data())
+                    try:
+                        folder.write(self._path, data)
+                    except PermissionError:  # another account's, in a sticky folder
+                        os.truncate(self._path, 0)
+                        folder.append(self._path, data)
 
     def read(self) -> list[Request]:
         """Oldest first."""

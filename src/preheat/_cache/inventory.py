@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +10,7 @@ import msgspec
 
 from preheat import _formats
 from preheat._cache import folders
-from preheat._cache.catalog import ModelRecord
+from preheat._cache.catalog import ModelRecord, is_only_copy, kept_ids
 from preheat._cache.opened import Opened, choose, model_id
 from preheat._cache.servers.owned import owned_error
 from preheat._errors import Error, NotFoundError
@@ -18,7 +18,7 @@ from preheat._manifest import File, Level, Snapshot
 from preheat._model import OUTSIDE, spans_of
 from preheat._origins import FileReader, Source, parse_source
 from preheat._spans import Span, Spans
-from preheat._store import DiskMirror
+from preheat._store import DiskMirror, DiskStore
 from preheat._transfer import Supply, Work
 
 if TYPE_CHECKING:
@@ -59,13 +59,22 @@ class Contents:
 class Held:
     """A cached model."""
 
-    def __init__(self, home: "Home", record: ModelRecord, snapshot: Snapshot, pinned: bool) -> None:
-        self.home, self.record, self.snapshot, self.pinned = home, record, snapshot, pinned
+    def __init__(
+        self, home: "Home", record: ModelRecord, snapshot: Snapshot, marks: Collection[str]
+    ) -> None:
+        self.home, self.record, self.snapshot = home, record, snapshot
+        self.pinned = f"pins/{record.id}" in marks
+        self.is_only_copy = is_only_copy(record, snapshot, marks)
         self.folder: Path | None = folders.pulled_folder(home.store, record)
         paths = set(record.paths)
         self.files = [file for file in snapshot.files if file.path in paths]
         self.keys = {file.key for file in self.files}
         self._contents: Contents | None = None
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether neither a budget nor `prune` may touch it."""
+        return self.pinned or self.is_only_copy
 
     @property
     def source(self) -> Source:
@@ -94,9 +103,9 @@ class Held:
         return found
 
     def mend_folder(self) -> None:
-        if self.folder is not None:
+        if self.folder is not None and isinstance(store := self.home.store, DiskStore):
             with contextlib.suppress(OSError):
-                folders.relink(self.folder, self.whole_files())
+                folders.relink(store, self.folder, self.whole_files())
 
     def peek(self) -> Opened:
         source = self.source
@@ -169,17 +178,23 @@ class Held:
 
 
 def held_models(home: "Home") -> list[Held]:
-    pins, snapshot = home.catalog.pins(), functools.cache(home.catalog.snapshot)
+    marks, snapshot = home.catalog.marks(), functools.cache(home.catalog.snapshot)
     return [
-        Held(home, record, found, record.id in pins)
+        Held(home, record, found, marks)
         for record in sorted(home.catalog.models(), key=lambda r: (r.source, -r.created))
         if (found := snapshot(record.name, record.revision)) is not None
     ]
 
 
-def lost_pins(home: "Home", models: Iterable[Held]) -> set[str]:
-    """Pinned ids whose records cannot be read. Any file with no owner may be one of theirs."""
-    return home.catalog.pins() - {model.record.id for model in models}
+def held_model(home: "Home", model_id: str, marks: Collection[str]) -> Held | None:
+    record = home.catalog.model(model_id)
+    snapshot = record and home.catalog.snapshot(record.name, record.revision)
+    return Held(home, record, snapshot, marks) if record and snapshot else None
+
+
+def lost_ids(home: "Home", models: Iterable[Held]) -> set[str]:
+    """Kept models whose records cannot be read. Any file with no owner may be one of theirs."""
+    return kept_ids(home.catalog.marks()) - {model.record.id for model in models}
 
 
 def last_uses(home: "Home", models: Iterable[Held]) -> dict[str, float]:

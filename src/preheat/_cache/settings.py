@@ -19,6 +19,8 @@ _SMALLEST_BARE = 10_000
 @dataclass(frozen=True)
 class Settings:
     path: Path
+    shelter: Path | None
+    """Where only copies are kept, if `path` is the platform's cache folder."""
     max_size: int | None
     policy: str
     servers: tuple[str, ...]
@@ -45,8 +47,10 @@ class Settings:
             max_size = parse_budget(text, what="PREHEAT_MAX_SIZE")
         policy = policy or setting("PREHEAT_POLICY") or DEFAULT_POLICY
         policy_named(policy)
+        folder, shelter = _folders(path)
         return cls(
-            path=_folder(path),
+            path=folder,
+            shelter=shelter,
             max_size=max_size,
             policy=policy,
             servers=_servers(setting("PREHEAT_SERVERS") if servers is None else servers),
@@ -85,16 +89,22 @@ def path_text(path: object, *, what: str) -> str:
     raise UsageError(f"{what}, {shown(text)}, holds a character that no file's name can.")
 
 
-def _folder(path: str | os.PathLike[str] | None) -> Path:
+def _folders(path: str | os.PathLike[str] | None) -> tuple[Path, Path | None]:
+    """The cache's folder, and its shelter."""
     given = "" if path is None else path_text(path, what="A cache's path")
     text = os.path.expanduser(given) or path_setting("PREHEAT_CACHE")
-    if not text:
-        import platformdirs
-
-        text = platformdirs.user_cache_dir("preheat")
     if "://" in text:
         raise UsageError("The cache has to be a folder on this machine, such as ~/.cache/preheat.")
-    return Path(os.path.abspath(text))
+    if text and (folder := Path(os.path.abspath(text))).name != "preheat":
+        return folder, None
+    import platformdirs
+
+    default = Path(os.path.abspath(platformdirs.user_cache_dir("preheat")))
+    shelter = Path(os.path.abspath(platformdirs.user_data_dir("preheat")), "only-copies")
+    # A folder that the user names is theirs to keep, but what was moved out of it is still its own.
+    if text and not (folder == default and os.path.isdir(shelter)):
+        return folder, None
+    return default, shelter
 
 
 def _switch(name: str) -> bool:

@@ -14,15 +14,12 @@ from preheat._cache.inventory import (
     describe,
     held_models,
     last_uses,
-    lost_pins,
+    lost_ids,
     matching,
 )
-from preheat._cache.servers import forget_old_failures
-from preheat._cache.strays import ABANDONED, find_strays, remove_strays, room_of
 from preheat._errors import StoreError, UsageError, warn
 from preheat._origins import Source
 from preheat._store import DiskStore
-from preheat._transfer import forget_stale
 
 
 class Removal(NamedTuple):
@@ -80,12 +77,13 @@ def _remove(home: Home, doomed: list[Held], models: list[Held], *, dry_run: bool
     if not dry_run:
         for model in doomed:
             if model.folder is not None:
-                folders.withdraw(model.folder)
+                folders.withdraw(home.store, model.folder)
         for key in keys:
             home.store.remove(key)
         for model in doomed:
             home.catalog.drop(model.record)
-        home.catalog.sweep({model.record.name for model in doomed})
+        if doomed:
+            home.catalog.sweep()
     return removal
 
 
@@ -96,9 +94,13 @@ def prune(
     older_than: float | None = None,
     dry_run: bool = False,
 ) -> Removal:
-    """Leftovers and old revisions always go. Pinned models, and those being fetched, never do."""
+    """Leftovers and old revisions always go. Pins, only copies and models in use never do."""
     if not dry_run:
         _require_writable(home)
+        home.catalog.shelter_all()
+        if isinstance(home.store, DiskStore):
+            home.store.share_all()
+        home.store.recount()
     store = home.store
     with contextlib.nullcontext() if dry_run else store.exclusive():
         usage, models = store.usage(), held_models(home)
@@ -106,17 +108,15 @@ def prune(
         if older_than is not None:
             times = last_uses(home, models)
             doomed |= {m for m in models if times[m.record.id] < time.time() - older_than}
-        idle = [m for m in models if not m.pinned and not any(map(store.is_leased, m.keys))]
+        idle = [m for m in models if not m.is_kept and not any(map(store.is_leased, m.keys))]
         freed = _sweep(home, dry_run=dry_run)
         removal = _remove(home, [m for m in idle if m in doomed], models, dry_run=dry_run)
         rest = [model for model in models if model not in doomed or model not in idle]
         freed += removal.freed + _deflate(home, rest, dry_run=dry_run)
-        if not dry_run:
-            forget_stale(store, (model.snapshot for model in rest))
-            forget_old_failures(store)
         if max_size is None or usage - freed <= max_size:
             return removal._replace(freed=freed)
-        step = Eviction(home, {}, rest).plan(usage - freed - max_size)
+        eviction = Eviction(home, {}, without={m.record.id for m in models if m not in rest})
+        step = eviction.plan(usage - freed - max_size)
         whole = {unit.model.record.id for unit in step.units if unit.is_whole}
         touched = [m for m in rest if m.record.id in whole or not m.keys.isdisjoint(step.kept)]
         before = dict(zip(touched, describe(home, touched), strict=True))
@@ -175,25 +175,27 @@ def _sweep(home: Home, *, dry_run: bool) -> int:
     store = home.store
     idle = {key: size for key, size in store.sizes().items() if not store.is_leased(key)}
     models = held_models(home)  # only now: a model is recorded before its files are let go
-    if lost := lost_pins(home, models):
-        pins = ", ".join(f"records/pins/{name}" for name in sorted(lost))
+    if lost := lost_ids(home, models):
+        marks = (key for key in home.catalog.marks() if key.partition("/")[2] in lost)
+        places = " or ".join(map(str, filter(None, (home.settings.path, home.settings.shelter))))
         warn(
-            "A pinned model's record is damaged or missing, so files that belong to no model were "
-            f"kept.\nPull that model again, or give it up: delete {pins} in {home.settings.path}."
+            "The record of a pinned, imported or uploaded model is damaged or missing, so files "
+            "that belong to no model were kept.\nBring that model again, or give it up: delete "
+            f"{', '.join(f'records/{key}' for key in sorted(marks))} in {places}."
         )
         return 0
     owned = {key for model in models for key in model.keys}
     orphans = {key: size for key, size in idle.items() if key not in owned}
-    strays = find_strays(store, models)
+    strays = folders.find_strays(store, (model.record.id for model in models))
     uncounted = (path for path in strays if path.name.partition(".")[0] not in orphans)
-    freed = sum(orphans.values()) + sum(map(room_of, uncounted))
+    freed = sum(orphans.values()) + sum(map(folders.room_of, uncounted))
     if not dry_run:
         for key in orphans:
             store.remove(key)
-        remove_strays(strays)
+        folders.remove_strays(store, strays)
         known = {model.record.id for model in models}
         for record in home.catalog.models():
-            if record.id not in known and record.created < time.time() - ABANDONED:
+            if record.id not in known and record.created < time.time() - folders.ABANDONED:
                 home.catalog.drop(record)
         home.catalog.sweep()
     return freed

@@ -102,7 +102,7 @@ def prune(
     """Remove leftovers and old revisions and, if asked, models by age or down to a size.
 
     A revision is old once its branch has moved on to one of which as much is cached.
-    Pinned models stay.
+    Pinned models stay, and so do imports and uploads that no origin is known to have.
     """
     home = Cache()._home
     size = home.settings.max_size if max_size is None else parse_budget(max_size, what="--max-size")
@@ -113,7 +113,8 @@ def prune(
     else:
         _say_removal(removal, dry_run=dry_run)
     if size is not None and not dry_run and home.store.sizes() and home.store.usage() > size:
-        tell(f"warning: {format_size(home.store.usage())} is left, which is pinned or in use.")
+        left = format_size(home.store.usage())
+        tell(f"warning: {left} is left, which is pinned or in use, or an only copy.")
 
 
 def _set_pin(source: str, pinned: bool, json: bool) -> None:

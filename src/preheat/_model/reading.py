@@ -14,6 +14,7 @@ from preheat._store import DiskMirror, Mirror
 from preheat._system import machine
 from preheat._system.threads import parallel
 from preheat._transfer import Fetch, Layout, Supply, Want, Work, open_files, read_hashes
+from preheat._transfer.admission import check_disk
 
 T = TypeVar("T")
 
@@ -80,6 +81,11 @@ def start(supply: Supply, batch: Sequence[Piece], work: Work, **options: Any) ->
     return Fetch(supply, parallel(want, batch, threads), work, **options)
 
 
+def _check_disk(supply: Supply, pieces: Sequence[Piece]) -> None:
+    if len(pieces) > 1:  # one piece is one batch, which checks for itself
+        check_disk(supply, [(piece.layout.file, piece.spans) for piece in pieces])
+
+
 def fill(
     supply: Supply,
     pieces: Sequence[Piece],
@@ -93,6 +99,7 @@ def fill(
     work.expect(sum(piece.spans.size for piece in pieces))
     if supply.room is not None:
         supply.room.check(spare)
+    _check_disk(supply, pieces)
     for key, spans in (sparing or {}).items():
         spare[key] = spare[key] | spans if key in spare else spans
     for batch in batches(pieces):
@@ -115,6 +122,7 @@ def load(
     work.expect(sum(piece.spans.size for piece in pieces))
     tensors: dict[str, Any] = {}
     target.check(info for piece in pieces for info in piece.infos)
+    _check_disk(checkpoint.supply, pieces)
     # What passes through memory on its way to a device need not be there all at once.
     in_parts = checkpoint.supply.may_pass and not target.is_host
     groups = batches(list(_cut_to_fit(pieces)), _PASSING_BATCH) if in_parts else batches(pieces)
@@ -164,6 +172,7 @@ def stream(
     spare = spans_by_key(pieces)
     work.expect(sum(piece.spans.size for piece in pieces))
     target.check(info for piece in pieces for info in piece.infos)
+    _check_disk(supply, pieces)
     rank = {name: index for index, name in enumerate(names)}
     if supply.may_pass:
         pieces = sorted(_cut_to_fit(pieces), key=lambda piece: rank[piece.infos[0].name])

@@ -5,6 +5,7 @@ from preheat._store.disk import DiskStore
 from preheat._store.disk_mirror import DiskMirror
 from preheat._store.keyed import KeyedStore, MemoryStore
 from preheat._store.mirror import LocalMirror, Mirror, PassingMirror
+from preheat._store.records import sweep_records
 
 __all__ = [
     "DiskMirror",
@@ -18,4 +19,5 @@ __all__ = [
     "PassingMirror",
     "Store",
     "copy_blocks",
+    "sweep_records",
 ]

@@ -156,6 +156,12 @@ class FileStore(ABC):
     def usage(self) -> int:
         """The room that everything takes."""
 
+    def keep_tally(self) -> None:  # noqa: B027
+        """`usage` will be asked for often."""
+
+    def recount(self) -> None:  # noqa: B027
+        """Have the next `usage` measure everything again."""
+
     @abstractmethod
     def remove(self, key: str) -> None: ...
 

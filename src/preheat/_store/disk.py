@@ -4,39 +4,51 @@ import contextlib
 import functools
 import os
 import re
-import stat
-from collections.abc import Iterator
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from preheat._errors import StoreError
+from preheat._errors import NoSpaceError, StoreError, warn
 from preheat._manifest import Block
 from preheat._store import journal
-from preheat._store.base import FileStore
+from preheat._store.base import FileStore, copy_blocks
 from preheat._store.disk_mirror import DiskMirror, data_path
+from preheat._store.folder import StoreFolder
 from preheat._store.ledger import ROW
 from preheat._store.locks import Locks
 from preheat._store.records import DiskRecords
 from preheat._store.syncer import sync_later
+from preheat._store.tally import Tally
 from preheat._system import disk
 
 FORMAT_VERSION = 1
-_FILE_NAME = re.compile(r"([0-9a-f]{32})\.(?:ledger|[0-9a-f]{16}\.data)")
+_FILE_NAME = re.compile(r"files/([0-9a-f]{32})\.(?:ledger|[0-9a-f]{16}\.data)$")
+_TEMPORARY = re.compile(rf"\.[0-9a-f]{{16}}{re.escape(disk.TEMPORARY_SUFFIX)}")
 # Each pass of `hold` that fails has seen another process replace the generation.
 _OPEN_ATTEMPTS = 8
 
 
 class DiskStore(FileStore):
-    """It touches only its own entries, whatever else the folder holds."""
+    """It touches only its own entries, whatever else the folder holds.
+
+    The default folder may be purged, so it has a `shelter`: a second folder of the same layout,
+    which is searched first, and to which only copies are moved.
+    """
 
     records: DiskRecords
-    ENTRIES = ("files", "records", "pulled", "history", "locks", "format")
+    ENTRIES = ("files", "records", "pulled", "tally", "history", "locks", "format")
     NAMING = "naming"
     """The lease of everyone who has made a file or a folder, and is about to give it its name."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, shelter: Path | None = None) -> None:
+        self.root, self.shelter = root, shelter
         self.files = root / "files"
-        self.records = DiskRecords(root / "records")
+        self.folder = StoreFolder(root, is_default=shelter is not None)
+        sheltered = [f"{shelter}/files", f"{shelter}/records"] if shelter else []
+        self._file_folders = ["files", *sheltered[:1]]
+        self.tally = Tally(self.folder, (*self.ENTRIES, *sheltered))
+        self.records = DiskRecords(self.folder, self.tally, shelter)
         self.why_read_only = ""
         self.unnamed: set[str] = set()
         """Keys of the damaged files that this object has taken out of pulled folders."""
@@ -55,16 +67,25 @@ class DiskStore(FileStore):
         """Makes the folder if need be. A full disk counts as writable, to be named as full."""
         try:
             if not (self.root / "format").exists() or not self.files.is_dir():
-                self.files.mkdir(parents=True, exist_ok=True)
-                disk.replace(self.root / "format", b"preheat store %d\n" % FORMAT_VERSION)
+                self.folder.mkdir(self.files)
+                self.folder.write(self.root / "format", b"preheat store %d\n" % FORMAT_VERSION)
         except OSError as error:
             if error.errno in disk.FULL:
                 raise disk.explain(error, self.root) from error
             self.why_read_only = error.strerror or str(error)
             return False
         if not os.access(self.files, os.W_OK):
+            if os.access(self.root, os.W_OK) and self.files.stat().st_uid != os.geteuid():
+                raise self.folder.forbidden("write in", self.files)
             self.why_read_only = "it is read-only"
+        elif (root := self.folder.shared) and root.st_mode & ~self.files.stat().st_mode & 0o77:
+            self.share_all()
         return not self.why_read_only
+
+    def share_all(self) -> None:
+        """Give the folder's permissions to what this account made before it had them."""
+        for path in sorted(self.tally.walk(self.ENTRIES) if self.folder.shared else ())[::-1]:
+            self.folder.share(self.root / path)
 
     @property
     def unwritable(self) -> str:
@@ -73,9 +94,16 @@ class DiskStore(FileStore):
 
     @functools.cached_property
     def _locks(self) -> Locks:
-        return Locks.at(self.root / "locks") if self.writable else Locks(None)
+        if not self.writable:
+            return Locks(None)
+        with contextlib.suppress(OSError):
+            if not (self.root / "locks").exists():
+                self.folder.write(self.root / "locks", b"", replace=False)
+        return Locks.at(self.root / "locks")
 
     def _ledger_path(self, key: str) -> Path:
+        if self.shelter and os.path.exists(path := f"{self.shelter}/files/{key}.ledger"):
+            return Path(path)
         return self.files / f"{key}.ledger"
 
     def hold(
@@ -113,7 +141,10 @@ class DiskStore(FileStore):
                 if error.errno not in disk.READ_ONLY:
                     raise
                 fd, writable = os.open(path, os.O_RDONLY), False
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except PermissionError:
+            self.folder.refuse_reading(path)
             return None
         try:
             head = journal.decode_head(os.pread(fd, journal.HEAD.size, 0))
@@ -145,29 +176,117 @@ class DiskStore(FileStore):
         """Make a generation: first its empty file, then the ledger that names it."""
         path, generation = self._ledger_path(key), os.urandom(8)
         data = data_path(path, generation)
-        self.files.mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(self.files)
         named = False
         try:
             with open(data, "xb") as file:
                 file.truncate(size)
                 stamp = os.fstat(file.fileno()).st_mtime_ns
+            self.folder.share(data)
             first = journal.Frame(journal.Kind.RESERVED, 0, 0, 0, bytes(8), stamp)
             ledger = journal.encode_head(generation, size) + journal.encode(generation, first)
-            named = _write_unless_there(path, ledger)
+            named = self.folder.write(path, ledger, replace=False)
         finally:
             if not named:
                 data.unlink(missing_ok=True)
+            self.tally.note([data, path], promised=0)
 
     def link(self, mirror: DiskMirror, key: str) -> bool:
         """Give a file a second key, at no cost in space. False where links fail."""
         path = self._ledger_path(key)
+        data = data_path(path, mirror.generation)
         try:
             self.remove(key)
             with self.lease([self.NAMING]):
-                os.link(mirror.path, data_path(path, mirror.generation))
-                return _write_unless_there(path, self._ledger_path(mirror.key).read_bytes())
+                os.link(mirror.path, data)
+                ledger = self._ledger_path(mirror.key).read_bytes()
+                return self.folder.write(path, ledger, replace=False)
         except OSError:
             return False
+        finally:
+            self.tally.note([data, path])
+
+    def rebuild(self, old: DiskMirror, blocks: Sequence[Block], at_once: bool) -> None:
+        """Replace a generation by one that has only these blocks, or by none.
+
+        Unless the room is needed `at_once`, the old one stays until the new one is whole.
+        """
+        with contextlib.suppress(NoSpaceError):
+            if blocks and not at_once and self._swap(old, blocks):
+                return
+        old.discard()
+        with contextlib.suppress(NoSpaceError):
+            if blocks and (new := self.hold(old.key, old.size, create=True)):
+                with contextlib.closing(new):
+                    _copy(old, new, blocks)
+
+    def _swap(self, old: DiskMirror, blocks: Sequence[Block]) -> bool:
+        key = os.urandom(16).hex()  # what a kill leaves under it is no model's, and is pruned
+        with self.lease([key, old.key]):
+            try:
+                if (new := self.hold(key, old.size, create=True)) is None:
+                    return False
+                with contextlib.closing(new):
+                    _copy(old, new, blocks)
+                    new.finish()
+                    return not old.is_named or self.link(new, old.key)  # or another was quicker
+            finally:
+                self.remove(key)
+
+    def unname(self, damaged: DiskMirror) -> None:
+        """Take a damaged file out of the folders that `pull` gave out."""
+        with contextlib.suppress(OSError):
+            status = os.fstat(damaged.fd)
+            for path in (self.root / "pulled").rglob("*"):
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(path.stat(), status):
+                        path.unlink()
+                        self.tally.note([path])
+                        self.unnamed.add(damaged.key)
+                        warn(
+                            f"{path} was damaged or edited, and is gone until it is fetched again."
+                        )
+
+    def move_to_shelter(self, records: Iterable[str], keys: Iterable[str] = ()) -> None:
+        """Each is whole in one folder or the other at every moment, a power cut included."""
+        if self.shelter is None:
+            return
+        with disk.explained(self.shelter):
+            self.shelter.mkdir(0o700, parents=True, exist_ok=True)
+            (self.shelter / "files").mkdir(exist_ok=True)
+            disk.sync_path(self.shelter.parent)
+            for record in records:  # first, or the files would seem to be no model's
+                self.records.shelter(record)
+            for key in keys:
+                path = self.files / f"{key}.ledger"
+                with contextlib.suppress(FileNotFoundError):  # it is empty, or has been moved
+                    self._move(path, self.shelter / "files" / path.name)
+
+    def _move(self, old: Path, new: Path) -> None:
+        if (head := journal.decode_head(ledger := old.read_bytes())) is None:
+            return
+        if not new.exists():
+            source, target = data_path(old, head[0]), data_path(new, head[0])
+            status, temporary = source.stat(), disk.temporary_name(target)
+            try:
+                try:
+                    os.link(source, target)
+                except FileExistsError:  # from a move that was cut short
+                    pass
+                except OSError:  # another file system
+                    shutil.copy(source, temporary)
+                    disk.sync_path(temporary)
+                    os.replace(temporary, target)
+                os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+                disk.sync_path(target)
+                temporary.write_bytes(ledger)
+                disk.sync_path(temporary)
+                os.replace(temporary, new)
+            finally:
+                temporary.unlink(missing_ok=True)
+            disk.sync_path(new.parent)
+            self.tally.note([target, new])
+        self._remove(old)
 
     def sync_later(self, mirror: DiskMirror) -> None:
         if mirror.writable and not mirror.is_synced:
@@ -184,84 +303,73 @@ class DiskStore(FileStore):
             with disk.explained(self.root), contextlib.suppress(FileNotFoundError):
                 disk.sync_path(folder)
 
-    def _entries(self) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        absent = contextlib.suppress(FileNotFoundError, NotADirectoryError)
-        with disk.explained(self.root), absent, os.scandir(self.files) as entries:
-            for entry in entries:
-                if match := _FILE_NAME.fullmatch(entry.name):
-                    yield match[1], entry
+    def _listed(self, folder: str) -> list[str]:
+        absent = contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError)
+        with disk.explained(self.root), absent:
+            return [f"{folder}/{name}" for name in os.listdir(self.root / folder)]
+        return []
+
+    def keep_tally(self) -> None:
+        self.tally.is_wanted = True
+
+    def recount(self) -> None:
+        self.tally.forget()
 
     def sizes(self) -> dict[str, int]:
+        rooms = self.tally.rooms() if self.tally.is_wanted else self.tally.walk(self._file_folders)
         sizes: dict[str, int] = {}
-        for key, entry in self._entries():
-            with contextlib.suppress(FileNotFoundError):
-                sizes[key] = sizes.get(key, 0) + entry.stat().st_blocks * 512
+        for path, (_, room) in rooms.items():
+            if not path.startswith(("pulled/", "records/")) and (match := _FILE_NAME.search(path)):
+                sizes[match[1]] = sizes.get(match[1], 0) + room
         return sizes
 
     def usage(self) -> int:
-        """Disk blocks, counting a file once however many names it has."""
-        blocks: dict[int, int] = {}
-        todo = [str(self.root / name) for name in self.ENTRIES]
-        while todo:
-            with contextlib.suppress(OSError):
-                status = os.lstat(path := todo.pop())
-                blocks[status.st_ino] = status.st_blocks
-                if stat.S_ISDIR(status.st_mode):
-                    todo += [f"{path}/{name}" for name in os.listdir(path)]
-        with contextlib.suppress(OSError):
-            blocks[-1] = self.root.stat().st_blocks
-        return 512 * sum(blocks.values())
+        return self.tally.total()
 
     def remove(self, key: str) -> None:
-        path = self._ledger_path(key)
-        with disk.explained(self.root), contextlib.suppress(FileNotFoundError):
-            with open(path, "rb") as file:
+        with disk.explained(self.root):
+            for path in {self._ledger_path(key), self.files / f"{key}.ledger"}:
+                self._remove(path)
+
+    def _remove(self, ledger: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            with open(ledger, "rb") as file:
                 head = journal.decode_head(file.read(journal.HEAD.size))
-            if head is not None:
-                data_path(path, head[0]).unlink(missing_ok=True)
-            path.unlink()
+            paths = [data_path(ledger, head[0]), ledger] if head else [ledger]
+            for path in paths:
+                path.unlink(missing_ok=True)
+            self.tally.note(paths)
 
     def leftovers(self) -> list[Path]:
         """Temporary files, and data that no ledger names. The newest may be a live writer's."""
-        found = []
-        for key, entry in self._entries():
-            if entry.name.endswith(".data"):
+        paths = set(self._listed("files"))
+        mirrors = [path for path in paths if path.endswith(".data") and _FILE_NAME.match(path)]
+        ledgers = [f"{path.partition('.')[0]}.ledger" for path in mirrors]
+        found, generations = [], Counter(ledgers)
+        for path, ledger in zip(mirrors, ledgers, strict=True):
+            if generations[ledger] > 1 or ledger not in paths:
                 head = None
-                with contextlib.suppress(OSError), open(self._ledger_path(key), "rb") as file:
+                with contextlib.suppress(OSError), open(self.root / ledger, "rb") as file:
                     head = journal.decode_head(file.read(journal.HEAD.size))
-                if head is None or head[0].hex() not in entry.name[len(key) :]:
-                    found.append(Path(entry.path))
-        pattern = f".{'[0-9a-f]' * 16}{disk.TEMPORARY_SUFFIX}"
-        for folder in ("", "files/", "pulled/", "records/*/"):
-            found += self.root.glob(folder + pattern)
-        return found
+                if head is None or f".{head[0].hex()}." not in path:
+                    found.append(path)
+        for folder in (".", "pulled", "tally", *self._file_folders[1:], *self._listed("records")):
+            paths.update(self._listed(folder))
+        found += [p for p in paths if "/." in p and _TEMPORARY.fullmatch(p.rpartition("/")[2])]
+        return [self.root / path for path in found]
 
     def find(self, digests: set[bytes]) -> dict[str, tuple[int, list[Block]]]:
         # Ledgers are 11 MB a terabyte: reading them all costs less than keeping an index.
         found = {}
-        for key, entry in self._entries():
-            if entry.name.endswith(".ledger"):
-                with contextlib.suppress(OSError):
-                    data = Path(entry.path).read_bytes()
-                    if head := journal.decode_head(data):
-                        frames, _ = journal.decode(head[0], data[journal.HEAD.size :], 0)
-                        rows = (row for frame in frames for row in ROW.iter_unpack(frame.rows))
-                        if blocks := [Block(*row) for row in rows if row[2] in digests]:
-                            found[key] = (head[1], blocks)
+        for path in (path for folder in self._file_folders for path in self._listed(folder)):
+            if path.endswith(".ledger") and (match := _FILE_NAME.search(path)):
+                size, frames = journal.read(self.root / path)
+                rows = (row for frame in frames for row in ROW.iter_unpack(frame.rows))
+                if blocks := [Block(*row) for row in rows if row[2] in digests]:
+                    found[match[1]] = (size, blocks)
         return found
 
 
-def _write_unless_there(path: Path, data: bytes) -> bool:
-    """Give `data` this name in one step. False if another writer got there first."""
-    temporary = disk.temporary_name(path)
-    try:
-        temporary.write_bytes(data)
-        try:
-            os.link(temporary, path)
-        except FileExistsError:
-            return False
-        except OSError:  # no hard links here; at worst this replaces another's generation
-            os.replace(temporary, path)
-        return True
-    finally:
-        temporary.unlink(missing_ok=True)
+def _copy(old: DiskMirror, new: DiskMirror, blocks: Sequence[Block]) -> None:
+    if new.begin():
+        copy_blocks(old, new, [(block.offset, block) for block in blocks])

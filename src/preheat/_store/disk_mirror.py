@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from preheat._errors import NoSpaceError
 from preheat._manifest import Block, Level
@@ -14,11 +14,8 @@ from preheat._store.journal import Frame, Kind
 from preheat._store.ledger import ROW, end_of, pack, runs
 from preheat._store.locks import Locks
 from preheat._store.mirror import Mirror
-from preheat._store.rebuild import rebuild, unname
+from preheat._store.tally import Tally, promise
 from preheat._system import disk, machine
-
-if TYPE_CHECKING:
-    from preheat._store.disk import DiskStore
 
 # An enum's members take long to look up, for a loop over every frame.
 _BLOCKS, _SYNCED, _CHECKED, _DAMAGED = Kind.BLOCKS, Kind.SYNCED, Kind.CHECKED, Kind.DAMAGED
@@ -29,12 +26,22 @@ def data_path(ledger_path: Path, generation: bytes) -> Path:
     return ledger_path.with_suffix(f".{generation.hex()}.data")
 
 
+class MirrorOwner(Protocol):
+    """What a mirror needs of the store that opened it."""
+
+    tally: Tally
+
+    def unname(self, damaged: "DiskMirror") -> None: ...
+
+    def rebuild(self, old: "DiskMirror", blocks: Sequence[Block], at_once: bool) -> None: ...
+
+
 class DiskMirror(Mirror):
     """Marks count once they have been read back from the ledger, whoever wrote them."""
 
     def __init__(
         self,
-        store: "DiskStore",
+        store: MirrorOwner,
         ledger_path: Path,
         ledger_fd: int,
         head: tuple[bytes, int],
@@ -203,6 +210,11 @@ class DiskMirror(Mirror):
                 if (mtime := os.fstat(self.fd).st_mtime_ns) != self._mtime:
                     self._append([(Kind.RESERVED, 0, 0, 0, b"")], mtime)
             self._locks.lower_flag(self.generation)
+            self._note()
+
+    def _note(self) -> None:
+        promised = promise(self.ledger.reserved, self.ledger.present)
+        self._store.tally.note([self.path, self._ledger_path], promised=promised)
 
     def reserve(self, spans: Spans) -> None:
         spans -= self.ledger.reserved
@@ -211,6 +223,7 @@ class DiskMirror(Mirror):
                 for start, end in spans:
                     disk.reserve(self.fd, start, end)
             self._record([(Kind.RESERVED, 0, start, end, b"") for start, end in spans])
+            self._note()
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         if offset + len(data) == self.size:  # it would give a file that was cut its length back
@@ -274,19 +287,20 @@ class DiskMirror(Mirror):
         if not self.writable:
             return
         if condemn:
-            unname(self._store, self)
+            self._store.unname(self)
             with contextlib.suppress(OSError):
                 self._append([(Kind.CONDEMNED, 0, 0, 0, b"")], -1)
         with disk.explained(self.place), contextlib.suppress(FileNotFoundError):
             self.path.unlink(missing_ok=True)
             if os.path.samestat(self._ledger_path.stat(), os.fstat(self._ledger_fd)):
                 self._ledger_path.unlink()
+        self._note()
 
     def keep_only(self, blocks: Sequence[Block], *, evicting: bool = False) -> None:
         if self.writable:
             if not evicting:
-                unname(self._store, self)
-            rebuild(self._store, self, blocks, evicting)
+                self._store.unname(self)
+            self._store.rebuild(self, blocks, evicting)
 
     def denounce(self, blocks: Sequence[Block]) -> None:
         self.bad += blocks

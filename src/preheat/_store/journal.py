@@ -1,8 +1,10 @@
 """A ledger on disk: a head, then frames that writers append. docs/cache.md has the format."""
 
+import contextlib
 import enum
 import struct
 import zlib
+from pathlib import Path
 
 import msgspec
 
@@ -63,6 +65,15 @@ def decode_head(data: bytes) -> tuple[bytes, int] | None:
         return None
     magic, generation, size = HEAD.unpack_from(data)
     return (generation, size) if magic == _MAGIC else None
+
+
+def read(path: str | Path) -> tuple[int, list[Frame]]:
+    """A ledger's file size and frames, unchecked. One that cannot be read has none."""
+    with contextlib.suppress(OSError):
+        if head := decode_head(data := Path(path).read_bytes()):
+            frames = decode(head[0], data[HEAD.size :], 0)[0]
+            return head[1], [frame for frame in frames if frame.fits(head[1])]
+    return 0, []
 
 
 def encode(generation: bytes, frame: Frame) -> bytes:

@@ -15,6 +15,7 @@ import struct
 import sys
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,7 @@ _POLL = 0.005
 
 _instances: dict[tuple[int, int], "Locks"] = {}
 _instances_lock = threading.Lock()
+_all: "weakref.WeakSet[Locks]" = weakref.WeakSet()
 
 
 class Locks:
@@ -37,6 +39,7 @@ class Locks:
         self.heeds_claims = True
         """Those of other processes. A server must not: their holders may be waiting for it."""
         self._reset()
+        _all.add(self)
 
     def _reset(self) -> None:
         self._mutex = threading.Lock()
@@ -53,7 +56,7 @@ class Locks:
                 if known := _instances.get((status.st_dev, status.st_ino)):
                     return known
             try:
-                fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+                fd = os.open(path, os.O_RDWR)
             except OSError:
                 return Locks(None)
             _forget_deleted()
@@ -177,7 +180,7 @@ def _forget_deleted() -> None:
 def _after_fork() -> None:
     global _instances_lock
     _instances_lock = threading.Lock()
-    for locks in _instances.values():
+    for locks in _all:
         locks._reset()
 
 

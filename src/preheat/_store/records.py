@@ -1,46 +1,108 @@
-"""The disk store's small records: one file a key, replaced by rename."""
+"""A store's small records: their kinds, the sweep of them, and the disk store's file for each."""
 
+import builtins
 import contextlib
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable
 from pathlib import Path
 
+from preheat._store.base import Store
+from preheat._store.folder import StoreFolder
+from preheat._store.tally import Tally
 from preheat._system import disk
+
+# The first 32 characters of such a record's name are its *subject*: the key of a file, a snapshot
+# or a source's name. It goes with the last model that has that subject.
+_WITH_SUBJECT = ("snapshots", "imports", "uploads", "stale", "learnt", "llama", "replies")
+_UNTIL = ("servers",)  # it holds the time after which it says nothing
+_RETIRED = ("exposed",)
+# The catalog removes models, refs, pins and only itself. Any other kind stays.
+
+
+def sweep_records(records: Store, is_gone: Callable[[str], bool]) -> None:
+    """Delete the records whose subject `is_gone`, or whose time is over."""
+
+    def is_over(key: str) -> bool:
+        with contextlib.suppress(ValueError):
+            return float(records.get(key) or 0) < time.time()
+        return True
+
+    for kind in (*_WITH_SUBJECT, *_UNTIL, *_RETIRED):
+        for key in list(records.list(f"{kind}/")):
+            subject = key[len(kind) + 1 :][:32]
+            if kind in _RETIRED or (is_over(key) if kind in _UNTIL else is_gone(subject)):
+                records.delete(key)
 
 
 class DiskRecords:
-    """A `Store` in a folder."""
+    """A `Store` in a folder: a file a key, replaced by rename. Those in `shelter` come first."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, folder: StoreFolder, tally: Tally, shelter: Path | None) -> None:
+        self._folder, self._tally = folder, tally
+        self.root = folder.root / "records"
+        self.roots = [shelter / "records", self.root] if shelter else [self.root]
+
+    def _path(self, key: str) -> Path:
+        first = self.roots[0] / key
+        return first if len(self.roots) == 1 or os.path.exists(first) else self.root / key
 
     def get(self, key: str) -> bytes | None:
-        try:
-            with open(f"{self.root}/{key}", "rb", buffering=0) as file:
-                return file.readall()
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return None
-        except OSError as error:
-            raise disk.explain(error, self.root) from error
+        for root in self.roots:
+            try:
+                with open(f"{root}/{key}", "rb", buffering=0) as file:
+                    return file.readall()
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            except PermissionError:
+                self._folder.refuse_reading(root / key)
+            except OSError as error:
+                raise disk.explain(error, root) from error
+        return None
 
     def put(self, key: str, data: bytes) -> None:
-        path = self.root / key
         with disk.explained(self.root):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            disk.replace(path, data)
+            self._folder.mkdir((path := self._path(key)).parent)
+            self._folder.write(path, data)
+        self._tally.note([path])
+
+    def append(self, key: str, data: bytes) -> None:
+        with disk.explained(self.root):
+            self._folder.append(path := self._path(key), data)
+        self._tally.note([path])
 
     def delete(self, key: str) -> None:
+        paths = [root / key for root in self.roots]
         with disk.explained(self.root):
-            (self.root / key).unlink(missing_ok=True)
+            for path in reversed(paths):
+                path.unlink(missing_ok=True)
+        self._tally.note(paths)
 
-    def list(self, prefix: str) -> Iterator[str]:
-        for folder, _, names in os.walk(self.root / prefix.rpartition("/")[0]):
-            inside = Path(folder).relative_to(self.root)
-            keys = ((inside / name).as_posix() for name in names if not name.startswith("."))
-            yield from (key for key in keys if key.startswith(prefix))
+    def list(self, prefix: str) -> builtins.list[str]:
+        def unreadable(error: OSError) -> None:
+            if isinstance(error, PermissionError):
+                self._folder.refuse_reading(Path(error.filename))
+
+        keys = []
+        for root in self.roots:
+            for folder, _, names in os.walk(root / prefix.rpartition("/")[0], onerror=unreadable):
+                inside = f"{folder}/".removeprefix(f"{root}/")
+                keys += [inside + name for name in names if not name.startswith(".")]
+        return [key for key in dict.fromkeys(keys) if key.startswith(prefix)]
 
     def sync(self, key: str) -> None:
         """Make a record survive a power cut."""
         with disk.explained(self.root), contextlib.suppress(FileNotFoundError):
-            disk.sync_path(self.root / key)
-            disk.sync_path((self.root / key).parent)
+            disk.sync_path(path := self._path(key))
+            disk.sync_path(path.parent)
+
+    def shelter(self, key: str) -> None:
+        """Move a record to the shelter, if it is not there."""
+        old, new = self.root / key, self.roots[0] / key
+        if old.exists() and (data := self.get(key)) is not None:
+            self._folder.mkdir(new.parent)
+            self._folder.write(new, data)
+            for path in (new, new.parent, self.roots[0], self.roots[0].parent):
+                disk.sync_path(path)
+            old.unlink(missing_ok=True)
+            self._tally.note([old, new])

@@ -1,11 +1,13 @@
 """Decides which missing blocks the store will keep, and takes the room for them."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
 
 from preheat._errors import NoSpaceError, StoreError
-from preheat._manifest import BLOCK_SIZE
+from preheat._manifest import BLOCK_SIZE, File
 from preheat._spans import Spans
-from preheat._store import DiskStore
+from preheat._store import DiskMirror, DiskStore
 from preheat._system import disk
 from preheat._transfer.audit import reopen
 from preheat._transfer.entry import Entry
@@ -28,7 +30,7 @@ def admit(
     if not store.writable:
         return
     if room is None or spare is None:
-        _check_disk(supply, _need(entries))
+        _check_free(supply, _need(entries))
         for entry in entries:
             _take(supply, entry, None, keep=keep)
         return
@@ -41,7 +43,7 @@ def admit(
             raise room.refuse(need)
         for entry in entries:
             _renew(supply, entry)  # eviction may have shrunk the file
-        _check_disk(supply, min(need, left))
+        _check_free(supply, min(need, left))
         for entry in entries:
             left -= _take(supply, entry, None if keep else left, keep=keep)
 
@@ -55,7 +57,25 @@ def _renew(supply: Supply, entry: Entry) -> None:
         reopen(supply, entry)
 
 
-def _check_disk(supply: Supply, need: int) -> None:
+def check_disk(supply: Supply, wanted: Iterable[tuple[File, Spans]]) -> None:
+    """Raise if the disk has no room for all of a call, which `admit` sees a batch at a time."""
+    store, files = supply.store, {file.key: (file, spans) for file, spans in wanted}.values()
+    if supply.local or supply.offline or not isinstance(store, DiskStore):
+        return
+    need, free = sum(spans.size for _, spans in files), disk.free_space(store.files)
+    if free is None or need <= free or not store.writable:
+        return
+    for file, spans in files:
+        if mirror := store.peek(file.key, file.size):
+            with contextlib.closing(mirror):
+                lacks = min((spans - mirror.ledger.present).size, file.size - mirror.allocated)
+                need -= spans.size - max(lacks, 0)
+    if supply.room is not None:  # for the rest, something is evicted
+        need = min(need, supply.room.max_size - store.usage())
+    _check_free(supply, need)
+
+
+def _check_free(supply: Supply, need: int) -> None:
     if isinstance(supply.store, DiskStore) and need >= BLOCK_SIZE:
         free = disk.free_space(supply.store.files)
         if free is not None and need > free:
@@ -75,10 +95,15 @@ def _take(supply: Supply, entry: Entry, room: int | None, *, keep: bool) -> int:
             break
         reopen(supply, entry, create=True)
     else:
+        store, file = supply.store, entry.layout.file
+        if isinstance(store, DiskStore) and isinstance(mirror := entry.holding, DiskMirror):
+            with contextlib.suppress(OSError):
+                if mirror.path.stat().st_uid != os.geteuid():
+                    raise store.folder.forbidden("add to", f"the cache's copy of {file.path}")
         if keep:
             raise StoreError(
-                f"The cache's copy of {entry.layout.file.path} cannot be written. If it belongs "
-                "to another user, set PREHEAT_CACHE to a folder of your own."
+                f"The cache's copy of {file.path} cannot be written. Check its permissions, or "
+                "set PREHEAT_CACHE to another folder."
             )
         return 0
     entry.admitted = entry.lacks if room is None else entry.fitting(room)

@@ -22,6 +22,8 @@ from preheat._transfer.work import Work
 class Room(Protocol):
     """A budget."""
 
+    max_size: int
+
     def make(self, need: int, keep: Mapping[str, Spans], *, whole: bool) -> int:
         """Evict until `need` more bytes fit, sparing `keep`. Returns how many fit.
 
@@ -29,8 +31,8 @@ class Room(Protocol):
         The caller has the store's exclusive lock, and one lease on each file of `keep`.
         """
 
-    def check(self, keep: Mapping[str, Spans]) -> None:
-        """Raise, before anything is evicted, if these bytes could never be kept together."""
+    def check(self, keep: Mapping[str, Spans], extra: int = 0) -> None:
+        """Raise, before anything is evicted, if these and `extra` bytes could never be kept."""
 
     def refuse(self, need: int) -> Error:
         """The error for a call that has to keep `need` bytes and cannot."""

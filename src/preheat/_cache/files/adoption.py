@@ -13,7 +13,7 @@ from preheat._cache.inventory import Held, held_models
 from preheat._cache.opened import Opened, choose, imports_key, model_id
 from preheat._errors import Error, FormatError, NotCachedError, StoreError, warn
 from preheat._formats.names import folder_of, is_mlc_index, join
-from preheat._manifest import File, Level, Snapshot
+from preheat._manifest import BLOCK_SIZE, MANIFEST_SUFFIX, File, Level, Snapshot, file_key
 from preheat._origins import Source
 from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore, Holding, copy_blocks
@@ -115,30 +115,48 @@ class _Adoption:
             warn(message)
 
     def _take(self, ours: File, theirs: File) -> bool:
-        if ours.size == theirs.size and is_cached(self._supply, theirs):
-            return True
         holding = self._store.hold(ours.key, ours.size)
         if holding is None:
             return True
         with contextlib.closing(holding):
             if not holding.complete:
-                return True  # it was evicted in part, and a part has no hash
-            if ours.size == theirs.size:
+                return False  # it is damaged, and a part has no hash
+            if ours.size == theirs.size and is_cached(self._supply, theirs):
+                if self._is_equal(holding, theirs):
+                    return True
+            elif ours.size == theirs.size:
                 known = read_known(self._supply, theirs, self._work)
                 checksum = theirs.checksum or self._md5s.get(theirs.path, "")
                 theirs = replace(theirs, checksum=checksum)
-                if not matching.is_checkable(theirs, known):
+                if matching.is_checkable(theirs, known):
+                    if level := matching.matches(holding, theirs, known, self._work):
+                        return self._give_key(holding, theirs, level)
+                elif self._supply.offline or not folders.is_copied(theirs.path, theirs.size):
                     self._unchecked.append(theirs.path)
-                    return not _formats.is_weights(theirs.path)
-                if level := matching.matches(holding, theirs, known, self._work):
-                    return self._give_key(holding, theirs, level)
-        by_etag = ours.size == theirs.size and not theirs.checksum
+                    return False
+                elif read_file(self._supply, theirs, self._work, _whole) == holding.read(
+                    0, ours.size
+                ):
+                    return True
+        by_etag = ours.size == theirs.size and not (
+            theirs.checksum or is_cached(self._supply, theirs)
+        )
         self._warn(
             f"The imported {ours.path} differs from the one at {self._supply.snapshot.name}"
             + (", or that one's ETag is no hash that can be worked out" if by_etag else "")
             + ". The origin's is used."
         )
         return False
+
+    def _is_equal(self, ours: Holding, file: File) -> bool:
+        """Whether the store's copy of the origin's file has these bytes."""
+        if (theirs := self._store.hold(file.key, file.size)) is None:
+            return False
+        with contextlib.closing(theirs):
+            spans = (
+                (at, min(at + BLOCK_SIZE, file.size)) for at in range(0, file.size, BLOCK_SIZE)
+            )
+            return theirs.complete and all(ours.read(*it) == theirs.read(*it) for it in spans)
 
     def _give_key(self, holding: Holding, file: File, level: Level) -> bool:
         store = self._store
@@ -160,6 +178,10 @@ class _Adoption:
             return target.complete
 
 
+def _whole(path: str, data: bytes) -> bytes:
+    return data
+
+
 def _retire(opened: Opened, imported: Snapshot, taken: set[str]) -> bool:
     """Hand each imported model that has nothing more to give over to the origin's revision.
 
@@ -169,28 +191,53 @@ def _retire(opened: Opened, imported: Snapshot, taken: set[str]) -> bool:
     with contextlib.suppress(StoreError), home.store.exclusive():
         models = [model for model in held_models(home) if model.snapshot == imported]
         is_replaced = (imported.name, imported.revision) == (snapshot.name, snapshot.revision)
-        going = [model for model in models if is_replaced or _hand_over(opened, model, taken)]
         if is_replaced:  # imported under its very commit: the records stay as they are
-            home.catalog.remember(opened.source, snapshot)
+            going = models
+            for model in models:
+                if not _has_origin(model, taken):
+                    _set_aside(home, model)
+            home.catalog.replace_import(snapshot)
+            for model in models:
+                home.catalog.found_origin(model.record)
+        else:
+            going = [model for model in models if _hand_over(opened, model, taken)]
         needed = {key for model in held_models(home) for key in model.keys}
         for key in {key for model in going for key in model.keys} - needed:
             home.store.remove(key)
         if len(going) < len(models):
             return False
         if models:
-            home.catalog.sweep({imported.name})
+            home.catalog.sweep()
         return True
     return False
+
+
+def _has_origin(model: Held, taken: set[str]) -> bool:
+    """Whether the origin has all of an import's files. Manifests can be made again."""
+    return all(f.path in taken or f.path.endswith(MANIFEST_SUFFIX) for f in model.files if f.size)
+
+
+def _set_aside(home: "Home", model: Held) -> None:
+    """Keep an import that is not the commit which it was said to be, as a revision of its own."""
+    old, catalog = model.snapshot, home.catalog
+    revision = (2 * file_key("imported", old.revision, *old.files))[: len(old.revision)]
+    snapshot, source = replace(old, revision=revision), model.source.at(revision)
+    new_id = model_id(snapshot, choose(source, snapshot))
+    catalog.add(record := replace(model.record, id=new_id, revision=revision), source, snapshot)
+    catalog.sync(record)
+    warn(f"What was imported as {model.source} is not the origin's, and is now {source}.")
 
 
 def _hand_over(opened: Opened, model: Held, taken: set[str]) -> bool:
     catalog, snapshot, record = opened.home.catalog, opened.snapshot, model.record
     paths = tuple(path for path in record.paths if path in opened.supply.files)
-    weights = set(filter(_formats.is_weights, record.paths))
     is_successor = record.name == snapshot.name and record.revision in catalog.revisions(
         opened.asked
     )
-    if not is_successor or not taken.issuperset([*paths, *weights]):
+    if not _has_origin(model, taken):
+        return False
+    catalog.found_origin(record)
+    if not is_successor:
         return False
     try:
         new_id = model_id(snapshot, choose(model.source, snapshot))

@@ -98,9 +98,9 @@ def _record(home: Home, source: Source, files: list[File], work: Work) -> Opened
     snapshot = Snapshot(source.name, revision, tuple(by_path.values()), imported=True)
     asked = source.at(revision) if source.is_pinned else source
     home.catalog.remember(asked, snapshot)
-    adoption.expect(home, source, snapshot)
     with Opened(home, asked, home.supply(source, snapshot, home.origin(source))) as opened:
         filling.whole_files(opened, work)
+        adoption.expect(home, source, snapshot)  # only now, or a sweep would find it no model's
         opened.used(Use(None, Progress(total=work.progress.total)), ahead=True)
         home.catalog.sync(opened.record, asked)
     if home.catalog.model(opened.id) is None:
