@@ -13,6 +13,7 @@ from preheat._errors import Error, StoreError, warn
 from preheat._formats import is_weights
 from preheat._manifest import Snapshot, file_key, is_safe_path
 from preheat._origins import Source, parse_source
+from preheat._origins.urls import may_misread_password
 from preheat._store import DiskStore, FileStore, sweep_records
 
 T = TypeVar("T")
@@ -140,6 +141,8 @@ class Catalog:
         return record and self._rightly_named(record)
 
     def _rightly_named(self, record: ModelRecord) -> ModelRecord:
+        if record.name.startswith("http") and may_misread_password(record.name):
+            return msgspec.structs.replace(record, source=record.source.replace("@", "%40"))
         name = own_spelling(record.name)
         may_be_owned = name != record.name and record.revision.endswith(PADDING)
         if may_be_owned and self.snapshot(name, record.revision):
