@@ -114,11 +114,13 @@ class Tap(Listener):
     def _answer(self, worker, client):
         with contextlib.suppress(OSError):
             hello = bytearray(worker.recv(36, socket.MSG_WAITALL))
-            if version := self._version:
-                hello[8:11], self._version = version, None  # llama.cpp itself gets the real one
+            hello[8:11] = self._version or hello[8:11]
             client.sendall(hello)
             while data := worker.recv(1 << 20):
                 self.got += len(data)
-                client.sendall(data)
+                self._send(client, data)
         with contextlib.suppress(OSError):
             client.shutdown(socket.SHUT_RDWR)
+
+    def _send(self, client, data):
+        client.sendall(data)

@@ -5,6 +5,7 @@ import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -70,6 +71,13 @@ def start_worker(tmp_path):
 @pytest.fixture
 def workers(start_worker):
     return [start_worker(), start_worker()]
+
+
+@pytest.fixture
+def host(tmp_path):
+    """A worker's host, with no worker running."""
+    folder = tmp_path / "host"
+    return SimpleNamespace(folder=folder, cache=folder / "rpc", env={"LLAMA_CACHE": folder})
 
 
 @dataclass

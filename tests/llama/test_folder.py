@@ -2,7 +2,6 @@
 
 import os
 import time
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,13 +9,6 @@ from preheat._system.fnv import fnv1a64
 from tests.llama.cluster import stock_tokens
 from tests.llama.test_hashes import blocks, copy_of
 from tests.support import faults
-
-
-@pytest.fixture
-def host(tmp_path):
-    """A worker's host, with no worker running."""
-    folder = tmp_path / "host"
-    return SimpleNamespace(folder=folder, cache=folder / "rpc", env={"LLAMA_CACHE": folder})
 
 
 def held(host):
@@ -52,6 +44,7 @@ def test_seed_fetches_just_the_share_and_keeps_one_copy(llama, hub, model, host,
     llama.on(host, "seed", model.publish(hub), "--ram", *share)
     assert held(host) == entries(model, *prefixes)
     size = sum(map(len, held(host).values()))
+    size += 0 if share else len(model.tensors["token_embd.weight"])  # for the file's SHA-256
     assert hub.sent(".gguf") - size < 30_000
     assert blocks(host.folder / "preheat") < 100_000
 

@@ -7,13 +7,15 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from preheat._system.fnv import fnv1a64
 from tests.llama.cluster import Tap, completion
 from tests.llama.conftest import Model
 from tests.support.preheat_server import PreheatServer
 from tests.support.scene import until
 
 SPLIT = ("--tensor-split", "1,1")
-TRUSTING = "Trusting the hashes in"
+UNBOUND = "not bound to this file"
+TRUST = {"PREHEAT_TRUST_HASHES": 1}
 
 
 def copy_of(model, folder):
@@ -24,7 +26,7 @@ def blocks(folder):
     return sum(path.lstat().st_blocks * 512 for path in Path(folder).rglob("*") if path.is_file())
 
 
-def assert_light(llama, hub, source, model, workers, *own, env=(), fetched=None):
+def assert_light(llama, hub, source, model, workers, *own, env=(), fetched=None, reads_back=False):
     fetched = fetched or hub.sent
     before = fetched()
     with Tap(workers[0]) as first, Tap(workers[1]) as second:
@@ -34,6 +36,7 @@ def assert_light(llama, hub, source, model, workers, *own, env=(), fetched=None)
     assert fetched() - before - kept < most
     assert blocks(os.environ["PREHEAT_CACHE"]) - kept < most
     assert first.sent + second.sent < most
+    assert reads_back or first.got + second.got < most
     return done
 
 
@@ -43,18 +46,17 @@ def test_hashes_in_a_manifest(llama, hub, large, workers, tmp_path):
     source = model.publish(hub)
     llama.seed(source, workers)
     hub.reset()
-    assert TRUSTING not in assert_light(llama, hub, source, large, workers).err
-    assert len(hub.requests) < 15  # it is bound to the file, so nothing is sampled
+    assert UNBOUND not in assert_light(llama, hub, source, large, workers).err
+    assert len(hub.requests) < 15
 
 
 def test_hashes_in_the_header(llama, hub, large, workers, tmp_path):
     llama.preheat("hash", "--embed", large, tmp_path / "hashed.gguf")
     hub.add("org/model", {"model.gguf": tmp_path / "hashed.gguf"})
     llama.seed("hf://org/model", workers)
-    assert_light(llama, hub, "hf://org/model", large, workers)
-    hub.reset()
-    assert f"{TRUSTING} the header of model.gguf" in llama.run("hf://org/model", workers).err
-    assert hub.sent(".gguf") == 0  # the samples are taken once
+    # A header has no checksums, so the first run reads the tensors back to learn them.
+    for first in (True, False):
+        assert_light(llama, hub, "hf://org/model", large, workers, env=TRUST, reads_back=first)
 
 
 def test_hashes_from_the_workers_seeds(llama, hub, large, workers):
@@ -108,70 +110,61 @@ def retrained(models):
     return models(retrained=("blk.1.ffn_up",))
 
 
-def test_a_retrained_file_that_kept_the_old_embedded_hashes_is_refused(
-    llama, hub, model, retrained, workers, tmp_path
-):
-    old = tmp_path / "hashed.gguf"
-    llama.preheat("hash", "--embed", model, old)
+def test_unbound_hashes_save_nothing_until_they_are_trusted_or_proved(llama, hub, model, workers):
+    llama.seed(model, workers, "--write-hashes", path := workers[0].folder / "hashes.json")
+    source, own = model.publish(hub), [*SPLIT, "--hashes", path]
+    assert llama.run(source, workers, own=own, env=TRUST).out == model.tokens
+    assert hub.sent(".gguf") < 0.1 * model.path.stat().st_size
+    proving = llama.run(source, workers, own=own)
+    assert hub.sent(".gguf") >= model.path.stat().st_size
+    assert UNBOUND in proving.err
+    assert "were sent 0 B" in proving.err
+    hub.reset()
+    bound = llama.run(source, workers, own=own)
+    assert UNBOUND not in bound.err
+    assert (bound.out, hub.sent(".gguf")) == (model.tokens, 0)
+
+
+def retrained_inside(llama, model, workers, folder):
+    """A file with its old embedded hashes, which the workers hold, and new values in one tensor."""
+    llama.preheat("hash", "--embed", model, old := folder / "hashed.gguf")
     llama.seed(old, workers)
-    name = "blk.1.ffn_up.weight"
-    data = old.read_bytes().replace(model.tensors[name], retrained.tensors[name])
-    hub.add("org/model", {"model.gguf": data})
-    done = llama.run("hf://org/model", workers, status=1)
+    data, tensor = old.read_bytes(), model.tensors["output.weight"]
+    low, high = 34 * 100, 34 * 1900  # whole blocks, clear of its start, its middle and its end
+    new = tensor[:low] + tensor[low + 34 * 8 : high + 34 * 8] + tensor[high:]
+    (folder / "new").mkdir()
+    (folder / "new" / "model.gguf").write_bytes(data.replace(tensor, new))
+    return Model(folder / "new" / "model.gguf")
+
+
+def test_a_retrained_file_runs_if_its_origin_vouches_for_it(llama, hub, model, workers, tmp_path):
+    new = retrained_inside(llama, model, workers, tmp_path)
+    source = new.publish(hub)
+    for _ in range(2):
+        hub.reset()
+        assert llama.run(source, workers).out == new.tokens != model.tokens
+    assert hub.sent(".gguf") == 0
+
+
+def test_a_retrained_file_that_nothing_vouches_for_is_refused(llama, model, workers, tmp_path):
+    done = llama.run(retrained_inside(llama, model, workers, tmp_path), workers, status=1)
     assert "does not match" in done.err
     assert done.out == b""
 
 
-def test_unbound_hashes_are_named_until_they_are_accepted_or_bound(llama, hub, model, workers):
-    llama.seed(model, workers, "--write-hashes", path := workers[0].folder / "hashes.json")
-    source, own = model.publish(hub), [*SPLIT, "--hashes", path]
-    accepted = llama.run(source, workers, own=own, env={"PREHEAT_TRUST_HASHES": 1})
-    assert TRUSTING not in accepted.err
-    assert f"{TRUSTING} {path} for 38 of the tensors" in llama.run(source, workers, own=own).err
-    assert "were sent 0 B" in llama.run(source, workers, own=[*own, "--verify"]).err
-    hub.reset()
-    bound = llama.run(source, workers, own=own)
-    assert TRUSTING not in bound.err
-    assert (bound.out, hub.sent(".gguf")) == (model.tokens, 0)
-
-
-def patched(llama, hub, model, workers, folder, where):
-    """Publish a file with old embedded hashes and one byte changed, for workers with the old."""
-    llama.preheat("hash", "--embed", model, old := folder / "hashed.gguf")
-    llama.seed(old, workers)
-    data, tensor = bytearray(old.read_bytes()), model.tensors["blk.1.ffn_up.weight"]
-    data[data.index(tensor) + int(where * len(tensor)) + 2] ^= 1
-    hub.add("org/model", {"model.gguf": bytes(data)})
-    return "hf://org/model"
-
-
-@pytest.mark.parametrize("where", [0, 0.5])
-def test_a_change_that_spares_a_tensors_end_is_found(llama, hub, model, workers, tmp_path, where):
-    source = patched(llama, hub, model, workers, tmp_path, where)
-    assert llama.run(source, workers, status=1).out == b""
-
-
-def test_hashes_that_verify_has_refuted_are_not_trusted_again(llama, hub, model, workers, tmp_path):
-    source = patched(llama, hub, model, workers, tmp_path, 0.25)
-    assert TRUSTING in llama.run(source, workers).err
-    assert "does not match" in llama.run(source, workers, own=[*SPLIT, "--verify"], status=1).err
-    assert llama.run(source, workers, status=1).out == b""
-
-
-def test_a_file_of_hashes_from_another_version_is_refused(llama, model, retrained, workers):
+def test_a_file_of_hashes_from_another_version_is_not_used(llama, model, retrained, workers):
     llama.seed(model, workers, "--write-hashes", "{}/hashes.json")
     own = [*SPLIT, "--hashes", workers[0].folder / "hashes.json"]
-    done = llama.run(retrained, workers, own=own, status=1)
+    assert llama.run(retrained, workers, own=own).out == retrained.tokens != model.tokens
+
+
+def test_trusted_hashes_that_prove_wrong_stop_the_run(llama, model, retrained, workers):
+    llama.seed(model, workers, "--write-hashes", "{}/hashes.json")
+    (workers[0].cache / fnv1a64(model.tensors["blk.1.ffn_up.weight"])).unlink()
+    own = [*SPLIT, "--hashes", workers[0].folder / "hashes.json"]
+    done = llama.run(retrained, workers, own=own, env=TRUST, status=1)
     assert "'blk.1.ffn_up.weight'" in done.err
     assert "another version" in done.err
-    assert llama.run(retrained, workers).out == retrained.tokens != model.tokens
-
-
-def test_a_file_of_hashes_fits_a_copy_of_the_model_elsewhere(llama, hub, model, workers):
-    llama.seed(model, workers, "--write-hashes", "{}/hashes.json")
-    files = [word for it in workers for word in ("--hashes", it.folder / "hashes.json")]
-    assert llama.run(model.publish(hub), workers, own=[*SPLIT, *files]).out == model.tokens
-    assert hub.sent(".gguf") < 0.1 * model.path.stat().st_size
 
 
 def test_writing_hashes_adds_to_a_file_of_them_and_spares_any_other(

@@ -1,4 +1,4 @@
-"""Options and placement, with llama.cpp's own log as the oracle."""
+"""LlamaOptions and placement, with llama.cpp's own log as the oracle."""
 
 import re
 import subprocess
@@ -7,7 +7,7 @@ import pytest
 
 from preheat import UsageError
 from preheat._llama import options, placement, workers
-from preheat._llama.placement import Device
+from preheat._llama.placement import LlamaDevice
 from tests.llama.cluster import completion
 
 
@@ -82,7 +82,7 @@ def test_bad_addresses(text):
 
 
 def test_tensors_whose_place_is_in_doubt_stay_real():
-    worker = Device("RPC0", "RPC0[a:1]", "a:1")
+    worker = LlamaDevice("RPC0", "RPC0[a:1]", "a:1")
     names = ["token_embd.weight", "rope_freqs.weight", "blk.0.a", "blk.1.a", "blk.7.a"]
     metadata = {"general.architecture": "x", "x.nextn_predict_layers": 1}
     placed = placement.place(names, metadata, [worker] * 3, read(), [worker])

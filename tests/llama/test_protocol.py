@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import preheat
 from preheat._llama import protocol
 from preheat._llama.protocol import Command
-from preheat._llama.wire import Closed, Wire
+from preheat._llama.wire import Closed, RpcSocket
 from preheat._system.fnv import fnv1a64
 
 RECORD = bytes(228) + b"blk.0.attn_q.weight".ljust(68, b"\0")
@@ -41,7 +41,7 @@ def test_a_setting_is_parsed_once_its_start_has_arrived(data, offset):
 
 @pytest.mark.parametrize("frame", [b"\x17" + bytes(8), protocol.request(Command.HELLO)])
 def test_a_frame_of_another_version_is_refused(frame):
-    with pytest.raises(preheat.Error, match="same llama"):
+    with pytest.raises(preheat.Error, match="another version"):
         protocol.parse_request(frame)
 
 
@@ -55,7 +55,7 @@ def test_the_client_is_not_told_to_hash_or_to_use_rdma():
 def test_skipping_takes_exactly_so_much_and_waits_for_no_more(size):
     with socket.create_server(("127.0.0.1", 0)) as server:
         sender = socket.create_connection(server.getsockname())
-        with sender, contextlib.closing(Wire(server.accept()[0])) as wire:
+        with sender, contextlib.closing(RpcSocket(server.accept()[0])) as wire:
             thread = threading.Thread(target=sender.sendall, args=[bytes(size) + b"end"])
             thread.start()
             wire.skip(size)

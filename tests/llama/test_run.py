@@ -4,15 +4,15 @@ import contextlib
 import os
 import signal
 import socket
-import struct
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from preheat._llama import audit, protocol, stub
+from preheat._llama import protocol, relay, stub
 from preheat._llama import workers as probing
+from preheat._llama.plan import RunPlan
 from preheat._llama.program import Program
 from preheat._system.fnv import fnv1a64
 from tests.llama.cluster import Listener, Tap, completion
@@ -35,11 +35,10 @@ def hidden(*arguments):
 
 @pytest.fixture
 def unaudited(monkeypatch):
-    """As where the program's real arguments cannot be read: on macOS, or in a container."""
-    monkeypatch.setattr(audit, "_PROCESSES", Path("/nonexistent"))
+    """As for an option that places tensors, and that Preheat does not know."""
+    monkeypatch.setattr(RunPlan, "audit", lambda *arguments: None)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize(
     ("script", "cause"),
     [
@@ -57,7 +56,7 @@ def test_options_that_a_script_hides_stop_the_program_before_it_loads(
     assert cause in done.err
     assert "before it loaded anything" in done.err
     assert done.out == b""
-    assert not workers[0].entries()
+    assert all(name == fnv1a64(data) for name, data in workers[0].entries().items())
 
 
 @pytest.mark.usefixtures("unaudited")
@@ -84,8 +83,9 @@ def test_a_program_cannot_go_on_alone_when_a_worker_fails_at_its_greeting(
     def refuse(address):
         raise probing.lost(address)
 
-    monkeypatch.setattr(probing, "connect", refuse)
+    monkeypatch.setattr(relay, "WorkerConnection", refuse)
     monkeypatch.setattr(Program, "kill", lambda self: None)  # as if it ended only a script
+    monkeypatch.setattr(relay, "kill_stragglers", lambda path: None)
     done = llama.run(model, workers, status=1)
     assert "closed the connection" in done.err
     assert done.out == b""
@@ -146,7 +146,7 @@ def paused(worker):
 def test_a_worker_outlives_a_connection_that_ends_while_it_owes_a_reply(start_worker, aborted):
     """Without an abort, the socket closes as it does when Preheat is killed."""
     worker = start_worker()
-    wire, _ = probing.connect(worker.address)
+    wire = probing.WorkerConnection(worker.address).wire
     with paused(worker):
         wire.send(protocol.request(protocol.Command.DEVICE_COUNT) * 100)
         if aborted:
@@ -170,16 +170,6 @@ def test_a_port_that_is_not_a_worker(llama, model):
         assert "does not answer as a llama.cpp worker" in llama.run(model, [web], status=1).err
 
 
-def test_a_worker_from_before_hello_had_a_body_is_known_by_its_version():
-    def answer(client):
-        if client.recv(9, socket.MSG_WAITALL) == b"\x0e" + bytes(8):
-            client.sendall(struct.pack("<QBBB", 3, 2, 0, 0))
-
-    with Listener(answer) as old:
-        hello = probing.probe(old.address).hello
-    assert (hello.version, hello.tested) == ((2, 0, 0), False)
-
-
 def test_a_worker_that_dies_is_named_and_keeps_no_partial_entry(llama, model, workers):
     with Tap(workers[0], limit=1_000_000) as dying:
         done = llama.run(model, [dying, workers[1]], status=1)
@@ -191,6 +181,8 @@ def test_a_worker_that_dies_is_named_and_keeps_no_partial_entry(llama, model, wo
 def test_a_source_that_fails_while_streaming_stops_the_program(llama, hub, model, workers):
     source = model.publish(hub)
     llama(*words(source, workers, "true"))
+    for name in workers[0].entries():
+        (workers[0].cache / name).unlink()
     hub.fail(faults.status(403), times=None)
     done = llama.run(source, workers, status=1)
     assert done.out == b""
@@ -274,7 +266,6 @@ def test_signals_reach_the_program(cli, model, workers, number):
     assert not leftovers()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_scripts_program_is_not_left_running(cli, model, workers):
     process, _ = start_waiter(cli, model, workers, "sh", "-c", '"$@"; exit', "sh")
     process.terminate()

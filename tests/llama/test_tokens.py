@@ -49,34 +49,24 @@ def test_stock_llama_cpp_gives_wrong_tokens_for_a_truncated_entry(llama, large, 
     assert stock_tokens(large, "--rpc", workers[0].address, "-ngl", 99) != large.tokens
     healed = llama.run(large, workers[:1], own=())
     assert healed.out == large.tokens
-    assert "'blk.0.ffn_up.weight' cut short" in healed.err
+    assert "'blk.0.ffn_up.weight' damaged" in healed.err
 
 
 def test_deleted_and_truncated_entries_are_healed(llama, hub, model, workers):
-    source = model.publish(hub)
-    llama.run(source, workers)
+    source, own = model.publish(hub), ["--tensor-split", "1,1"]
+    llama.seed(source, workers, "--write-hashes", path := workers[0].folder / "hashes.json")
     before = [worker.entries() for worker in workers]
     entry(workers[0], model, "blk.0.attn_q.weight").unlink()
     cuts = {"blk.1.ffn_up.weight": -1, "blk.2.attn_norm.weight": 0, "blk.0.ffn_down.weight": 4096}
     for name, end in cuts.items():
         entry(workers[0], model, name).write_bytes(model.tensors[name][:end])
+    llama.preheat("pull", source, "--names", "token_embd.weight")
     hub.reset()
-    done = llama.run(source, workers)
+    done = llama.run(source, workers, own=[*own, "--hashes", path])
     assert done.out == model.tokens
-    assert all(f"'{name}' cut short" in done.err for name in cuts)
+    assert all(f"'{name}' damaged" in done.err for name in cuts)
     assert [worker.entries() for worker in workers] == before
     assert hub.sent(".gguf") == sum(len(model.tensors[n]) for n in [*cuts, "blk.0.attn_q.weight"])
-
-
-def test_data_that_ends_like_the_mark_is_not_sent_again(llama, model, workers, tmp_path):
-    data = model.path.read_bytes()
-    for name, byte in (("blk.0.attn_q.weight", b"\xa5"), ("blk.0.attn_k.weight", b"\x5a")):
-        data = data.replace(model.tensors[name], model.tensors[name][:-4] + byte * 4)
-    (tmp_path / "m.gguf").write_bytes(data)
-    llama.run(tmp_path / "m.gguf", workers)
-    done = llama.run(tmp_path / "m.gguf", workers)
-    assert NOTHING_SENT in done.err
-    assert "cut short" not in done.err
 
 
 def test_verify_heals_an_entry_that_is_damaged_inside(llama, model, workers):
@@ -152,16 +142,6 @@ def test_a_worker_without_a_cache_is_sent_its_share(llama, model, start_worker):
     done = llama.run(model, [start_worker(cache=False), start_worker()])
     assert done.out == model.tokens
     assert "Start it again with -c" in done.err
-
-
-def test_an_untested_protocol_runs_with_the_whole_file(llama, hub, model, workers):
-    with Tap(workers[0], version=b"\x0b\0\0") as tap:
-        done = llama.run(model.publish(hub), [tap, workers[1]], "-fit", "off")
-    assert done.out == model.tokens
-    assert "version 11.0.0" in done.err
-    assert "whole file" in done.err
-    assert hub.sent(".gguf") >= model.path.stat().st_size
-    assert tap.sent > 2e6
 
 
 def test_smollm2(llama, hub, workers, real_model, tmp_path):

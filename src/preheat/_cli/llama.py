@@ -1,26 +1,23 @@
 """`preheat llama`: its group of commands, and the two that put a model on workers."""
 
-import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from preheat._cache import Cache
 from preheat._cli import llama_folder, options
+from preheat._cli.llama_folder import open_weights, worker_folder
 from preheat._cli.output import counted, say, say_json, say_table, tell
 from preheat._errors import UsageError
 from preheat._llama import options as llama_options
 from preheat._llama import program, records, workers
 from preheat._llama import run as running
-from preheat._llama import seed as seeding
-from preheat._llama.folder import Folder, default_path
-from preheat._llama.hashes import Hashes
-from preheat._llama.options import Options
-from preheat._llama.plan import Plan, with_workers
-from preheat._llama.share import share_of
-from preheat._llama.weights import Weights
+from preheat._llama.hashes import ModelHashes, read_file
+from preheat._llama.options import LlamaOptions
+from preheat._llama.plan import RunPlan, share_of
+from preheat._llama.seed import Seeder
 from preheat._origins import parse_source
 from preheat._selection import Selection
 from preheat._system import disk
@@ -37,7 +34,7 @@ Split = Annotated[
 ]
 
 
-def _read_options(words: list[str], split: str | None, *, program: bool) -> Options:
+def _read_options(words: list[str], split: str | None, *, program: bool) -> LlamaOptions:
     read = llama_options.read(words, os.environ, program=program)
     if split is not None:
         read.apply("TENSOR_SPLIT", split, "--tensor-split")
@@ -58,7 +55,7 @@ def run(
         typer.Option(metavar="FILE", help="A file from `seed --write-hashes`. May be repeated."),
     ] = None,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Read every cached tensor back, and check it.")
+        bool, typer.Option("--verify", help="Read every tensor back, and check the whole file.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the placement and each worker's seed command.")
@@ -78,12 +75,7 @@ def run(
     if has_program:
         program.require(command)
     found = running.survey(addresses, dry_run=dry_run)
-    with contextlib.closing(Weights.open(Cache()._home, parsed, Work())) as weights:
-        if not dry_run and not all(worker and worker.hello.tested for worker in found):
-            if not read.rpc:
-                command = with_workers(command, read.first_argument, addresses)
-            command += ["--tensor-split", tensor_split] if tensor_split else []
-            raise typer.Exit(running.run_whole(weights, command, os.environ, quiet=quiet))
+    with open_weights(parsed, Work()) as weights:
         # Free memory means something only if every worker has told its own.
         told = all(worker and worker.free for worker in found)
         memory = {
@@ -91,17 +83,15 @@ def run(
             for address, worker in zip(addresses, found, strict=True)
         }
         environ = running.without_placement(os.environ)
-        plan = Plan.make(weights, read, memory, environ)
+        plan = functools.partial(RunPlan.make, weights, read, memory, environ)
         if dry_run:
-            return say_json(_described(plan)) if json else _say_plan(plan)
-        known = Hashes(weights)
-        for path in hashes or ():
-            known.add_file(path)
+            return say_json(_described(plan())) if json else _say_plan(plan())
+        known = ModelHashes(weights, [read_file(path, weights) for path in hashes or ()])
         report = (lambda text: None) if quiet else (lambda text: tell(f"preheat: {text}"))
         raise typer.Exit(running.run(plan, known, environ, say=report, verify=verify, quiet=quiet))
 
 
-def _addresses(rpc: str | None, read: Options) -> list[str]:
+def _addresses(rpc: str | None, read: LlamaOptions) -> list[str]:
     own = ",".join(read.rpc)
     if not rpc and not own:
         raise UsageError("Give the workers: --rpc 10.0.0.1:50052,10.0.0.2:50052")
@@ -113,7 +103,7 @@ def _addresses(rpc: str | None, read: Options) -> list[str]:
     return addresses
 
 
-def _described(plan: Plan) -> dict[str, Any]:
+def _described(plan: RunPlan) -> dict[str, Any]:
     placed, tensors = plan.placement, plan.weights.tensors
 
     def host(worker: str | None) -> dict[str, Any]:
@@ -138,7 +128,7 @@ def _described(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _say_plan(plan: Plan) -> None:
+def _say_plan(plan: RunPlan) -> None:
     described = _described(plan)
     rows = []
     for host in [described["main"], *described["workers"]]:
@@ -197,26 +187,24 @@ def seed(
         raise UsageError(f"Seed takes one source, and {shown(read.command[0])} is a second.")
     if write_hashes is not None:
         records.to_replace(write_hashes)
-    folder = Folder(default_path(os.environ))
-    with (
-        watched(not quiet, str(parsed)) as work,
-        contextlib.closing(Weights.open(Cache()._home, parsed, work)) as weights,
-    ):
-        share = share_of(weights, selection, read, places, address)
-        done = seeding.seed(folder, weights, share, max_size=limit, ram=ram)
+    folder = worker_folder()
+    with watched(not quiet, str(parsed)) as work, open_weights(parsed, work) as weights:
+        choose = functools.partial(share_of, weights, selection, read, places, address)
+        done = Seeder(folder, weights).seed(choose, limit, ram)
+    count, size = len(done.share), sum(tensor.size for tensor in done.share)
     if write_hashes is not None:
         record = done.record.merged(records.to_replace(write_hashes))
         disk.replace(write_hashes, records.encode(record))
     removed = [claim.record.source for claim in done.evicted]
     if json:
-        sizes = {"tensors": len(share), "size": done.size, "written": done.written}
+        sizes = {"tensors": count, "size": size, "written": done.written}
         return say_json(
             {"source": weights.source, "path": folder.path, **sizes, "removed": removed}
         )
     for model in removed:
         say(f"Removed {model}")
     say(
-        f"{weights.source}: {counted(len(share), 'tensor')}, {format_size(done.size)} "
+        f"{weights.source}: {counted(count, 'tensor')}, {format_size(size)} "
         f"({format_size(done.written)} written) in {folder.path}"
     )
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -12,10 +12,13 @@ from preheat._cache import Cache
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table, tell
 from preheat._errors import Error
-from preheat._llama import placement, seed, upkeep
-from preheat._llama.folder import Claim, Folder, default_path, unclaimed
-from preheat._llama.weights import Weights
-from preheat._origins import parse_source
+from preheat._llama import placement, upkeep
+from preheat._llama.folder import Claim, EntryFolder, default_path, unclaimed
+from preheat._llama.records import EntryHashes
+from preheat._llama.seed import Seeder, faults
+from preheat._llama.weights import GgufModel
+from preheat._manifest import Level
+from preheat._origins import Source, parse_source
 from preheat._transfer import Work, watched
 from preheat._units import format_age, format_ranges, format_size, parse_age, parse_size
 
@@ -26,11 +29,15 @@ OptionalSource = Annotated[
 _ANY_LAYER = 1 << 30
 
 
-def _folder() -> Folder:
-    return Folder(default_path(os.environ))
+def worker_folder() -> EntryFolder:
+    return EntryFolder(default_path(os.environ))
 
 
-def _claims(folder: Folder, source: str | None) -> list[Claim]:
+def open_weights(source: Source, work: Work) -> contextlib.closing[GgufModel]:
+    return contextlib.closing(Cache()._home.run(source, work, lambda it: GgufModel(it, work)))
+
+
+def _claims(folder: EntryFolder, source: str | None) -> list[Claim]:
     """Every model, or those that a source names. The source is opened only if that may add any."""
     entries = folder.entries()
     claims = folder.claims(entries)
@@ -40,7 +47,7 @@ def _claims(folder: Folder, source: str | None) -> list[Claim]:
     keys = {claim.record.key for claim in upkeep.named(claims, parsed)}
     if entries and (not keys or unclaimed(entries, claims)):
         try:
-            with contextlib.closing(Weights.open(Cache()._home, parsed, Work())) as weights:
+            with open_weights(parsed, Work()) as weights:
                 upkeep.adopt(folder, weights)
                 keys.add(weights.key)
         except Error:
@@ -65,7 +72,7 @@ def _described(claim: Claim) -> dict[str, Any]:
 
 def ls(source: OptionalSource = None, json: options.Json = False) -> None:
     """On a worker: list the models in llama.cpp's cache."""
-    folder = _folder()
+    folder = worker_folder()
     models = [_described(claim) for claim in reversed(_claims(folder, source))]
     entries = folder.entries()
     rest = [entries[name].size for name in unclaimed(entries, folder.claims(entries))]
@@ -90,7 +97,9 @@ def ls(source: OptionalSource = None, json: options.Json = False) -> None:
     tell(f"{counted(len(models), 'model')}; {format_size(total)} in {folder.path}")
 
 
-def _remove(folder: Folder, removal: upkeep.Removal, *, dry_run: bool, json: bool) -> None:
+def _remove(
+    folder: EntryFolder, removal: upkeep.EntryRemoval, *, dry_run: bool, json: bool
+) -> None:
     if not dry_run:
         folder.remove(removal.claims, removal.names)
     if json:
@@ -102,7 +111,7 @@ def _remove(folder: Folder, removal: upkeep.Removal, *, dry_run: bool, json: boo
 
 def rm(source: options.Source, dry_run: options.DryRun = False, json: options.Json = False) -> None:
     """On a worker: remove a model's entries, but for those that another model has too."""
-    folder = _folder()
+    folder = worker_folder()
     _remove(folder, upkeep.plan(folder, _claims(folder, source)), dry_run=dry_run, json=json)
 
 
@@ -121,7 +130,7 @@ def prune(
     json: options.Json = False,
 ) -> None:
     """On a worker: remove leftovers and, if asked, models by age or down to a size."""
-    folder = _folder()
+    folder = worker_folder()
     size = None if max_size is None else parse_size(max_size, what="--max-size")
     age = None if older_than is None else parse_age(older_than)
     removal = upkeep.plan(folder, max_size=size, older_than=age, with_unclaimed=with_unclaimed)
@@ -143,29 +152,32 @@ def verify(
     ] = False,
     json: options.Json = False,
 ) -> None:
-    """On a worker: hash the entries again. Exits 1 if any is damaged."""
-    folder, results, reason = _folder(), [], ""
+    """On a worker: check the entries against the best hashes known. Exits 1 if any fails."""
+    folder, results, reason = worker_folder(), [], ""
     for claim in _claims(folder, source):
-        damaged, repaired = upkeep.faults(folder, claim), False
+        damaged, repaired = _damaged(folder, claim), False
         if damaged and repair:
             try:
                 _repair(folder, claim, damaged)
                 repaired = True
             except Error as error:
                 reason = f"{error}\nThe damaged entries were removed, so no run will load them."
-        results.append(_result(claim.record.source, claim.size, damaged, repaired))
+        record = folder.record(claim.record.key) or claim.record
+        level = claim._replace(record=record).level
+        results.append(_result(record.source, claim.size, level, damaged, repaired))
     if with_unclaimed:
         entries = folder.entries()
         names = sorted(unclaimed(entries, folder.claims(entries)))
-        damaged = upkeep.unclaimed_faults(folder, names)
+        damaged = faults(folder, {name: EntryHashes(name, entries[name].size) for name in names})
         folder.remove((), damaged if repair else ())
         size = sum(entries[name].size for name in names)
-        results.append(_result(None, size, damaged, repair and bool(damaged)))
+        results.append(_result(None, size, Level.FIRST_USE, damaged, repair and bool(damaged)))
     if json:
         say_json(results)
     for result in () if json else results:
         state = "repaired" if result["repaired"] else "ok" if result["ok"] else "DAMAGED"
-        say(f"{result['source'] or '(unclaimed)'}: {state}, {format_size(result['checked'])}")
+        checked = f'{format_size(result["checked"])} at the level "{result["level"]}"'
+        say(f"{result['source'] or '(unclaimed)'}: {state}, {checked}")
         for name in result["damaged"]:
             say(f"  {name}")
     if not results:
@@ -175,18 +187,44 @@ def verify(
         raise typer.Exit(1)
 
 
-def _result(source: str | None, size: int, damaged: list[str], repaired: bool) -> dict[str, Any]:
-    ok = repaired or not damaged
-    return {"source": source, "checked": size, "damaged": damaged, "repaired": repaired, "ok": ok}
+def _result(
+    source: str | None, size: int, level: Level, damaged: list[str], repaired: bool
+) -> dict[str, Any]:
+    state = {"damaged": damaged, "repaired": repaired, "ok": repaired or not damaged}
+    return {"source": source, "checked": size, "level": level.label, **state}
 
 
-def _repair(folder: Folder, claim: Claim, names: Sequence[str]) -> None:
-    record = claim.record
-    folder.remove((), [record.tensors[name].fnv1a64 for name in names])
-    with (
-        watched(True, record.source) as work,
-        contextlib.closing(Weights.open(Cache()._home, parse_source(record.source), work)) as it,
-    ):
-        if it.key != record.key:
-            raise Error(f"{record.source} has changed since it was seeded. Seed it again.")
-        seed.seed(folder, it, [it.tensors[name] for name in names if name in it.tensors])
+@contextlib.contextmanager
+def _seeded_from(claim: Claim, *, progress: bool) -> Iterator[GgufModel]:
+    """A later revision may have the same files and a manifest, so that is tried first."""
+    pinned = parse_source(claim.record.source)
+    with watched(progress, str(pinned)) as work, contextlib.ExitStack() as stack:
+        weights = None
+        with contextlib.suppress(Error):
+            weights = stack.enter_context(open_weights(pinned.at(""), work))
+        if weights is None or weights.key != claim.record.key:
+            weights = stack.enter_context(open_weights(pinned, work))
+        if weights.key != claim.record.key:
+            raise Error(f"{pinned} has changed since it was seeded. Seed it again.")
+        yield weights
+
+
+def _damaged(folder: EntryFolder, claim: Claim) -> list[str]:
+    """What was taken at first use is judged again, by whatever its source has to offer now."""
+    damaged = faults(folder, claim.expected)
+    if not claim.level:
+        try:
+            with _seeded_from(claim, progress=False) as weights:
+                damaged += Seeder(folder, weights).overruled(claim)
+        except Error as error:
+            tell(f"No better hashes could be looked for: {str(error).splitlines()[0]}")
+    return list(dict.fromkeys(damaged))
+
+
+def _repair(folder: EntryFolder, claim: Claim, names: list[str]) -> None:
+    folder.remove((), [claim.record.tensors[name].fnv1a64 for name in names])
+    with _seeded_from(claim, progress=True) as weights:
+        expected = claim.expected
+        Seeder(folder, weights).seed(
+            lambda: [tensor for name, tensor in weights.tensors.items() if name in expected]
+        )

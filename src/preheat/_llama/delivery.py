@@ -1,70 +1,141 @@
 """Puts tensors into a worker's memory: from its own cache where it can, else from the source."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from preheat._errors import warn
 from preheat._formats.rules import quote
-from preheat._llama import protocol, records
-from preheat._llama.hashes import Hashes
-from preheat._llama.weights import Sample, Tensor, Weights
-from preheat._llama.wire import Closed, Wire
+from preheat._llama.filling import CacheFill
+from preheat._llama.hashes import ModelHashes
+from preheat._llama.plan import RunPlan
+from preheat._llama.records import EntryHashes
+from preheat._llama.weights import Tensor
+from preheat._llama.wire import Closed
+from preheat._llama.workers import LoadedEntry, WorkerConnection
 from preheat._system.threads import spawn
+from preheat._transfer import Work, restarting
 
-# The requests of one round must fit in a socket's buffers, since no reply is read meanwhile.
-_ROUND = 32
-# A worker loads a short entry without complaint. So a tensor's end is marked first, and a last
-# byte that is still there afterwards was not written. Real data may end as one mark does, but
-# not as both do.
-_MARKS = (b"\xa5" * 4, b"\x5a" * 4)
+_ROUND = 32  # tensors whose checksums' parts are in memory at once
 
 
 class Order(NamedTuple):
+    """A tensor that the program wants on a worker."""
+
     tensor: Tensor
     record: bytes
     """The protocol's description of it, with its place in the worker's memory."""
 
 
 @dataclass
-class Load:
+class TensorDelivery:
     """What the connections of one run share."""
 
-    weights: Weights
-    hashes: Hashes
-    due: set[str]
-    """Stubbed tensors that have not yet reached a worker."""
+    hashes: ModelHashes
     say: Callable[[str], object]
-    verify: bool = False
-    cached: list[int] = field(default_factory=list)
-    """The size of each tensor that a worker had."""
-    streamed: list[int] = field(default_factory=list)
+    due: set[str] = field(default_factory=set)
+    """Stubbed tensors that have not yet reached a worker."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of those that have."""
+    sent: set[str] = field(default_factory=set)
+    """Those that a worker's cache lacked."""
+
+    def prepare(self, plan: RunPlan, work: Work, *, verify: bool) -> None:
+        """Before the program starts, see the bytes of each tensor that has no checksum yet.
+
+        They come from its worker if that has them. If not, the worker is given them.
+        """
+        hashes, tensors = self.hashes, plan.weights.tensors
+        shares: dict[str, list[Tensor]] = {}
+        for name, address in plan.placement.remote.items():
+            entry = hashes.get(tensor := tensors[name])
+            if tensor.size and (verify or not (entry and entry.checksum)):
+                shares.setdefault(address, []).append(tensor)
+        with contextlib.ExitStack() as stack:
+            stack.callback(hashes.save)
+            places: dict[Tensor, tuple[WorkerConnection, bytes]] = {}
+            for address, share in shares.items():
+                worker = stack.enter_context(contextlib.closing(WorkerConnection(address)))
+                free = plan.workers[address]
+                record = worker.reserve(free.index(max(free)), max(it.size for it in share))
+                places |= dict.fromkeys(share, (worker, record))
+            if places:
+                self._fill(places, plan.placement.local, work)
+
+    def _fill(
+        self, places: Mapping[Tensor, tuple[WorkerConnection, bytes]], local: set[str], work: Work
+    ) -> None:
+        hashes, sent = self.hashes, self.sent
+
+        def is_held(tensor: Tensor) -> bool:
+            (worker, record), entry = places[tensor], hashes.get(tensor)
+            return entry is not None and worker.load([(record, entry)], summed=False)[0].is_hit
+
+        def read(tensor: Tensor) -> memoryview | None:
+            worker, record = places[tensor]
+            with worker.lock:
+                data = worker.read(record, tensor.size) if is_held(tensor) else None
+            return data if data is not None and _is_intact(hashes, worker, tensor, data) else None
+
+        def write(tensor: Tensor, entry: EntryHashes, data: memoryview) -> None:
+            worker, record = places[tensor]
+            # It may hold the tensor all the same, under a name that was not known or trusted.
+            with worker.lock:
+                (loaded,) = worker.load([(record, entry)])
+                has_it = _has_loaded(hashes, worker, Order(tensor, record), loaded)
+                if worker.hello.has_cache and not has_it:
+                    worker.write(record, data)
+                    sent.add(tensor.name)
+
+        held = {tensor for tensor in places if is_held(tensor)}
+        if any(tensor.name in hashes.entries and not hashes.get(tensor) for tensor in places):
+            self.say(
+                "The hashes that were found are not bound to this file, so its tensors are read "
+                "once to prove them. PREHEAT_TRUST_HASHES=1 takes them as they are."
+            )
+        CacheFill(hashes, places, local, held, read, write, work).run()
 
 
-class Courier:
-    """Delivers over one connection, on a thread of its own, so that workers load side by side.
+def _has_loaded(
+    hashes: ModelHashes, worker: WorkerConnection, order: Order, loaded: LoadedEntry
+) -> bool:
+    """A device may not compute exactly, so only the bytes themselves can condemn an entry."""
+    tensor, record = order
+    return loaded.is_hit and (
+        loaded.checksum == hashes.entries[tensor.name].checksum != ""
+        or _is_intact(hashes, worker, tensor, worker.read(record, tensor.size))
+    )
 
-    The wire is the courier's from `submit` until `drain` returns.
-    """
+
+def _is_intact(
+    hashes: ModelHashes, worker: WorkerConnection, tensor: Tensor, data: memoryview
+) -> bool:
+    if not (is_intact := hashes.check(tensor, data)):
+        warn(
+            f"The worker {worker.address} has {quote(tensor.name)} damaged in its cache (entry "
+            f"{hashes.entries[tensor.name].fnv1a64}). Sending it again. If this recurs, check that "
+            "worker's disk."
+        )
+    return is_intact
+
+
+class TensorSender:
+    """Delivers over one connection, on a thread of its own, so that workers load side by side."""
 
     def __init__(
         self,
-        load: Load,
-        address: str,
-        wire: Wire,
-        *,
-        has_cache: bool,
+        delivery: TensorDelivery,
+        worker: WorkerConnection,
         failed: Callable[[BaseException], object],
     ) -> None:
-        self._load, self._address, self._wire = load, address, wire
-        self._has_cache, self._failed = has_cache, failed
+        self._delivery, self._hashes = delivery, delivery.hashes
+        self._worker, self._failed = worker, failed
         self._orders: list[Order] = []
         self._changed = threading.Condition()
-        self._announced = False
-        self._closed = self._broken = False
-        self.busy = False
+        self._broken = self.busy = False
 
     def submit(self, order: Order) -> None:
         with self._changed:
@@ -73,38 +144,28 @@ class Courier:
                 self.busy = True
                 spawn(self._work, "courier")
 
-    @property
-    def is_done(self) -> bool:
-        return not self.busy and not self._broken
-
     def drain(self) -> None:
         """Returns only if every order has been delivered."""
         if self.busy:
             with self._changed:
                 self._changed.wait_for(lambda: not self.busy)
         if self._broken:
-            raise Closed(self._wire)
-
-    def close(self) -> None:
-        """Close the wire, as soon as it is not in use."""
-        with self._changed:
-            self._closed = True
-            if not self.busy:
-                self._wire.close()
+            raise Closed(self._worker.wire)
 
     def _work(self) -> None:
+        missed: list[Order] = []
         try:
-            missed: list[Order] = []
             while True:
                 with self._changed:
-                    orders, self._orders = self._orders, []
+                    orders, self._orders = self._orders[:_ROUND], self._orders[_ROUND:]
                     if not orders and not missed:
                         return self._rest()
                 if orders:
-                    missed += self._offer_known(orders)
+                    missed += self._offer(orders)
                 else:
-                    self._stream(missed)
-                    missed = []
+                    stream = functools.partial(self._stream, missed)
+                    restarting(self._hashes.weights.supply, stream, lambda error: None)
+                    missed.clear()
         except BaseException as error:
             self._failed(error)
             with self._changed:
@@ -114,103 +175,32 @@ class Courier:
     def _rest(self) -> None:
         self.busy = False
         self._changed.notify_all()
-        if self._closed:
-            self._wire.close()
-
-    def _offer_known(self, orders: Sequence[Order]) -> list[Order]:
-        """Returns those that the worker still lacks."""
-        known = [order for order in orders if self._has_cache and self._is_named(order.tensor)]
-        had: list[Order] = []
-        for first in range(0, len(known), _ROUND):
-            had += self._offer(known[first : first + _ROUND])
-        self._done(had, self._load.cached)
-        taken = set(had)
-        return [order for order in orders if order not in taken]
-
-    def _is_named(self, tensor: Tensor) -> bool:
-        entry = self._load.hashes.get(tensor)
-        return entry is not None and (entry.is_proven or not self._load.verify)
 
     def _offer(self, orders: Sequence[Order]) -> list[Order]:
-        """Have the worker load these from its cache. Returns those that it held, whole."""
-        wire, hashes = self._wire, self._load.hashes
-        wanted = {order: hashes.samples(order.tensor) for order in orders}
-        found: dict[Order, list[bytes]] = {}
-        for mark in _MARKS:
-            wire.send(b"".join(self._requests(order, mark, wanted[order]) for order in orders))
-            marked = []
-            for order in orders:
-                hit = wire.reply(1)[0]
-                taken = [bytes(wire.reply(size)) for _, size in wanted[order]]
-                if hit and taken[-1][-1] == mark[-1]:
-                    marked.append(order)
-                elif hit:
-                    found[order] = taken
-            if not (orders := marked):
-                break
-        for order in orders:
-            self._report(order, "cut short")
-        good = hashes.confirm({order.tensor: taken for order, taken in found.items()})
-        return [order for order in found if order.tensor in good and self._is_intact(order)]
-
-    def _requests(self, order: Order, mark: bytes, samples: Sequence[Sample]) -> bytes:
-        tensor, record = order
-        return b"".join(
-            [
-                protocol.set_tensor(record, tensor.size - len(mark), len(mark), cache=False),
-                mark,
-                protocol.set_tensor_hash(record, self._load.hashes[tensor].fnv1a64),
-                *(protocol.get_tensor(record, *sample) for sample in samples),
-            ]
-        )
-
-    def _is_intact(self, order: Order) -> bool:
-        if not self._load.verify:
-            return True
-        tensor, hashes = order.tensor, self._load.hashes
-        self._wire.send(protocol.get_tensor(order.record, 0, tensor.size))
-        data = memoryview(self._wire.reply(tensor.size))
-        intact = records.is_intact(data, hashes[tensor])
-        if not intact:
-            self._report(order, "damaged")
-        return intact
-
-    def _report(self, order: Order, fault: str) -> None:
-        warn(
-            f"The worker {self._address} has {quote(order.tensor.name)} {fault} in its cache "
-            f"(entry {self._load.hashes[order.tensor].fnv1a64}). Sending it again. If this recurs, "
-            "check that worker's disk for room."
-        )
+        """Have the worker load these from its cache. Returns those that it lacks or has damaged."""
+        worker, hashes = self._worker, self._hashes
+        named = {it: entry for it in orders if (entry := hashes.get(it.tensor))}
+        named = named if worker.hello.has_cache else {}
+        found = worker.load([(order.record, entry) for order, entry in named.items()])
+        pairs = zip(named, found, strict=True)
+        had = [order for order, loaded in pairs if _has_loaded(hashes, worker, order, loaded)]
+        self._done(had)
+        return [order for order in orders if order not in had]
 
     def _stream(self, orders: Sequence[Order]) -> None:
-        load, hashes = self._load, self._load.hashes
-        if not self._announced:
-            self._announced = True
-            load.say(f"Streaming what {self._address} needs from {load.weights.source}")
-        waiting: dict[Tensor, list[Order]] = {}  # two devices of a worker may want one tensor
-        for order in orders:
-            waiting.setdefault(order.tensor, []).append(order)
-        had, sent = [], []
-        with contextlib.closing(load.weights.stream(waiting)) as stream:
-            for tensor, data in stream:
-                known = hashes.get(tensor)
-                # The worker may hold it all the same, under a name that was not known or trusted.
-                is_new = self._has_cache and not (known and known.is_proven)
-                if is_new:
-                    hashes.learn(tensor, records.entry_of(data))
-                for order in waiting[tensor]:
-                    if is_new and self._offer([order]):
-                        had.append(order)
-                        continue
-                    head = protocol.set_tensor(order.record, 0, tensor.size, cache=self._has_cache)
-                    self._wire.send(head)
-                    self._wire.send(data)
-                    sent.append(order)
-        # Only now: what a stream yields is provisional until it ends.
-        self._done(had, load.cached)
-        self._done(sent, load.streamed)
+        hashes, worker = self._hashes, self._worker
+        waiting: dict[Tensor, list[bytes]] = {}  # two devices of a worker may want one tensor
+        for tensor, record in orders:
+            waiting.setdefault(tensor, []).append(record)
+        with contextlib.closing(hashes.weights.stream(waiting)) as stream:
+            for fetched in stream:
+                _, data = hashes.learn(fetched)
+                for record in waiting[fetched.tensor]:
+                    worker.write(record, data)
+                self._delivery.sent.add(fetched.tensor.name)
+        self._done(orders)  # only now: what a stream yields is provisional until it ends
 
-    def _done(self, orders: Iterable[Order], tally: list[int]) -> None:
-        for order in orders:
-            tally.append(order.tensor.size)
-            self._load.due.discard(order.tensor.name)
+    def _done(self, orders: Sequence[Order]) -> None:
+        for tensor, _ in orders:
+            self._delivery.sizes[tensor.name] = tensor.size
+            self._delivery.due.discard(tensor.name)

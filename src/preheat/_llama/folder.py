@@ -5,7 +5,6 @@ lists it, whoever wrote it, and is unclaimed if none does.
 """
 
 import contextlib
-import mmap
 import os
 import re
 import sys
@@ -15,21 +14,26 @@ from typing import NamedTuple
 
 from preheat._errors import FormatError, warn
 from preheat._llama import records
-from preheat._llama.records import Record
+from preheat._llama.records import EntryHashes, Record
+from preheat._manifest import Level
 from preheat._store.locks import Locks
 from preheat._system import disk
 
 _ENTRY = re.compile(r"[0-9a-f]{16}")
 
 
-class Stored(NamedTuple):
+class EntryFile(NamedTuple):
+    """An entry as it lies in the folder."""
+
     size: int
     used: float
 
 
 class Claim(NamedTuple):
+    """One model's part of the folder."""
+
     record: Record
-    entries: dict[str, Stored]
+    entries: dict[str, EntryFile]
     """Those of its entries that are in the folder."""
     used: float
     """When it was last seeded, or a worker last read it, as far as the file system tells."""
@@ -37,6 +41,17 @@ class Claim(NamedTuple):
     @property
     def size(self) -> int:
         return sum(stored.size for stored in self.entries.values())
+
+    @property
+    def expected(self) -> dict[str, EntryHashes]:
+        """The tensors whose entries are here, or were seeded."""
+        tensors = self.record.tensors.items()
+        return {name: it for name, it in tensors if it.seeded or it.fnv1a64 in self.entries}
+
+    @property
+    def level(self) -> Level:
+        """The weakest among those."""
+        return Level(max(min((it.rank for it in self.expected.values()), default=0), 0))
 
 
 def default_path(environ: Mapping[str, str]) -> Path:
@@ -50,7 +65,9 @@ def default_path(environ: Mapping[str, str]) -> Path:
     return caches / "llama.cpp" / "rpc"
 
 
-class Folder:
+class EntryFolder:
+    """The folder of one worker's cache."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._own = path / ".preheat"
@@ -59,7 +76,7 @@ class Folder:
         self._own.mkdir(parents=True, exist_ok=True)
         return Locks.at(self._own / "lock")
 
-    def entries(self) -> dict[str, Stored]:
+    def entries(self) -> dict[str, EntryFile]:
         found = {}
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as listing:
             for item in listing:
@@ -67,10 +84,10 @@ class Folder:
                     if _ENTRY.fullmatch(item.name) and item.is_file():
                         status = item.stat()
                         used = max(status.st_atime, status.st_mtime)
-                        found[item.name] = Stored(status.st_size, used)
+                        found[item.name] = EntryFile(status.st_size, used)
         return found
 
-    def claims(self, entries: Mapping[str, Stored]) -> list[Claim]:
+    def claims(self, entries: Mapping[str, EntryFile]) -> list[Claim]:
         """Least recently used first."""
         claims = []
         for path in self._own.glob("*.json"):
@@ -92,11 +109,14 @@ class Folder:
             return None
         return record if record.key == key else None
 
-    def claim(self, record: Record, *, is_use: bool = True) -> None:
+    def claim(self, record: Record, *, is_use: bool = True, without: Iterable[str] = ()) -> None:
         path = self._own / f"{record.key}.json"
         with self._locks().exclusive():
             used = 0 if is_use or not path.exists() else path.stat().st_mtime
-            disk.replace(path, records.encode(record.merged(self.record(record.key))))
+            merged = record.merged(self.record(record.key))
+            for name in without:
+                merged.tensors.pop(name, None)
+            disk.replace(path, records.encode(merged))
             if not is_use:
                 os.utime(path, (used, used))
 
@@ -138,21 +158,19 @@ class Folder:
     def is_seeding(self, key: str) -> bool:
         return self._locks().is_raised(key.encode())
 
-    @contextlib.contextmanager
-    def view(self, name: str) -> Iterator[memoryview]:
-        """An entry's bytes, or none if it is missing. Looking does not count as a use."""
-        try:
-            fd = os.open(self.path / name, os.O_RDONLY)
-        except FileNotFoundError:
-            yield memoryview(b"")
-            return
-        status = os.fstat(fd)
-        try:
-            yield memoryview(mmap.mmap(fd, 0, access=mmap.ACCESS_READ) if status.st_size else b"")
-        finally:
+    def read(self, name: str, most: int | None = None) -> memoryview:
+        """An entry's bytes, or the last `most`; none if it is missing. It does not count as a use.
+
+        They are not mapped, since a worker cuts an entry short to write it again.
+        """
+        with contextlib.suppress(FileNotFoundError), (self.path / name).open("rb") as file:
+            status = os.fstat(file.fileno())
+            file.seek(max(status.st_size - (most or status.st_size), 0))
+            data = file.read()
             with contextlib.suppress(OSError):  # it may be another user's
-                os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
-            os.close(fd)
+                os.utime(file.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
+            return memoryview(data)
+        return memoryview(b"")
 
     def warm(self, name: str) -> None:
         """Read an entry into the page cache."""

@@ -1,179 +1,164 @@
-"""What is known of the names of one model's tensors in a worker's cache, and how surely.
+"""What is known of the hashes of one model's tensors, and how surely.
 
-A retrained file has the old size and header, and a worker may hold the old tensors. So a name that
-is not bound to this very file counts only once samples of the tensor have matched the source, and
-stays unbound, wherever it is written, until the tensor's own bytes have given it.
+A retrained file has the old size and header, and a worker may hold the old tensors. So hashes that
+are not bound to this very file are used only where the user trusts them. Of two that are bound, the
+one of the higher level prevails.
 """
 
 import contextlib
-import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
-from preheat._errors import FormatError, IntegrityError, StoreError, UsageError, warn
+from preheat._errors import FormatError, IntegrityError, StoreError, UsageError
 from preheat._formats.rules import quote
 from preheat._llama import records
-from preheat._llama.records import Entry, Record
-from preheat._llama.weights import Sample, Tensor, Weights
-from preheat._manifest import BLOCK_SIZE
+from preheat._llama.records import EntryHashes, Record
+from preheat._llama.weights import FetchedTensor, GgufModel, Tensor
+from preheat._manifest import BLOCK_SIZE, Level
 from preheat._model import HEADER_THREADS
+from preheat._system.fnv import checksum
 from preheat._system.threads import parallel
-from preheat._transfer import Layout
+from preheat._transfer import Layout, read_known, retry
 from preheat._transfer.hashes import Known
-from preheat._transfer.reads import read_known
 
 
-class Hashes:
-    """Starts from what this host has learnt, and from what is published. Any thread may use it."""
+class ModelHashes:
+    """What this host has learnt, what it is `given`, and what is published. For any thread."""
 
-    def __init__(self, weights: Weights) -> None:
-        self._weights = weights
-        self._entries: dict[str, Entry] = {}
-        self._whence: dict[str, str] = {}
-        self._lock = threading.Lock()
-        self._unsaved = self._refuted = False
-        self._sampled: set[str] = set()
-        self._takes_unbound = self._stored(self._refuted_key) is None
-        if learnt := self._learnt():
-            self.add(learnt, "this host's cache", only_sure=True)
-        if sum(entry.is_proven for entry in self._entries.values()) < len(weights.tensors):
+    def __init__(self, weights: GgufModel, given: Iterable[Record] = ()) -> None:
+        self.weights = weights
+        self.entries: dict[str, EntryHashes] = {}
+        self._key, self._saved = f"llama/{weights.files[0].file.key}-{weights.key}", b""
+        stored = weights.supply.store.records
+        with contextlib.suppress(StoreError, FormatError):
+            if data := stored.get(self._key) or stored.get(f"llama/{weights.key}"):
+                self._saved, given = data, [records.parse(self._key, data), *given]
+        for record in given:
+            for name, entry in record.tensors.items():
+                is_bound = entry.is_bound and record.key == weights.key
+                self._add(name, replace(entry, sure=is_bound, bound=True, seeded=False))
+        if not self.level(weights.tensors.values()):
             parallel(self._add_published, weights.files, HEADER_THREADS)
 
-    @property
-    def _record_key(self) -> str:
-        return f"llama/{self._weights.key}"
-
-    @property
-    def _refuted_key(self) -> str:
-        return f"{self._record_key}-refuted"
-
-    def _stored(self, key: str) -> bytes | None:
-        with contextlib.suppress(StoreError):
-            return self._weights.supply.store.records.get(key)
-        return None
-
-    def _learnt(self) -> Record | None:
-        with contextlib.suppress(FormatError):
-            if data := self._stored(self._record_key):
-                return records.parse(self._record_key, data)
-        return None
+    def _add(self, name: str, entry: EntryHashes) -> None:
+        if (tensor := self.weights.tensors.get(name)) and tensor.size == entry.size:
+            self.entries[name] = entry.merged(self.entries.get(name))
 
     def _add_published(self, layout: Layout) -> None:
-        supply = self._weights.supply
-        found = [read_known(supply, layout.file, self._weights.work)]
-        if layout.header is not None and (embedded := layout.header.embedded):
-            found.append(Known(f"the header of {layout.file.path}", embedded, bound=False))
-        for known in found:
-            if known is None or (known.doubtful and not known.bound):
-                continue  # the file is newer than its manifest
-            for info in layout.tensors:
-                if fnv := known.manifest.fnv1a64.get(info.name):
-                    digest = _published_digest(known, info.offset, info.offset + info.size)
-                    self._offer(info.name, Entry(fnv, info.size, digest, known.bound), known.name)
+        weights, header = self.weights, layout.header
+        self._add_known(layout, read_known(weights.supply, layout.file, weights.work))
+        if header is not None and header.embedded:
+            self._add_known(layout, Known("", header.embedded, bound=False))
+        if self.entries and not self.level(weights.tensors.values()):
+            self._add_known(layout, weights.supply.proved(layout.file))
 
-    def _offer(self, name: str, entry: Entry, whence: str) -> None:
-        tensor, old = self._weights.tensors.get(name), self._entries.get(name)
-        if not tensor or tensor.size != entry.size or not (entry.is_proven or self._takes_unbound):
-            return
-        if old is None or entry.weight > old.weight:
-            self._entries[name], self._whence[name] = entry, whence
-        elif entry.fnv1a64 == old.fnv1a64 and not old.bound:
-            self._whence[name] = whence  # where the cache had it from
+    def _add_known(self, layout: Layout, known: Known | None) -> None:
+        """Take its hashes, and by its digests judge again those that were taken at first use."""
+        if known is None or (known.doubtful and not known.bound):
+            return  # it is likely to be of another version
+        # The user's trust makes a manifest count as bound, but only for as long as it lasts.
+        is_bound = known.bound and not known.may_be_left_over
+        for info in layout.tensors:
+            digest, level = _digest(known, info.offset, info.offset + info.size)
+            old = self.entries.get(info.name)
+            if level and old and old.rank == Level.FIRST_USE and old.blake3:
+                del self.entries[info.name]
+                if old.blake3 == digest:
+                    self.entries[info.name] = replace(old, level=level)
+            if fnv := known.manifest.fnv1a64.get(info.name):
+                summed = known.manifest.checksums.get(info.name, "")
+                self._add(info.name, EntryHashes(fnv, info.size, digest, summed, level, is_bound))
 
-    def add(self, record: Record, whence: str, *, only_sure: bool = False) -> None:
-        bound = record.key == self._weights.key
-        for name, entry in record.tensors.items():
-            if entry.sure or not only_sure:
-                fresh = msgspec.structs.replace(entry, sure=entry.sure and bound, seeded=False)
-                self._offer(name, fresh, whence)
+    def get(self, tensor: Tensor) -> EntryHashes | None:
+        """The entry that may stand in for a tensor's bytes."""
+        entry = self.entries.get(tensor.name)
+        return entry if entry and (entry.is_bound or self.weights.supply.trust_unbound) else None
 
-    def add_file(self, path: Path) -> None:
-        record = records.read(path)
-        if record.header != self._weights.header_digest:
-            raise UsageError(
-                f"{path} has the hashes of {record.source}, which is not the same model as "
-                f"{self._weights.source}.\nSeed this one with --write-hashes, or leave it out."
+    def level(self, tensors: Iterable[Tensor]) -> Level:
+        """The weakest among these."""
+        entries = (self.get(tensor) for tensor in tensors if tensor.size)
+        return min((it.level if it else Level.FIRST_USE for it in entries), default=Level.PUBLISHED)
+
+    def learn(self, fetched: FetchedTensor) -> tuple[EntryHashes, memoryview]:
+        """Take what a tensor's own bytes give. They are read again if they contradict as much."""
+        weights, tensor = self.weights, fetched.tensor
+        for _ in range(retry.MISMATCHES):
+            entry, old = records.entry_of(fetched.data, fetched.level), self.get(tensor)
+            if old is None or old.fnv1a64 == entry.fnv1a64 or 0 <= old.rank < entry.rank:
+                entry = replace(entry, level=Level(max(entry.rank, old.rank if old else 0)))
+                self.entries[tensor.name] = entry
+                return entry, fetched.data
+            problem = (
+                f"{quote(tensor.name)} of {weights.source} has the FNV hash {entry.fnv1a64}, not "
+                f"{old.fnv1a64}."
             )
-        self.add(record, str(path))
+            if old.rank <= Level.FIRST_USE:
+                self.entries.pop(tensor.name, None)
+            if not old.is_bound:  # and others may have been taken on trust already
+                raise IntegrityError(
+                    f"{problem} The hashes that PREHEAT_TRUST_HASHES accepts are of another "
+                    "version of the file.\nUnset that, or make them again with `preheat hash` or "
+                    "`preheat llama seed --write-hashes`."
+                )
+            weights.distrust(tensor.layout, tensor.offset, tensor.end)
+            fetched = weights.read(tensor)
+        raise IntegrityError(f"{problem}\nThe file is damaged at its origin or on the way.")
 
-    def get(self, tensor: Tensor) -> Entry | None:
-        return self._entries.get(tensor.name)
+    def check(self, tensor: Tensor, data: memoryview) -> bool:
+        """Whether a worker's copy of a tensor is intact. If so, its other hashes are known too."""
+        entry = self.entries[tensor.name]
+        if is_intact := records.is_intact(data, entry):
+            digest = entry.blake3 or records.digest_of(data)
+            self.entries[tensor.name] = replace(entry, blake3=digest, checksum=checksum(data))
+        return is_intact
 
-    def __getitem__(self, tensor: Tensor) -> Entry:
-        return self._entries[tensor.name]
+    def check_copies(self, digests: Mapping[Tensor, str]) -> None:
+        """Raise if a tensor that was taken at first use fails what has been proved of it."""
+        for tensor, digest in digests.items():
+            if (it := self.get(tensor)) and it.rank >= Level.FILE and it.blake3 not in ("", digest):
+                problem = f"{quote(tensor.name)} of {self.weights.source} fails its hash."
+                raise self.weights.discard(tensor.layout, problem)
 
-    def _is_trusted(self, tensor: Tensor) -> bool:
-        return self[tensor].sure or self._weights.supply.trust_unbound
+    def vouch(self, layout: Layout) -> None:
+        """The file has passed its hash, with the bytes that these entries name."""
+        for info in layout.tensors:
+            if info.size and (entry := self.entries[info.name]).rank < Level.FILE:
+                self.entries[info.name] = replace(entry, level=Level.FILE, sure=True)
 
-    def samples(self, tensor: Tensor) -> list[Sample]:
-        """What `confirm` needs of an entry. The last is its end."""
-        return [tensor.tail] if self._is_trusted(tensor) else tensor.samples
+    def forget(self, layout: Layout) -> None:
+        """The file has failed its hash: drop all that is not proved."""
+        for info in layout.tensors:
+            if (entry := self.entries.get(info.name)) and entry.rank < Level.FILE:
+                del self.entries[info.name]
 
-    def confirm(self, found: Mapping[Tensor, Sequence[bytes]]) -> set[Tensor]:
-        """Of tensors that were found under their names with these samples, those that are right."""
-        good = {tensor for tensor in found if self._is_trusted(tensor)}
-        # Samples that are all padding would match any version.
-        telling = [t for t in found if t not in good and len(set(b"".join(found[t]))) > 1]
-        real = iter(self._weights.sample([(t, sample) for t in telling for sample in t.samples]))
-        for tensor in telling:
-            if [next(real) for _ in tensor.samples] == found[tensor]:
-                if not (entry := self[tensor]).sure:
-                    entry = msgspec.structs.replace(entry, sure=True, bound=False)
-                    self._entries[tensor.name], self._unsaved = entry, True
-                good.add(tensor)
-        self._sampled.update(tensor.name for tensor in good if not self[tensor].is_proven)
-        return good
-
-    def warn_of_unbound(self) -> None:
-        """One line, if any entry was taken on its samples alone."""
-        if self._sampled and not self._weights.supply.trust_unbound:
-            whence = " and ".join(sorted({self._whence[name] for name in set(self._sampled)}))
-            warn(
-                f"Trusting the hashes in {whence} for {len(self._sampled)} of the tensors: they "
-                "are not bound to this file, and only samples were compared with it. To bind them, "
-                "publish a manifest (`preheat hash`) or use `preheat llama run --verify` once. "
-                "PREHEAT_TRUST_HASHES=1 accepts them as they are."
-            )
-
-    def refute(self) -> None:
-        """Some hashes are not of this file, whatever samples say: take no unbound ones again."""
-        self._refuted = True
-        store = self._weights.supply.store
-        with contextlib.suppress(StoreError):
-            store.records.delete(self._record_key)
-            store.records.put(self._refuted_key, b"1")
-
-    def learn(self, tensor: Tensor, entry: Entry) -> None:
-        """Take what the tensor's own bytes gave. Raises if that shows other names to be stale."""
-        old = self.get(tensor)
-        if old is not None and old.fnv1a64 != entry.fnv1a64:
-            self.refute()
-            raise IntegrityError(
-                f"{quote(tensor.name)} of {self._weights.source} has the FNV hash {entry.fnv1a64}, "
-                f"but {self._whence.get(tensor.name, 'an earlier read')} gives {old.fnv1a64}. "
-                "Those hashes are of another version of the file.\nMake them again, with "
-                "`preheat hash` or `preheat llama seed --write-hashes`, or do without them."
-            )
-        self._entries[tensor.name] = entry
-        self._unsaved = True
-
-    def record(self, *, only_sure: bool = False) -> Record:
-        weights = self._weights
-        entries = {n: e for n, e in dict(self._entries).items() if e.sure or not only_sure}
-        return Record(records.VERSION, weights.source, weights.key, weights.header_digest, entries)
+    def record(self) -> Record:
+        it = self.weights
+        return Record(records.VERSION, it.source, it.key, it.header_digest, dict(self.entries))
 
     def save(self) -> None:
         """Keep what was learnt for this host's next run, if its cache can be written."""
-        store = self._weights.supply.store
-        with self._lock, contextlib.suppress(StoreError):
-            if self._unsaved and not self._refuted and store.writable:
-                self._unsaved = False
-                record = self.record(only_sure=True).merged(self._learnt())
-                store.records.put(self._record_key, records.encode(record))
+        store, data = self.weights.supply.store, records.encode(self.record())
+        if data != self._saved and store.writable:
+            with contextlib.suppress(StoreError):
+                store.records.put(self._key, data)
+                self._saved = data
 
 
-def _published_digest(known: Known, start: int, end: int) -> str:
-    blocks = [known.get(at, min(BLOCK_SIZE, end - at)) for at in range(start, end, BLOCK_SIZE)]
-    return records.joined([block.digest for block in blocks if block]) if all(blocks) else ""
+def read_file(path: Path, weights: GgufModel) -> Record:
+    """One from `seed --write-hashes`."""
+    record = records.read(path)
+    if record.header != weights.header_digest:
+        raise UsageError(
+            f"{path} has the hashes of {record.source}, which is not the same model as "
+            f"{weights.source}.\nSeed this one with --write-hashes, or leave it out."
+        )
+    return record
+
+
+def _digest(known: Known, start: int, end: int) -> tuple[str, Level]:
+    found = [known.get(at, min(BLOCK_SIZE, end - at)) for at in range(start, end, BLOCK_SIZE)]
+    if not (blocks := [block for block in found if block]) or len(blocks) < len(found):
+        return "", Level.FIRST_USE
+    return records.joined([it.digest for it in blocks]), min(it.level for it in blocks)

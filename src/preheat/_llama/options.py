@@ -66,6 +66,8 @@ _CONFIG_LINE = re.compile(r"\[([^\]]*)\].*|([A-Za-z_][\w.-]*)[ \t]*=([^;#]*).*")
 
 
 class Override(NamedTuple):
+    """One pattern of `--override-tensor`."""
+
     pattern: str
     buffer: str
     """`CPU`, `CUDA0`, `RPC0[host:port]`."""
@@ -73,7 +75,9 @@ class Override(NamedTuple):
 
 
 @dataclass
-class Options:
+class LlamaOptions:
+    """What a command's options say about placement."""
+
     rpc: list[str] = field(default_factory=list)
     devices: list[str] | None = None
     overrides: list[Override] = field(default_factory=list)
@@ -140,9 +144,15 @@ class Options:
                 )
 
 
-def read(command: Sequence[str], environ: Mapping[str, str], *, program: bool = True) -> Options:
+def read(
+    command: Sequence[str],
+    environ: Mapping[str, str],
+    *,
+    program: bool = True,
+    has_model: bool = False,
+) -> LlamaOptions:
     """What llama.cpp would make of a command, or without a `program` of its arguments alone."""
-    options = Options()
+    options = LlamaOptions()
     for key, value, where in _configured(environ):
         if key == "RPC":
             raise UsageError(
@@ -170,19 +180,15 @@ def read(command: Sequence[str], environ: Mapping[str, str], *, program: bool = 
                     options.apply(_NOTED[flag], text, argument)
         elif (given := "1" if _BY_FLAG[flag] == "CPU_MOE" else next(arguments, None)) is None:
             raise UsageError(f"{argument} needs a value.")
-        else:
+        elif not (has_model and _BY_FLAG[flag] == "MODEL"):
             options.apply(_BY_FLAG[flag], given, argument)
     return options
-
-
-def is_llama(program: str) -> bool:
-    return bool(re.fullmatch(r"llama(-[\w-]+)?", Path(program).name))
 
 
 def _first_argument(command: Sequence[str]) -> int:
     """What precedes llama.cpp's program, as in `numactl -m 0 llama-server`, is not its own."""
     for index, word in enumerate(command):
-        if is_llama(word):
+        if re.fullmatch(r"llama(-[\w-]+)?", Path(word).name):
             has_verb = (
                 Path(word).name == "llama" and "".join(command[index + 1 : index + 2]).isalpha()
             )

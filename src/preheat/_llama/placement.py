@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from preheat._errors import FormatError, UsageError
-from preheat._llama.options import MOST_DEVICES, Options
+from preheat._llama.options import MOST_DEVICES, LlamaOptions
 
 _LAYER = re.compile(r"(?:enc\.|dec\.)?blk\.([0-9]{1,9})\.")
 _OUTPUT = re.compile(r"(?:output|output_norm)\.(?:weight|bias)")
@@ -17,7 +17,9 @@ _NEVER_LOADED = re.compile(r"dec\.blk\.[0-9]+\.cross_attn_rel_b\.")
 _MOST_LAYERS = 1 << 16
 
 
-class Device(NamedTuple):
+class LlamaDevice(NamedTuple):
+    """A worker's device, or one of the main host's GPUs."""
+
     name: str
     """As `--device` takes it: `RPC1`, `CUDA0`."""
     buffer: str
@@ -29,7 +31,9 @@ class Device(NamedTuple):
 
 @dataclass
 class Placement:
-    layers: list[Device | None]
+    """The place of each layer and tensor."""
+
+    layers: list[LlamaDevice | None]
     """Each layer's device, then the output's. None is the main host's CPU."""
     remote: dict[str, str] = field(default_factory=dict)
     """The worker of each tensor that goes to one."""
@@ -42,12 +46,14 @@ class Placement:
         return [name for name, own in self.remote.items() if own == worker]
 
 
-def rpc_devices(workers: Mapping[str, Sequence[int]]) -> list[Device]:
+def rpc_devices(workers: Mapping[str, Sequence[int]]) -> list[LlamaDevice]:
     """The devices of workers with this much free memory on each, numbered as llama.cpp does."""
-    devices: list[Device] = []
+    devices: list[LlamaDevice] = []
     for address, memory in workers.items():
         for index, free in enumerate(memory):
-            devices.append(Device(f"RPC{len(devices)}", f"RPC{index}[{address}]", address, free))
+            devices.append(
+                LlamaDevice(f"RPC{len(devices)}", f"RPC{index}[{address}]", address, free)
+            )
     return devices
 
 
@@ -73,7 +79,7 @@ def tied_embedding(names: Collection[str]) -> str | None:
     return _EMBEDDING if _EMBEDDING in names and "output.weight" not in names else None
 
 
-def in_use(devices: Sequence[Device], options: Options) -> list[Device]:
+def in_use(devices: Sequence[LlamaDevice], options: LlamaOptions) -> list[LlamaDevice]:
     """The devices that share the layers, in the order of the split."""
     if options.split_mode == "tensor":
         raise UsageError(
@@ -88,7 +94,7 @@ def in_use(devices: Sequence[Device], options: Options) -> list[Device]:
             if name.lower().startswith("rpc") and name.lower() not in known:
                 names = ", ".join(device.name for device in devices if device.worker)
                 raise UsageError(f"--device names {name!r}, but the workers have only {names}.")
-        chosen = [known.get(name.lower(), Device(name, name)) for name in options.devices]
+        chosen = [known.get(name.lower(), LlamaDevice(name, name)) for name in options.devices]
     if options.split_mode != "none" or not chosen:
         return chosen
     if options.main_gpu >= len(chosen):
@@ -96,7 +102,7 @@ def in_use(devices: Sequence[Device], options: Options) -> list[Device]:
     return [chosen[options.main_gpu]] if options.main_gpu >= 0 else []
 
 
-def pin_split(devices: Sequence[Device], options: Options) -> list[float]:
+def pin_split(devices: Sequence[LlamaDevice], options: LlamaOptions) -> list[float]:
     """A share for each device: the user's, or else llama.cpp's own choice, by free memory."""
     if len(devices) > MOST_DEVICES:
         raise UsageError(f"llama.cpp splits a model over at most {MOST_DEVICES} devices.")
@@ -127,9 +133,9 @@ def assign(layers: int, gpu_layers: int | None, split: Sequence[float]) -> list[
 def place(
     names: Collection[str],
     metadata: Mapping[str, Any],
-    layers: Sequence[Device | None],
-    options: Options,
-    devices: Sequence[Device],
+    layers: Sequence[LlamaDevice | None],
+    options: LlamaOptions,
+    devices: Sequence[LlamaDevice],
 ) -> Placement:
     """Each tensor's place. One whose place is in any doubt is local: it may still be sent."""
     placement = Placement(list(layers))

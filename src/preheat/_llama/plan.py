@@ -1,27 +1,49 @@
-"""One run's plan: its devices, where each tensor goes, and the arguments that pin that."""
+"""Where one model's tensors go: a run's plan, the arguments that pin it, and a worker's share."""
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from preheat._errors import Error, UsageError
+from preheat._formats.rules import quote
 from preheat._llama import placement, program
-from preheat._llama.options import Options
-from preheat._llama.placement import Device, Placement
+from preheat._llama.options import LlamaOptions, read
+from preheat._llama.placement import LlamaDevice, Placement
 from preheat._llama.stub import can_stub
-from preheat._llama.weights import Weights
+from preheat._llama.weights import GgufModel, Tensor
+from preheat._selection import Rank, Selection, Span
+from preheat._units import shown
 
 _BUFFER = re.compile(r"(RPC[0-9]+)\[([^\]]*)\]")
 _DEVICE = re.compile(r"(^|[,=])RPC[0-9]+($|[,[])")
+_HERE = "here"
+
+
+class PlacementError(Error):
+    """llama.cpp would not send a stubbed tensor to a worker."""
+
+
+def misplaced(names: set[str], outcome: str) -> PlacementError:
+    first = min(names)
+    more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+    return PlacementError(
+        f"llama.cpp keeps {quote(first)}{more} off the workers, and the main host does not "
+        f"have their data. {outcome}\nGive every option that places tensors after `--`, where "
+        "Preheat sees it, not inside a script. To keep a tensor on the main host, add "
+        "`-ot 'NAME=CPU'`."
+    )
 
 
 @dataclass
-class Plan:
-    weights: Weights
-    options: Options
+class RunPlan:
+    """A run's devices, and each tensor's place."""
+
+    weights: GgufModel
+    options: LlamaOptions
     workers: Mapping[str, Sequence[int]]
     """The free memory of each one's devices."""
-    devices: list[Device]
+    devices: list[LlamaDevice]
     """Those that share the layers."""
     split: list[float]
     names_devices: bool
@@ -31,11 +53,11 @@ class Plan:
     @classmethod
     def make(
         cls,
-        weights: Weights,
-        options: Options,
+        weights: GgufModel,
+        options: LlamaOptions,
         workers: Mapping[str, Sequence[int]],
         environ: Mapping[str, str],
-    ) -> "Plan":
+    ) -> "RunPlan":
         remote = placement.rpc_devices(workers)
         split, single = options.split or [], options.split_mode == "none"
         # Workers come first in llama.cpp's order, so the host's own devices may not matter.
@@ -49,7 +71,7 @@ class Plan:
         own = options.command[: options.first_argument]
         local = program.local_devices(own, environ) if matters and own else []
         if not own and options.devices is None:  # a dry run without a program
-            local = [Device(f"GPU{n}", f"GPU{n}") for n in range(len(split) - len(remote))]
+            local = [LlamaDevice(f"GPU{n}", f"GPU{n}") for n in range(len(split) - len(remote))]
         devices = placement.in_use([*remote, *local], options)
         pinned = placement.pin_split(devices, options)
         count = placement.count_layers(weights.metadata, weights.source)
@@ -90,8 +112,36 @@ class Plan:
         def relayed(argument: str) -> str:
             return _BUFFER.sub(lambda it: f"{it[1]}[{ports.get(it[2], it[2])}]", argument)
 
-        command = [*options.command, *pins, *self._overrides()]
-        return with_workers([*map(relayed, command)], options.first_argument, ports.values())
+        command = [*map(relayed, [*options.command, *pins, *self._overrides()])]
+        # `--rpc` has to precede any option that names a worker's device.
+        naming = (
+            at
+            for at in range(options.first_argument, len(command) - 1)
+            if command[at].startswith("-") and _DEVICE.search(command[at + 1])
+        )
+        at = next(naming, len(command))
+        return [*command[:at], "--rpc", ",".join(ports.values()), *command[at:]]
+
+    def audit(
+        self, command: Sequence[str], environ: Mapping[str, str], ports: Mapping[str, str]
+    ) -> None:
+        """Raise if what a script made of the command would take a stubbed tensor past the relay.
+
+        The relay holds back a worker's first computation, but a program that keeps every layer on
+        the main host never asks for one.
+        """
+        relayed = {ports[worker]: free for worker, free in self.workers.items()}
+        real = read(command, environ, has_model=True)
+        if others := set(",".join(real.rpc).split(",")) - relayed.keys() - {""}:
+            raise PlacementError(
+                f"A script gives llama.cpp the worker {shown(min(others))} directly, and a stub "
+                "must not reach it that way. It was stopped before it loaded anything.\n"
+                "Give every worker with Preheat's --rpc."
+            )
+        real.first_argument = 0  # so that no program is asked for its devices
+        remote = RunPlan.make(self.weights, real, relayed, environ).placement.remote
+        if left := self.due - remote.keys():
+            raise misplaced(left, "It was stopped before it loaded anything.")
 
     def _layers(self) -> list[str]:
         count = self.options.gpu_layers
@@ -122,12 +172,52 @@ class Plan:
         return shlex.join([*words, "--", *own] if own else words)
 
 
-def with_workers(command: Sequence[str], first: int, addresses: Iterable[str]) -> list[str]:
-    """The command with `--rpc`, which has to precede any option that names a worker's device."""
-    naming = (
-        at
-        for at in range(first, len(command) - 1)
-        if command[at].startswith("-") and _DEVICE.search(command[at + 1])
-    )
-    at = next(naming, len(command))
-    return [*command[:at], "--rpc", ",".join(addresses), *command[at:]]
+def share_of(
+    weights: GgufModel,
+    selection: Selection,
+    options: LlamaOptions,
+    places: Collection[int] = (),
+    address: str | None = None,
+) -> list[Tensor]:
+    """What llama.cpp sends to the worker that has these layers, this stage or these `places`.
+
+    `address` is the worker's own, as overrides name it.
+    """
+    count = placement.count_layers(weights.metadata, weights.source)
+    mine: Collection[int] = range(count + 1)
+    if places or isinstance(selection.stage, Rank):
+        split = options.split or []
+        if isinstance(selection.stage, Rank):
+            split, places = [1.0] * selection.stage.world, [selection.stage.rank]
+        if not any(split) or max(places) >= len(split):
+            raise UsageError(
+                "--place counts from zero in a split. Give the same --tensor-split as on the "
+                "main host, with a number for that place: --tensor-split 1,1 --place 1"
+            )
+        assigned = placement.assign(count, options.gpu_layers, split)
+        mine = {layer for layer, place in enumerate(assigned) if place in places}
+    elif isinstance(selection.stage, Span):
+        mine = _layers([selection.stage], count)
+        mine |= {count} if count - 1 in mine else set()
+    elif selection.layers is not None:
+        mine = _layers(selection.layers, count)
+
+    here = LlamaDevice(_HERE, _HERE, _HERE)
+    targets = {o.buffer for o in options.overrides if o.buffer.startswith("RPC")}
+    if targets and address is None:
+        raise UsageError(
+            f"An override names {min(targets)}. Say with --address HOST:PORT which worker this is."
+        )
+    devices = [LlamaDevice(it, it, _HERE if it.endswith(f"[{address}]") else it) for it in targets]
+    layers = [here if layer in mine else None for layer in range(count + 1)]
+    placed = placement.place(weights.tensors, weights.metadata, layers, options, devices)
+    return [tensor for name in placed.share(_HERE) if (tensor := weights.tensors[name]).size]
+
+
+def _layers(spans: Sequence[Span], count: int) -> set[int]:
+    layers: set[int] = set()
+    for span in spans:
+        if (span.start or 0) >= count or (span.stop or 0) > count:
+            raise UsageError(f"The model has the layers 0:{count}, and {span} is not among them.")
+        layers.update(range(count)[span.start : span.stop : span.step])
+    return layers

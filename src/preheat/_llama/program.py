@@ -1,16 +1,23 @@
-"""Running the user's program: its signals, its exit status and the devices that it sees."""
+"""Running the user's program: its signals, its processes and the devices that it sees."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
 import signal
+import socket
 import subprocess
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
+import psutil
+
 from preheat._errors import Error, NotFoundError
-from preheat._llama.placement import Device
+from preheat._llama.placement import LlamaDevice
+from preheat._system.loopback import is_from_program
 from preheat._units import shown
 
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
@@ -28,7 +35,7 @@ def require(command: Sequence[str]) -> None:
         )
 
 
-def local_devices(program: Sequence[str], environ: Mapping[str, str]) -> list[Device]:
+def local_devices(program: Sequence[str], environ: Mapping[str, str]) -> list[LlamaDevice]:
     """The main host's GPUs, as the program lists them."""
     try:
         done = subprocess.run(
@@ -50,10 +57,26 @@ def local_devices(program: Sequence[str], environ: Mapping[str, str]) -> list[De
         )
     # Accelerators such as BLAS are listed too, with no memory. They take no layers.
     return [
-        Device(name, name, None, int(free) << 20)
+        LlamaDevice(name, name, None, int(free) << 20)
         for name, total, free in _DEVICE.findall(done.stdout)
         if int(total) and not name.startswith("RPC")
     ]
+
+
+def kill_stragglers(stub: Path) -> None:
+    """A script's llama.cpp outlives the script, and carries on alone if a worker hangs up early."""
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            pairs = set(itertools.pairwise(_command(process := psutil.Process(pid))))
+            if pairs & {("--model", str(stub)), ("-m", str(stub))}:
+                process.kill()
+
+
+def _command(process: psutil.Process) -> list[str]:
+    try:
+        return process.cmdline()
+    except psutil.Error:  # it has ended, or is another user's
+        return []
 
 
 def _has_keyboard() -> bool:
@@ -69,6 +92,7 @@ class Program:
     def __init__(self) -> None:
         self.signalled = False
         self._process: subprocess.Popen[bytes] | None = None
+        self._started = threading.Event()
         self._early: list[int] = []
         self._killed = False
         self._stack = contextlib.ExitStack()
@@ -98,6 +122,7 @@ class Program:
             self._process = process = subprocess.Popen(command, env=environ)
         except OSError as error:
             raise Error(f"Cannot run {shown(command[0])}: {error.strerror}.") from None
+        self._started.set()
         for number in self._early:
             process.send_signal(number)
         if self._killed:
@@ -105,9 +130,19 @@ class Program:
         status = process.wait()
         return status if status >= 0 else 128 - status
 
-    @property
-    def pid(self) -> int | None:
-        return self._process.pid if self._process else None
+    def made(self, connection: socket.socket) -> bool:
+        """Whether the program is at the other end, or a process that it started."""
+        self._started.wait(_LISTING_LIMIT)
+        return self._process is not None and is_from_program(connection, self._process.pid)
+
+    def commands(self, words: Collection[str]) -> Iterator[tuple[list[str], dict[str, str]]]:
+        """The real arguments and environment of each of its processes that was given any word."""
+        with contextlib.suppress(psutil.Error):
+            first = psutil.Process(self._process.pid) if self._process else None
+            for process in [first, *first.children(recursive=True)] if first else ():
+                if not set(command := _command(process)).isdisjoint(words):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        yield command, process.as_dict(["environ"])["environ"] or {}
 
     def kill(self) -> None:
         """From any thread."""

@@ -12,36 +12,55 @@ from blake3 import blake3
 
 from preheat._errors import FormatError, UsageError
 from preheat._formats.jsonfile import convert, parse_json
-from preheat._manifest import BLOCK_SIZE, MAX_HEADER_SIZE
-from preheat._system.fnv import fnv1a64
+from preheat._manifest import BLOCK_SIZE, MAX_HEADER_SIZE, Level
+from preheat._system.fnv import checksum, fnv1a64
 
 VERSION = 1
 
 
-class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+class EntryHashes(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The hashes of one tensor."""
+
     fnv1a64: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16}\Z")]
     """The name of its file in a worker's cache."""
     size: Annotated[int, msgspec.Meta(ge=0)]
     blake3: Annotated[str, msgspec.Meta(pattern=r"\A([0-9a-f]{64})?\Z")] = ""
     """Of its blocks' digests end to end, where they are known."""
+    checksum: str = ""
+    """What a worker computes of it. Without one, the tensor has to be read back."""
+    level: Level = Level.FIRST_USE
     sure: bool = True
-    """False if it may be of another version of the file."""
     bound: bool = True
-    """False if only samples of the tensor have shown it to be of this version."""
+    """If either is false, it may be of another version of the file."""
     seeded: bool = False
     """`seed` put it into the folder that holds this record."""
 
     @property
-    def is_proven(self) -> bool:
+    def is_bound(self) -> bool:
         return self.sure and self.bound
 
     @property
-    def weight(self) -> int:
-        """Of two names for one tensor, the one with more prevails."""
-        return self.sure + self.is_proven
+    def rank(self) -> int:
+        return self.level if self.is_bound else -1
+
+    def merged(self, older: "EntryHashes | None") -> "EntryHashes":
+        """The stronger of the two, with what else the other knows of the same bytes."""
+        if older is None:
+            return self
+        best, other = (self, older) if self.rank >= older.rank else (older, self)
+        if best.fnv1a64 != other.fnv1a64:
+            return best
+        return msgspec.structs.replace(
+            best,
+            blake3=best.blake3 or other.blake3,
+            checksum=best.checksum or other.checksum,
+            seeded=best.seeded or other.seeded,
+        )
 
 
 class Record(msgspec.Struct, frozen=True):
+    """The hashes of one model's tensors."""
+
     version: int
     source: str
     """Pinned."""
@@ -49,23 +68,17 @@ class Record(msgspec.Struct, frozen=True):
     """Equal keys mean equal bytes."""
     header: str
     """The BLAKE3 digest of the files' headers."""
-    tensors: dict[str, Entry]
+    tensors: dict[str, EntryHashes]
 
     def merged(self, older: "Record | None") -> "Record":
         """With what an older record of the same bytes knows besides."""
         if older is None or older.key != self.key:
             return self
-        tensors = dict(older.tensors)
-        for name, entry in self.tensors.items():
-            old = tensors.get(name, entry)
-            tensors[name] = best = entry if entry.weight >= old.weight else old
-            if old.fnv1a64 == entry.fnv1a64:
-                digest, seeded = entry.blake3 or old.blake3, entry.seeded or old.seeded
-                tensors[name] = msgspec.structs.replace(best, blake3=digest, seeded=seeded)
-        return msgspec.structs.replace(self, tensors=tensors)
+        own = {name: it.merged(older.tensors.get(name)) for name, it in self.tensors.items()}
+        return msgspec.structs.replace(self, tensors=older.tensors | own)
 
 
-class _Versioned(msgspec.Struct):
+class _RecordVersion(msgspec.Struct):
     version: int
 
 
@@ -76,7 +89,7 @@ def encode(record: Record) -> bytes:
 def parse(path: str, data: bytes) -> Record:
     what = "a file from `preheat llama seed --write-hashes`"
     value = parse_json(path, data)
-    if (version := convert(path, value, _Versioned, what).version) != VERSION:
+    if (version := convert(path, value, _RecordVersion, what).version) != VERSION:
         raise FormatError(
             f"{path} has version {version}, and this Preheat reads version {VERSION}. "
             "Use the same release of Preheat on every host."
@@ -108,11 +121,11 @@ def digest_of(data: memoryview) -> str:
     return joined([blake3(data[at : at + BLOCK_SIZE]).digest() for at in starts])
 
 
-def entry_of(data: memoryview) -> Entry:
-    return Entry(fnv1a64(data), len(data), digest_of(data))
+def entry_of(data: memoryview, level: Level) -> EntryHashes:
+    return EntryHashes(fnv1a64(data), len(data), digest_of(data), checksum(data), level)
 
 
-def is_intact(data: memoryview, entry: Entry) -> bool:
+def is_intact(data: memoryview, entry: EntryHashes) -> bool:
     """By BLAKE3. Where no one has worked that out, the name is the only check there is."""
     if len(data) != entry.size:
         return False

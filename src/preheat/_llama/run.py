@@ -5,17 +5,15 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from preheat._errors import IntegrityError, warn
-from preheat._llama import audit, workers
-from preheat._llama.delivery import Load
-from preheat._llama.hashes import Hashes
+from preheat._errors import warn
+from preheat._llama import protocol, workers
+from preheat._llama.delivery import TensorDelivery
+from preheat._llama.hashes import ModelHashes
 from preheat._llama.options import VARIABLES
-from preheat._llama.plan import Plan
+from preheat._llama.plan import RunPlan, misplaced
 from preheat._llama.program import Program
-from preheat._llama.protocol import TESTED
-from preheat._llama.relay import Relay, misplaced
+from preheat._llama.relay import RpcRelay
 from preheat._llama.stub import Stub, choose_folder
-from preheat._llama.weights import Weights
 from preheat._llama.workers import Worker, WorkerError
 from preheat._system.threads import parallel
 from preheat._transfer import watched
@@ -39,18 +37,16 @@ def survey(addresses: Sequence[str], *, dry_run: bool = False) -> list[Worker | 
     for worker in found:
         if isinstance(worker, WorkerError):
             warn(f"{str(worker).splitlines()[0]} Taking it to have one device.")
-        elif not worker.hello.tested:
-            tested = ", ".join(f"{major}.{minor}" for major, minor in TESTED)
-            warn(
-                f"The worker {worker.address} speaks version "
-                f"{'.'.join(map(str, worker.hello.version))} of llama.cpp's RPC protocol, and "
-                f"Preheat was tested with {tested}. So the program gets the whole file, and talks "
-                "to the workers directly."
-            )
         elif not worker.hello.has_cache:
             warn(
                 f"The worker {worker.address} has no cache, so its whole share is sent on every "
                 "load. Start it again with -c: `ggml-rpc-server -c ...`"
+            )
+        elif worker.hello.version != protocol.VERSION:
+            warn(
+                f"The worker {worker.address} may number ggml's operations otherwise than protocol "
+                f"{'.'.join(map(str, protocol.VERSION))} does, so it cannot compute checksums, and "
+                "its share is read back on every load."
             )
     return [None if isinstance(worker, WorkerError) else worker for worker in found]
 
@@ -60,26 +56,16 @@ def without_placement(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if name not in VARIABLES}
 
 
-def _with_alias(environ: Mapping[str, str], plan: Plan, stub: Path) -> Mapping[str, str]:
+def _with_alias(environ: Mapping[str, str], plan: RunPlan, stub: Path) -> Mapping[str, str]:
     """llama-server's API would name the model by the stub's path, which is new in every run."""
     if plan.options.has_alias:
         return environ
     return {"LLAMA_ARG_ALIAS": stub.name.replace(",", "_"), **environ}
 
 
-def run_whole(
-    weights: Weights, command: Sequence[str], environ: Mapping[str, str], *, quiet: bool
-) -> int:
-    """Run the command as it is, on the model's own files."""
-    with watched(not quiet, weights.source) as work:
-        path = weights.pull(work)
-    with Program() as program:
-        return program.run([*command, "--model", str(path)], environ)
-
-
 def run(
-    plan: Plan,
-    hashes: Hashes,
+    make_plan: Callable[[], RunPlan],
+    hashes: ModelHashes,
     environ: Mapping[str, str],
     *,
     say: Callable[[str], object],
@@ -87,40 +73,37 @@ def run(
     quiet: bool,
 ) -> int:
     """The program's exit status."""
-    weights, stubbed = plan.weights, plan.stubbed
-    if plan.options.fit:
-        warn("--fit would move tensors after their places were fixed, so it is turned off.")
+    weights, delivery = hashes.weights, TensorDelivery(hashes, say)
     folder = choose_folder([weights.opened.home.settings.path, Path(tempfile.gettempdir())])
-    load = Load(weights, hashes, plan.due, say, verify)
-    with contextlib.ExitStack() as stack:
-        stub = stack.enter_context(Stub(weights, stubbed))
+
+    def prepare() -> tuple[RunPlan, Stub]:
+        stack.close()  # the stub of an attempt whose file failed its hash
+        plan = make_plan()
+        stub = stack.enter_context(contextlib.closing(Stub(weights, plan.stubbed)))
         with watched(not quiet, weights.source) as work:
-            stub.fill(folder, work)
+            unproven = stub.fill(folder, work)
+        if _NO_MODEL.isdisjoint(plan.options.command):
+            with watched(not quiet, "The workers' shares") as work:
+                delivery.prepare(plan, work, verify=verify)
+        hashes.check_copies(unproven)
+        return plan, stub
+
+    with contextlib.ExitStack() as stack:
+        plan, stub = weights.restarting(prepare)
+        if plan.options.fit:
+            warn("--fit would move tensors after their places were fixed, so it is turned off.")
+        delivery.due = plan.due
         # From here on signals go to the program, so the stub's names are always removed.
         program = stack.enter_context(Program())
         path = stack.enter_context(stub.named())
-        stack.callback(audit.kill_stragglers, path)
-
-        def stop() -> None:
-            stub.spoil()
-            audit.kill_stragglers(path)
-            program.kill()
-
-        relay = Relay(
-            plan.workers,
-            stub,
-            load,
-            audit=lambda ports: audit.check(plan, path, ports, program.pid),
-            failed=stop,
-        )
-        stack.enter_context(relay)
+        relay = stack.enter_context(RpcRelay(plan, stub, path, delivery, program))
         status = program.run(plan.command(str(path), relay.ports), _with_alias(environ, plan, path))
-    if isinstance(relay.error, IntegrityError):
-        hashes.refute()
     hashes.save()
     if relay.error is not None:
         raise relay.error
-    was_asked = program.signalled or _NO_MODEL.intersection(plan.options.command)
-    if relay.greeted and load.due and not status and not was_asked:
-        raise misplaced(load.due, "Whatever it printed is wrong.")
+    if not program.signalled and _NO_MODEL.isdisjoint(plan.options.command):
+        if status and relay.ungreeted:
+            say(f"The program did not connect to {min(relay.ungreeted)}, so it was given no model.")
+        elif delivery.due and not status and not relay.ungreeted:
+            raise misplaced(delivery.due, "Whatever it printed is wrong.")
     return status

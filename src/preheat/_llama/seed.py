@@ -1,148 +1,152 @@
-"""Filling a worker's cache with its share of a model."""
+"""On a worker: filling its cache with its share of a model, and checking what it holds."""
 
 import contextlib
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
-from preheat._errors import IntegrityError, NoSpaceError
-from preheat._llama import records, upkeep
-from preheat._llama.folder import Claim, Folder
-from preheat._llama.hashes import Hashes
-from preheat._llama.records import Record
-from preheat._llama.weights import Tensor, Weights
+from preheat._errors import DiscardedError, NoSpaceError, NotCachedError, OriginError
+from preheat._llama import placement, records, upkeep
+from preheat._llama.filling import CacheFill
+from preheat._llama.folder import Claim, EntryFolder, unclaimed
+from preheat._llama.hashes import ModelHashes
+from preheat._llama.records import EntryHashes, Record
+from preheat._llama.weights import GgufModel, Tensor
 from preheat._system import disk, machine
 from preheat._system.threads import parallel
 
-T = TypeVar("T")
-
 _CLAIM_EVERY = 5.0  # seconds of learnt names that a killed seed may lose
-_MOST_THREADS = 16  # FNV takes a core for each 0.8 GB/s, and each thread holds a tensor
 
 
-class Seeded(NamedTuple):
+class SeedResult(NamedTuple):
+    """What a seed has done."""
+
     record: Record
-    size: int
+    share: Sequence[Tensor]
     written: int
     evicted: list[Claim]
 
 
-def seed(
-    folder: Folder,
-    weights: Weights,
-    share: Sequence[Tensor],
-    *,
-    max_size: int | None = None,
-    ram: bool = False,
-) -> Seeded:
-    """Entries that are there already are checked, and fetched only if they are damaged."""
-    hashes = Hashes(weights)
-    if earlier := folder.record(weights.key):
-        hashes.add(earlier, "an earlier seed", only_sure=True)
-    with _explained(folder), folder.seeding(weights.key):
-        folder.sweep()
-        writer = _Writer(folder, weights, hashes, _present(folder, hashes, share))
-        missing = [tensor for tensor in share if tensor not in writer.done]
+class Seeder:
+    """One model in one folder."""
+
+    def __init__(self, folder: EntryFolder, weights: GgufModel) -> None:
+        self._folder, self._weights = folder, weights
+        self._earlier = folder.record(weights.key)
+        self._hashes = ModelHashes(weights, [self._earlier] if self._earlier else [])
+        self._claimed = dict(self._earlier.tensors if self._earlier else {})
+        self._used = {entry.fnv1a64 for entry in self._claimed.values()}
+        self._seeded: set[tuple[str, str]] = set()
+        self._claimed_at = time.monotonic()
+        self._evicted: list[Claim] | None = None
+
+    def seed(
+        self, choose: Callable[[], Sequence[Tensor]], max_size: int | None = None, ram: bool = False
+    ) -> SeedResult:
+        """Entries that are there already are checked, and fetched only if they are damaged."""
+        folder, weights = self._folder, self._weights
+        with _explained(folder), folder.seeding(weights.key):
+            folder.sweep()
+            try:
+                done = weights.restarting(lambda: self._fill(choose(), max_size))
+            finally:  # entries that turned out to be wrong
+                folder.remove((), unclaimed(self._used, folder.claims(folder.entries())))
+            disk.sync_path(folder.path)
+            if ram:
+                names = [done.record.tensors[tensor.name].fnv1a64 for tensor in done.share]
+                parallel(folder.warm, names, machine.cores())
+        return done
+
+    def _fill(self, share: Sequence[Tensor], max_size: int | None) -> SeedResult:
+        folder, hashes = self._folder, self._hashes
+        held = self._intact(share)
+        self._seeded.update((tensor.name, hashes.entries[tensor.name].fnv1a64) for tensor in held)
+        missing = [tensor for tensor in share if tensor not in held]
         need = sum(tensor.size for tensor in missing)
         # Claimed first, so that making room spares the entries that another model shares.
-        writer.claim()
+        self._claim()
+        if self._evicted is None:
+            stored, names = folder.entries(), {it.fnv1a64 for t in missing if (it := hashes.get(t))}
+            damaged = sum(stored[name].size for name in names if name in stored)
+            try:
+                self._evicted = upkeep.make_room(folder, need - damaged, max_size)
+            except NoSpaceError:
+                if self._earlier is None:
+                    folder.disown(self._weights.key)
+                    self._used.clear()
+                raise
         try:
-            evicted = upkeep.make_room(folder, need - _replaced(folder, hashes, missing), max_size)
-        except NoSpaceError:
-            if earlier is None:
-                folder.disown(weights.key)
-            raise
-        writer.write(missing)
-        if ram:
-            parallel(folder.warm, [hashes[tensor].fnv1a64 for tensor in share], machine.cores())
-    hashes.warn_of_unbound()
-    size = sum(tensor.size for tensor in share)
-    return Seeded(hashes.record(only_sure=True), size, need, evicted)
-
-
-class _Writer:
-    """Hashes and writes tensors on every core, as one stream brings them."""
-
-    def __init__(self, folder: Folder, weights: Weights, hashes: Hashes, done: set[Tensor]) -> None:
-        self._folder, self._weights, self._hashes = folder, weights, hashes
-        self.done = done
-        self._written: list[int] = []
-        self._turn = threading.Lock()
-        self._claimed = time.monotonic()
-        self._stopped = False
-
-    def claim(self) -> None:
-        record, self._claimed = self._hashes.record(), time.monotonic()
-        for tensor in self.done.copy():
-            entry = self._hashes[tensor]
-            record.tensors[tensor.name] = msgspec.structs.replace(entry, seeded=True)
-        self._folder.claim(record)
-
-    def write(self, tensors: Sequence[Tensor]) -> None:
-        work, stream = self._weights.work, self._weights.stream(tensors)
-        work.expect(sum(tensor.size for tensor in tensors))
-        work.track(lambda: sum(self._written), 0)
-        threads = min(machine.cores() + 1, _MOST_THREADS)  # one is always waiting for the disk
-        try:
-            parallel(self._take, [stream] * threads, threads)
-        except IntegrityError:
-            self._folder.disown(self._weights.key)  # what was learnt may be wrong
-            raise
-        except BaseException:
-            work.cancel()
-            self.claim()
-            raise
+            self._pass_over(share, held)
         finally:
-            with self._turn:
-                stream.close()
-        self.claim()
-        disk.sync_path(self._folder.path)
+            self._claim()
+        return SeedResult(hashes.record(), share, need, self._evicted)
 
-    def _take(self, stream: Iterator[tuple[Tensor, memoryview]]) -> None:
-        try:
-            while (item := self._next(stream)) is not None:
-                tensor, data = item
-                self._hashes.learn(tensor, entry := records.entry_of(data))
-                self._folder.write(entry.fnv1a64, data)
-                self.done.add(tensor)
-                self._written.append(tensor.size)
-                self._weights.work.count(tensor.size)
-        finally:
-            self._stopped = True
+    def _intact(self, tensors: Sequence[Tensor]) -> set[Tensor]:
+        named = [tensor for tensor in tensors if self._hashes.get(tensor)]
+        found = parallel(lambda it: self._hashes.check(it, self._read(it)), named, machine.cores())
+        return {tensor for tensor, is_intact in zip(named, found, strict=True) if is_intact}
 
-    def _next(self, stream: Iterator[T]) -> T | None:
-        with self._turn:
-            self._weights.work.tick()
-            if time.monotonic() - self._claimed > _CLAIM_EVERY:
-                self.claim()
-            return None if self._stopped else next(stream, None)
+    def _pass_over(self, share: Sequence[Tensor], held: Collection[Tensor]) -> None:
+        weights = self._weights
+        layers = placement.count_layers(weights.metadata, weights.source)
+        besides = {name for name in weights.tensors if placement.layer_of(name, layers) is None}
+        CacheFill(
+            self._hashes, set(share), besides, held, self._read, self._write, weights.work, held
+        ).run()
+
+    def _read(self, tensor: Tensor) -> memoryview:
+        return self._folder.read(self._hashes.entries[tensor.name].fnv1a64)
+
+    def _write(self, tensor: Tensor, entry: EntryHashes, data: memoryview) -> None:
+        self._used.add(entry.fnv1a64)
+        self._folder.write(entry.fnv1a64, data)
+        self._seeded.add((tensor.name, entry.fnv1a64))
+        if time.monotonic() - self._claimed_at > _CLAIM_EVERY:
+            self._claim()
+
+    def _claim(self, *, is_use: bool = True) -> None:
+        record, self._claimed_at = self._hashes.record(), time.monotonic()
+        for name, entry in record.tensors.items():
+            record.tensors[name] = replace(entry, seeded=(name, entry.fnv1a64) in self._seeded)
+        before, self._claimed = self._claimed, record.tensors
+        self._folder.claim(record, is_use=is_use, without=before.keys() - record.tensors.keys())
+
+    def overruled(self, claim: Claim) -> list[str]:
+        """The tensors of a claim that fail the best that is known now. Else that is recorded."""
+        weights, known = self._weights, self._hashes.entries
+
+        def wrong() -> list[str]:
+            return [
+                name
+                for name, entry in claim.expected.items()
+                if name not in known
+                or (known[name].is_bound and known[name].fnv1a64 != entry.fnv1a64)
+            ]
+
+        if not wrong():
+            held = self._intact([weights.tensors[name] for name in claim.expected])
+            with contextlib.suppress(DiscardedError, OriginError, NotCachedError):
+                self._pass_over([*held], held)
+        if not (names := wrong()):
+            with contextlib.suppress(OSError):  # the folder may be another user's
+                self._claim(is_use=False)
+        return names
 
 
-def _present(folder: Folder, hashes: Hashes, share: Sequence[Tensor]) -> set[Tensor]:
-    def samples(tensor: Tensor) -> list[bytes] | None:
-        if (entry := hashes.get(tensor)) is None:
-            return None
-        with folder.view(entry.fnv1a64) as data:
-            if not records.is_intact(data, entry):
-                return None
-            return [bytes(data[start : start + size]) for start, size in tensor.samples]
+def faults(folder: EntryFolder, entries: dict[str, EntryHashes]) -> list[str]:
+    """The keys of those that are damaged or gone."""
 
-    found = zip(share, parallel(samples, share, machine.cores()), strict=True)
-    return hashes.confirm({tensor: taken for tensor, taken in found if taken is not None})
+    def is_intact(entry: EntryHashes) -> bool:
+        return records.is_intact(folder.read(entry.fnv1a64), entry)
 
-
-def _replaced(folder: Folder, hashes: Hashes, missing: Sequence[Tensor]) -> int:
-    """The bytes of damaged entries that their replacements will free."""
-    entries = folder.entries()
-    names = {entry.fnv1a64 for tensor in missing if (entry := hashes.get(tensor))}
-    return sum(entries[name].size for name in names if name in entries)
+    results = parallel(is_intact, [*entries.values()], machine.cores())
+    return [name for name, intact in zip(entries, results, strict=True) if not intact]
 
 
 @contextlib.contextmanager
-def _explained(folder: Folder) -> Iterator[None]:
+def _explained(folder: EntryFolder) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -2,7 +2,7 @@
 
 A stub that is loaded without the relay gives wrong tokens, so it must not outlive its run. On
 Linux its files have no names: llama.cpp gets links to this process's descriptors, which lead
-nowhere once the process is gone, however it ends.
+nowhere once the process is gone, however it ends. And it is no GGUF until `unlock`.
 """
 
 import contextlib
@@ -12,12 +12,13 @@ import shutil
 import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Self
+
+import psutil
 
 from preheat._errors import NoSpaceError, StoreError
 from preheat._formats.names import name_of
 from preheat._llama.protocol import PEEK_SIZE
-from preheat._llama.weights import Tensor, Weights
+from preheat._llama.weights import GgufModel, Tensor
 from preheat._system import disk
 from preheat._transfer import Layout, Work
 from preheat._units import format_size
@@ -25,6 +26,7 @@ from preheat._units import format_size
 TAG_SIZE = PEEK_SIZE
 _PREFIX = "preheat-stub-"
 _DESCRIPTORS = "/proc/{pid}/fd"
+_MAGIC = b"GGUF"
 _TRIAL_SIZE = 64 << 20  # some file systems make no hole in a small file
 
 
@@ -54,9 +56,9 @@ def choose_folder(candidates: Sequence[Path]) -> Path:
 
 
 class Stub:
-    """A context manager. Its files have no names, but within `named`."""
+    """The files that llama.cpp loads. They have no names, but within `named`."""
 
-    def __init__(self, weights: Weights, stubbed: Collection[str]) -> None:
+    def __init__(self, weights: GgufModel, stubbed: Collection[str]) -> None:
         self._weights = weights
         self._stubbed = [weights.tensors[name] for name in stubbed]
         self.real = {name: t for name, t in weights.tensors.items() if name not in stubbed}
@@ -65,14 +67,11 @@ class Stub:
         self._files: dict[Layout, tuple[int, Path]] = {}
         self._stack = contextlib.ExitStack()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._stack.close()
 
-    def fill(self, parent: Path, work: Work) -> None:
-        """Make the files in a folder, and fetch the tensors that are real in them."""
+    def fill(self, parent: Path, work: Work) -> dict[Tensor, str]:
+        """Make the files in a folder, with the real tensors, as `GgufModel.copy` does."""
         self._parent = parent
         with disk.explained(parent):
             self._check_room()
@@ -80,11 +79,11 @@ class Stub:
             for layout in self._weights.files:
                 fd, _ = self._files[layout] = self._create()
                 os.ftruncate(fd, layout.file.size)
-                disk.write_at(fd, layout.head, 0)
+                disk.write_at(fd, layout.head[len(_MAGIC) :], len(_MAGIC))
             for index, tensor in enumerate(self._stubbed):
                 tag = self._secret + b"%08x" % index
                 disk.write_at(self._fd(tensor.layout), tag, tensor.offset)
-            self._weights.copy(self.real.values(), self._fd, work)
+            return self._weights.copy(self.real.values(), self._fd, work)
 
     def _create(self) -> tuple[int, Path]:
         """A new file, and a path that opens it."""
@@ -106,11 +105,16 @@ class Stub:
                 link.symlink_to(target)
             yield links[0]
 
-    def spoil(self) -> None:
+    def unlock(self) -> None:
+        with disk.explained(self._parent):
+            for fd, _ in self._files.values():
+                disk.write_at(fd, _MAGIC, 0)
+
+    def lock(self) -> None:
         """From any thread: a program that has yet to load the stub will fail to."""
         for fd, _ in self._files.values():
             with contextlib.suppress(OSError):
-                disk.write_at(fd, bytes(len(b"GGUF")), 0)
+                disk.write_at(fd, bytes(len(_MAGIC)), 0)
 
     def tagged(self, data: bytes) -> Tensor | None:
         """The stubbed tensor whose data starts so."""
@@ -146,14 +150,6 @@ def _sweep(parent: Path) -> None:
     """Remove what this host's runs that were killed have left."""
     for left in parent.glob(f"{_PREFIX}*"):
         owner = left.name.removeprefix(_host_prefix()).partition("-")[0]
-        if re.fullmatch(r"[0-9]{1,9}", owner) and not _is_alive(int(owner)):
+        if re.fullmatch(r"[0-9]{1,9}", owner) and not psutil.pid_exists(int(owner)):
             with contextlib.suppress(OSError):  # it may be another user's
                 shutil.rmtree(left) if left.is_dir() else left.unlink()
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True

@@ -1,47 +1,45 @@
-"""Managing a worker's cache by model: finding, removing, making room, verifying."""
+"""Managing a worker's cache by model: finding, removing and making room."""
 
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from preheat._errors import NoSpaceError, NotFoundError
-from preheat._llama import records
-from preheat._llama.folder import Claim, Folder, unclaimed
-from preheat._llama.hashes import Hashes
-from preheat._llama.records import Entry
-from preheat._llama.weights import Weights
+from preheat._llama.folder import Claim, EntryFolder, unclaimed
+from preheat._llama.hashes import ModelHashes
+from preheat._llama.records import EntryHashes
+from preheat._llama.weights import END_SIZE, GgufModel
 from preheat._origins import Source, parse_source
-from preheat._system import disk, machine
-from preheat._system.fnv import fnv1a64
-from preheat._system.threads import parallel
+from preheat._system import disk
 from preheat._units import format_size
 
 
-class Removal(NamedTuple):
+class EntryRemoval(NamedTuple):
+    """What is to go from a folder."""
+
     claims: list[Claim]
     names: set[str]
     freed: int
     left: int
 
 
-def adopt(folder: Folder, weights: Weights) -> None:
+def adopt(folder: EntryFolder, weights: GgufModel) -> None:
     """Claim the entries of a model that others wrote: by its hashes, or else by size and end."""
-    hashes, entries = Hashes(weights), folder.entries()
+    hashes, entries = ModelHashes(weights), folder.entries()
     record = hashes.record().merged(folder.record(weights.key))
     by_size: dict[int, list[str]] = {}
     for name in unclaimed(entries, folder.claims(entries)):
         by_size.setdefault(entries[name].size, []).append(name)
     nameless = [t for t in weights.tensors.values() if t.name not in record.tensors]
     nameless = [tensor for tensor in nameless if tensor.size in by_size]
-    ends = {}
-    for size, length in {tensor.size: tensor.tail_size for tensor in nameless}.items():
-        for name in by_size[size]:
-            with folder.view(name) as data:
-                ends[size, bytes(data[size - length :])] = name
-    tails = weights.sample([(tensor, tensor.tail) for tensor in nameless])
-    for tensor, tail in zip(nameless, tails, strict=True):
+    ends = {
+        (size, bytes(folder.read(name, END_SIZE))): name
+        for size in {tensor.size for tensor in nameless}
+        for name in by_size[size]
+    }
+    for tensor, tail in zip(nameless, weights.ends(nameless), strict=True):
         if tail is not None and (found := ends.get((tensor.size, tail))):
-            record.tensors[tensor.name] = Entry(found, tensor.size, sure=False)
+            record.tensors[tensor.name] = EntryHashes(found, tensor.size, sure=False)
     if any(entry.fnv1a64 in entries for entry in record.tensors.values()):
         folder.claim(record, is_use=False)
 
@@ -60,18 +58,18 @@ def named(claims: Sequence[Claim], source: Source) -> list[Claim]:
     return [claim for claim in claims if matches(parse_source(claim.record.source))]
 
 
-def absent(folder: Folder, source: Source) -> NotFoundError:
+def absent(folder: EntryFolder, source: Source) -> NotFoundError:
     return NotFoundError(f"{folder.path} has nothing of {source}. `preheat llama ls` lists it.")
 
 
 def plan(
-    folder: Folder,
+    folder: EntryFolder,
     going: Sequence[Claim] = (),
     *,
     max_size: int | None = None,
     older_than: float | None = None,
     with_unclaimed: bool = False,
-) -> Removal:
+) -> EntryRemoval:
     """What goes: these models, old ones, and then the least recently used, down to a size."""
     entries = folder.entries()
     claims = folder.claims(entries)
@@ -87,11 +85,11 @@ def plan(
         freed = sum(entries[name].size for name in names)
         if max_size is None or total - freed <= max_size or (claim := next(queue, None)) is None:
             gone = [claim for claim in claims if claim.record.key in keys]
-            return Removal(gone, names, freed, total - freed)
+            return EntryRemoval(gone, names, freed, total - freed)
         keys.add(claim.record.key)
 
 
-def make_room(folder: Folder, need: int, max_size: int | None) -> list[Claim]:
+def make_room(folder: EntryFolder, need: int, max_size: int | None) -> list[Claim]:
     """Remove nothing unless `need` more bytes then fit. Returns the models that went."""
     removal = plan(folder, max_size=None if max_size is None else max_size - need)
     if max_size is not None and removal.left + need > max_size:
@@ -108,30 +106,3 @@ def make_room(folder: Folder, need: int, max_size: int | None) -> list[Claim]:
         )
     folder.remove(removal.claims, removal.names)
     return removal.claims
-
-
-def is_whole(folder: Folder, entry: Entry) -> bool:
-    with folder.view(entry.fnv1a64) as data:
-        return records.is_intact(data, entry)
-
-
-def faults(folder: Folder, claim: Claim) -> list[str]:
-    """The tensors whose entries are damaged, or were seeded and are gone."""
-    expected = {
-        name: entry
-        for name, entry in claim.record.tensors.items()
-        if entry.seeded or entry.fnv1a64 in claim.entries
-    }
-    results = parallel(lambda entry: is_whole(folder, entry), [*expected.values()], machine.cores())
-    return [name for name, whole in zip(expected, results, strict=True) if not whole]
-
-
-def unclaimed_faults(folder: Folder, names: Sequence[str]) -> list[str]:
-    """Those whose bytes do not hash to their own names."""
-
-    def is_damaged(name: str) -> bool:
-        with folder.view(name) as data:
-            return fnv1a64(data) != name
-
-    results = parallel(is_damaged, names, machine.cores())
-    return [name for name, damaged in zip(names, results, strict=True) if damaged]

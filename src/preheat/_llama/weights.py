@@ -3,34 +3,36 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from preheat._cache import Home, Opened, filling
-from preheat._errors import NotCachedError, OriginError, UsageError
+from preheat._cache import Opened
+from preheat._errors import DiscardedError, NotCachedError, OriginError, UsageError
 from preheat._formats.names import suffix
-from preheat._manifest import BLOCK_SIZE, File, file_key
+from preheat._llama.records import joined
+from preheat._manifest import BLOCK_SIZE, File, Level, file_key
 from preheat._model import HEADER_THREADS, Piece, Use, batches, start
-from preheat._origins import Reader, Source
+from preheat._origins import Reader
 from preheat._spans import Spans
-from preheat._store import Mirror
+from preheat._store import LocalMirror, Mirror
 from preheat._system import disk
 from preheat._system.threads import parallel
 from preheat._transfer import Fetch, Layout, Work, retrying
 
+T = TypeVar("T")
+
 # Bytes that pass through memory in one fetch. Two are open at once, so the link never rests.
 _WINDOW = 128 << 20
 _CLONE_EDGE = 1 << 20  # file systems share only whole blocks of their own, none larger than this
-_SAMPLED_THRICE = 64 << 10  # below this lie norms and biases, which are retrained whole
 
-Sample = tuple[int, int]
-"""A start within a tensor, and a size."""
+END_SIZE = 512
 
 
 class Tensor(NamedTuple):
+    """Where a tensor lies. One with no name is the padding between two."""
+
     name: str
     layout: Layout
     offset: int
@@ -40,23 +42,16 @@ class Tensor(NamedTuple):
     def end(self) -> int:
         return self.offset + self.size
 
-    @property
-    def tail_size(self) -> int:
-        """The size of a sample: enough to differ in a retrained one, and three are about 1%."""
-        return min(self.size, max(32, min(self.size // 256, 4096)))
 
-    @property
-    def tail(self) -> Sample:
-        return self.size - self.tail_size, self.tail_size
+class FetchedTensor(NamedTuple):
+    """A tensor's bytes, and how far they were checked on their way."""
 
-    @property
-    def samples(self) -> list[Sample]:
-        """Its start, its middle and last its end. Each costs the source a request."""
-        starts = (0, self.size // 2) if self.size >= _SAMPLED_THRICE else ()
-        return [*((start, self.tail_size) for start in starts), self.tail]
+    tensor: Tensor
+    data: memoryview
+    level: Level
 
 
-class Weights:
+class GgufModel:
     """Any thread may read. `work` counts what is fetched, and cancels it."""
 
     def __init__(self, opened: Opened, work: Work) -> None:
@@ -67,7 +62,11 @@ class Weights:
             )
         self.opened, self.supply, self.work = opened, opened.supply, work
         self.source = str(opened.source.at("") if opened.is_local else opened.source)
-        checkpoint = opened.checkpoint(work)
+        self._read_headers()
+
+    def _read_headers(self) -> None:
+        work = self.work
+        checkpoint = self.opened.checkpoint(work)
         checkpoint.homes(work)  # no name may be in two parts
         self.files = list(checkpoint.shards.layouts(sorted(checkpoint.shards.paths), work).values())
         self.tensors = {
@@ -80,10 +79,6 @@ class Weights:
         self.key = file_key(*(layout.file.key for layout in self.files))
         """Equal keys mean equal bytes."""
 
-    @classmethod
-    def open(cls, home: Home, source: Source, work: Work) -> "Weights":
-        return home.run(source, work, lambda opened: cls(opened, work))
-
     def close(self) -> None:
         self.supply.close()
 
@@ -94,13 +89,46 @@ class Weights:
     def header_digest(self) -> str:
         return blake3(b"".join(layout.head for layout in self.files)).hexdigest()
 
-    def pull(self, work: Work) -> Path:
-        """The first of the model's own files, with all of them whole."""
-        folder = filling.pull(self.opened, work)
-        return folder / Path(self.files[0].file.path).name
+    def restarting(self, action: Callable[[], T]) -> T:
+        """Run `action`, and again, with the headers read afresh, if a file fails its hash."""
 
-    def stream(self, tensors: Iterable[Tensor]) -> Generator[tuple[Tensor, memoryview], None, None]:
-        """Each tensor's checked bytes. What the cache lacks is fetched, and is not kept."""
+        def attempt() -> T:
+            self._read_headers()
+            return action()
+
+        return self.opened.restarting(attempt)
+
+    def distrust(self, layout: Layout, start: int, end: int) -> None:
+        """These bytes may be wrong, so the cache is not to give them again unless it has proof."""
+        supply = self.supply
+        holding = None if supply.local or supply.offline else supply.take(layout.file)
+        try:
+            if holding is not None and holding.ledger.unproven(Spans([(start, end)])):
+                holding.discard(condemn=True)
+        finally:
+            supply.give(holding)
+
+    def discard(self, layout: Layout, problem: str) -> DiscardedError:
+        """The error that makes `restarting` fetch a file again."""
+        self.distrust(layout, 0, layout.file.size)
+        advice = "It is damaged at its origin or on the way."
+        return DiscardedError(f"{problem}\n{advice}", key=layout.file.key)
+
+    def contents(self, layout: Layout) -> list[Tensor]:
+        """All of a file after its header, in order."""
+        tensors = [it for it in self.tensors.values() if it.layout is layout and it.size]
+        gaps = Spans([(it.offset, it.end) for it in tensors]).gaps(
+            len(layout.head), layout.file.size
+        )
+        padding = [Tensor("", layout, start, end - start) for start, end in gaps]
+        return sorted([*tensors, *padding], key=lambda tensor: tensor.offset)
+
+    def read(self, tensor: Tensor) -> FetchedTensor:
+        (fetched,) = self.stream([tensor])
+        return fetched
+
+    def stream(self, tensors: Iterable[Tensor]) -> Generator[FetchedTensor, None, None]:
+        """In file order. What the cache lacks is fetched, and is not kept."""
         with contextlib.ExitStack() as stack:
             ahead: tuple[contextlib.ExitStack, Fetch, list[Tensor]] | None = None
             for window in [*self._windows(tensors), None]:
@@ -129,8 +157,14 @@ class Weights:
         order = [(tensor.layout, tensor.offset, tensor.end) for tensor in window]
         return start(self.supply, _pieces(window), self.work.aside(), order=order, passing=True)
 
-    def copy(self, tensors: Iterable[Tensor], into: Callable[[Layout], int], work: Work) -> None:
-        """Write tensors at their own offsets into other files. The cache keeps them too."""
+    def copy(
+        self, tensors: Collection[Tensor], into: Callable[[Layout], int], work: Work
+    ) -> dict[Tensor, str]:
+        """Write tensors at their own offsets into other files. The cache keeps them too.
+
+        Returns the digests of those that were taken at first use.
+        """
+        unproven = {}
         pieces = _pieces(tensors)
         spare = {piece.layout.file.key: piece.spans for piece in pieces}
         work.expect(sum(piece.spans.size for piece in pieces))
@@ -140,21 +174,26 @@ class Weights:
                 for layout, spans, _ in batch:
                     for span in spans:
                         _copy(fetch.mirror(layout), into(layout), *span)
+                    ledger = fetch.mirror(layout).ledger
+                    for it in () if self.supply.local else tensors:
+                        if it.layout is layout and not ledger.level(it.offset, it.end):
+                            blocks = ledger.blocks(it.offset, it.end)
+                            unproven[it] = joined([block.digest for block in blocks])
         self.opened.used(Use(None, work.progress))
         self.opened.settle(spare)
+        return unproven
 
-    def sample(self, wanted: Sequence[tuple[Tensor, Sample]]) -> list[bytes | None]:
-        """The bytes of each, or None where they cannot be had by themselves."""
-        return parallel(self._sample, wanted, 1 if self.supply.local else HEADER_THREADS)
+    def ends(self, tensors: Sequence[Tensor]) -> list[bytes | None]:
+        """The last bytes of each, unchecked, or None where they cannot be had by themselves."""
+        return parallel(self._end, tensors, 1 if self.supply.local else HEADER_THREADS)
 
-    def _sample(self, wanted: tuple[Tensor, Sample]) -> bytes | None:
-        tensor, (skipped, size) = wanted
-        file, first = tensor.layout.file, tensor.offset + skipped
+    def _end(self, tensor: Tensor) -> bytes | None:
+        file, first = tensor.layout.file, tensor.end - min(tensor.size, END_SIZE)
         if file.key in self.supply.sequential:
             return None
         with contextlib.suppress(NotCachedError):
             for reader in self.supply.readers(file):
-                read = functools.partial(self._read, reader, file, first, first + size)
+                read = functools.partial(self._read, reader, file, first, tensor.end)
                 with contextlib.suppress(OriginError):
                     return retrying(read, self.work)
         return None
@@ -179,11 +218,16 @@ def _pieces(tensors: Iterable[Tensor]) -> list[Piece]:
     return [Piece(layout, Spans(own)) for layout, own in spans.items()]
 
 
-def _arriving(fetch: Fetch, window: Sequence[Tensor]) -> Iterator[tuple[Tensor, memoryview]]:
+def _arriving(fetch: Fetch, window: Sequence[Tensor]) -> Iterator[FetchedTensor]:
     for tensor in window:
         fetch.wait_for(tensor.layout, tensor.offset, tensor.end)
-        view, base = fetch.mirror(tensor.layout).view(tensor.offset, tensor.end)
-        yield tensor, view[tensor.offset - base : tensor.end - base]
+        mirror = fetch.mirror(tensor.layout)
+        if isinstance(mirror, LocalMirror):  # its owner may cut it short under a mapping
+            mirror.read_into(data := memoryview(bytearray(tensor.size)), tensor.offset)
+        else:
+            view, base = mirror.view(tensor.offset, tensor.end)
+            data = view[tensor.offset - base : tensor.end - base]
+        yield FetchedTensor(tensor, data, mirror.ledger.level(tensor.offset, tensor.end))
     fetch.wait()
 
 

@@ -7,7 +7,8 @@ import select
 import socket
 import struct
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from preheat._llama import protocol
@@ -19,22 +20,28 @@ _HEAD_READ = 32 << 10  # holds a token's activations, and copies little of a stu
 _BULK_READ = 1 << 20  # stays in the CPU's cache between the read and the write
 # Linux can discard TCP data without copying it. Elsewhere the flag means something else.
 _DISCARD = socket.MSG_TRUNC if sys.platform == "linux" else 0
+_IN_FLIGHT = 32 << 10  # requests must fit in a socket's buffers while no reply is being read
+
+Question = tuple[bytes, int]
+"""Requests of which only the last is answered, and the size of that answer."""
 
 
 class Closed(Exception):
     """The peer of `wire` is gone, or silent past the socket's time-out."""
 
-    def __init__(self, wire: "Wire", cause: OSError | None = None) -> None:
+    def __init__(self, wire: "RpcSocket", cause: OSError | None = None) -> None:
         self.wire = wire
         self.timed_out = isinstance(cause, TimeoutError)
 
 
-class Wire:
+class RpcSocket:
+    """A socket, with what has arrived and how much more its peer owes."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.sock = sock
-        self.sent = 0
         self.held = b""
         """What has arrived and has not been taken."""
+        self._received = self._promised = 0
         self._resets = self._aborted = False
         with contextlib.suppress(OSError):  # the peer may be gone already
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -50,7 +57,6 @@ class Wire:
             self.sock.sendall(data)
         except OSError as error:
             raise Closed(self, error) from None
-        self.sent += len(data)
 
     def _receive(self, into: memoryview, flags: int = 0) -> int:
         try:
@@ -59,6 +65,7 @@ class Wire:
             raise Closed(self, error) from None
         if not count:
             raise Closed(self)
+        self._received += count
         return count
 
     def peek(self, parse: Callable[[bytes], T | None]) -> T:
@@ -96,7 +103,7 @@ class Wire:
         with contextlib.suppress(OSError):
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
 
-    def forward(self, count: int, to: "Wire") -> None:
+    def forward(self, count: int, to: "RpcSocket") -> None:
         if held := self._take_held(count):
             to.send(held)
         count -= len(held)
@@ -113,6 +120,22 @@ class Wire:
         self.skip(protocol.REPLY_HEAD)
         return self.take(size)
 
+    def expect(self, count: int) -> None:
+        """So many more bytes are due, counting from the first that is held."""
+        self._promised = max(self._promised, self._received - len(self.held)) + count
+
+    def ask(self, questions: Iterable[Question]) -> list[bytearray]:
+        """Their answers. Many are on their way at once."""
+        answers: list[bytearray] = []
+        waiting: deque[Question] = deque()
+        for question in questions:
+            waiting.append(question)
+            while len(waiting) > 1 and sum(len(sent) for sent, _ in waiting) > _IN_FLIGHT:
+                answers.append(self.reply(waiting.popleft()[1]))
+            self.expect(protocol.REPLY_HEAD + question[1])
+            self.send(question[0])
+        return answers + [self.reply(size) for _, size in waiting]
+
     def readable(self, *, wait: bool = False) -> bool:
         """Whether the socket has something to read, or has ended. Nothing is taken from it."""
         poller = select.poll()
@@ -124,12 +147,20 @@ class Wire:
     def end_by_reset(self, resets: bool) -> None:
         """Whether the peer gets a reset when the socket closes, as it does if this process dies.
 
-        A worker that answers after an orderly close dies of SIGPIPE. After a reset it only fails
-        to send, and takes its next client. So only one that owes no reply gets an orderly close.
+        A worker that answers after an orderly close dies of SIGPIPE. After a reset, one on Linux
+        only fails to send, and takes its next client.
         """
         self._resets = resets
         with contextlib.suppress(OSError):
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+
+    def take_what_is_due(self, patience: float) -> None:
+        """A worker that owes no reply outlives the connection, on any system."""
+        with contextlib.suppress(Closed, OSError):
+            self.sock.settimeout(patience)
+            self.held = b""
+            self.skip(max(self._promised - self._received, 0))
+            self.end_by_reset(False)
 
     def abort(self) -> None:
         """From any thread: wake whoever waits to read, and let nothing more be sent."""

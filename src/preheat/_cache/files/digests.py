@@ -16,7 +16,7 @@ from preheat._cache.files.sweep import sweep
 from preheat._manifest import BLOCK_SIZE, MANIFEST_VERSION, Block, Manifest, TensorInfo
 from preheat._model import Piece
 from preheat._store import LocalMirror, Mirror
-from preheat._system.fnv import fnv1a64
+from preheat._system.fnv import checksum, fnv1a64
 from preheat._system.machine import cores
 from preheat._transfer import Layout, Supply, Work, open_files
 from preheat._transfer.checks import Hasher
@@ -78,6 +78,7 @@ class ManifestHashes:
         self._sha256 = hashlib.sha256() if sha256 else None
         self._digests: dict[int, bytes] = {}
         self._fnv = {i.name: "" if i.size else fnv1a64(b"") for i in layout.tensors if fnv}
+        self._checksums = {name: checksum(b"") for name in self._fnv}
 
     def jobs(self, view: View) -> Iterator[tuple[int, Job]]:
         size, edges = view.end - view.start, self.layout.edges
@@ -91,7 +92,8 @@ class ManifestHashes:
 
     def _name(self, view: View, tensors: list[TensorInfo]) -> Job:
         for info in tensors:
-            self._fnv[info.name] = fnv1a64(view.of(info.offset, info.size))
+            self._fnv[info.name] = fnv1a64(data := view.of(info.offset, info.size))
+            self._checksums[info.name] = checksum(data)
             yield None
 
     def _digest(self, view: View, blocks: list[tuple[int, int]]) -> Job:
@@ -109,6 +111,7 @@ class ManifestHashes:
             sha256=self._sha256.hexdigest() if self._sha256 else "",
             etag=layout.file.etag,
             fnv1a64=self._fnv,
+            checksums=self._checksums,
         )
 
     def by_tensor(self) -> dict[str, list[bytes]]:
