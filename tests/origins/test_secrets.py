@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import socket
 from pathlib import Path
 
 import pytest
@@ -111,3 +112,16 @@ def test_a_missing_file_is_the_systems_error_too_and_costs_no_request(
             call(path)
         assert isinstance(pickle.loads(pickle.dumps(caught.value)), preheat.NotFoundError)
     assert hub.requests == []
+
+
+def test_a_cached_url_that_reads_as_a_password_can_be_listed_and_removed(hub, cache, monkeypatch):
+    repo = add(hub, {f"v@1/{path}": data for path, data in llama().items()})
+    url = f"{hub.plain_url(repo)}/v@1/model.safetensors".replace("127.0.0.1", "named.test")
+    look_up = socket.getaddrinfo
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", lambda _, *a, **k: look_up("127.0.0.1", *a, **k))
+        patch.setattr("preheat._origins.parsing.may_misread_password", lambda url: False)
+        cache.pull(url)
+    [model] = cache.list()
+    assert (model.source, model.complete) == (url.replace("@", "%40"), True)
+    assert cache.remove(model.source.removesuffix("model.safetensors")) > 0
