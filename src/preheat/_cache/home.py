@@ -48,7 +48,9 @@ class Home:
                 "preheat.MemoryStore()."
             )
         self.settings = settings
-        self.store: FileStore = DiskStore(settings.path) if store is None else KeyedStore(store)
+        self.store: FileStore = (
+            DiskStore(settings.path, settings.shelter) if store is None else KeyedStore(store)
+        )
         self.catalog = Catalog(self.store)
         self.history = History(self.store, settings.max_size)
         self.budget = None if settings.max_size is None else Budget(self, settings.max_size)
