@@ -123,6 +123,8 @@ def hub(_isolated, monkeypatch):
     with Hub() as hub:
         set_env(monkeypatch, {"HF_ENDPOINT": hub.url})
         yield hub
+    # A later hub may get the same port, and must not inherit the wait that a 429 asked for.
+    getattr(sys.modules.get("preheat._origins.hub_client"), "_waits", {}).clear()
 
 
 def session_server(kind):

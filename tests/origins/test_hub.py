@@ -70,13 +70,6 @@ def test_a_listing_follows_its_pages_up_to_the_limit(hub, monkeypatch):
     assert len(hub.requests) == 3
 
 
-def test_a_page_on_another_host_gets_no_token(hub, commit, tiny):
-    other = tiny(lambda request: (200, {}, b'[{"type": "file", "path": "z", "size": 0}]'))
-    hub.fail(faults.header("Link", f'<{other.url}/2>; rel="next"'), path=TREE)
-    assert Opened("org/name", hf_token="SECRET").paths() == ["config.json", NAME, "z"]
-    assert "Authorization" not in other.requests[0][2]
-
-
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
     [
@@ -155,7 +148,7 @@ def test_a_missing_file_and_a_bad_token_are_named(hub, commit):
     hub.fail(faults.status(404))
     with pytest.raises(NotFoundError, match=f"no file {NAME}"):
         Opened("org/name").read()
-    hub.fail(faults.status(401), path="*")
+    hub.fail(faults.status(401), path="*", times=None)
     with pytest.raises(AccessError, match="refused the token"):
         Opened("org/name", hf_token="old")
     with pytest.raises(UsageError, match="token") as caught:

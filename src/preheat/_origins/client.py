@@ -14,19 +14,13 @@ _MAX_REDIRECTS = 10
 class Client:
     """Makes requests. `credentials` are headers, sent to the host and port of `home` only.
 
-    `address` picks one of the addresses of that host. `if_preheat` is the `Authorization` to give
-    once that host has asked for one as a Preheat server does.
+    `address` picks one of the addresses of that host.
     """
 
     def __init__(
-        self,
-        home: str = "",
-        credentials: Mapping[str, str] | None = None,
-        *,
-        address: str = "",
-        if_preheat: str = "",
+        self, home: str = "", credentials: Mapping[str, str] | None = None, *, address: str = ""
     ) -> None:
-        self._home, self._address, self._if_preheat = place_of(home), address, if_preheat
+        self._home, self._address = place_of(home), address
         self._credentials = {name: value for name, value in (credentials or {}).items() if value}
 
     def is_home(self, place: Place) -> bool:
@@ -64,12 +58,6 @@ class Client:
                 method, url, place, sent, body, what=what, timeout=timeout, address=address
             )
             response = Response(connection, raw, url, place, what)
-            is_asked = response.status == 401 and response.header("X-Preheat-Digest")
-            is_untried = self._if_preheat not in ("", sent.get("Authorization"))
-            if is_asked and is_untried and self.is_home(place):
-                self._credentials = self._credentials | {"Authorization": self._if_preheat}
-                response.discard()
-                continue
             if (link := response.redirect) is None or body is not None:
                 return response
             if not leaves_home and (onward := place_of(link)) and not self.is_home(onward):

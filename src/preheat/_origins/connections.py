@@ -7,6 +7,7 @@ do not say whether a connection was reused. This module is imported at the first
 import atexit
 import ipaddress
 import os
+import platform
 import socket
 import ssl
 import struct
@@ -24,7 +25,7 @@ from urllib3.util import Url
 
 from preheat._errors import AccessError, Error, OriginError, TransientError, UsageError
 from preheat._origins.settings import ca_bundles, path_setting, setting
-from preheat._origins.tls import tls_context
+from preheat._origins.tls import keychain_context, tls_context
 from preheat._origins.urls import URL_SAFE, Place, basic_auth, may_misread_password, place_of
 
 FAILURES = (OSError, HTTPException, HTTPError)
@@ -55,6 +56,8 @@ class _Route(NamedTuple):
 
 _lock = threading.Lock()
 _idle: dict[_Route, list["Connection"]] = {}
+# Routes whose certificate no file vouches for. On macOS, a company's authority is in the keychain.
+_by_keychain: set[_Route] = set()
 
 
 class _FinalResponse(HTTPResponse):
@@ -179,6 +182,13 @@ def exchange(
                 return connection, connection._ask(method, target, headers, body, timeout)
             except _STALE:
                 pass
+        try:
+            connection = Connection(route)
+            return connection, connection._ask(method, target, headers, body, timeout)
+        except ssl.SSLCertVerificationError:
+            if platform.system() != "Darwin" or route.bundles:
+                raise
+        _by_keychain.add(route)
         connection = Connection(route)
         return connection, connection._ask(method, target, headers, body, timeout)
     except FAILURES as error:
@@ -267,7 +277,8 @@ def _unopened(route: _Route) -> HTTPConnection:
     host = proxy.host if proxy else route.address or place.host
     if "https" not in (place.scheme, first.scheme):
         return HTTPConnection(host, first.port)
-    context = tls_context(route.bundles, route.extra_bundle)
+    is_keyed = route in _by_keychain
+    context = keychain_context() if is_keyed else tls_context(route.bundles, route.extra_bundle)
     if proxy is None or place.scheme == "http":
         return HTTPSConnection(host, first.port, ssl_context=context, server_hostname=first.host)
     connection = HTTPSConnection(

@@ -1,5 +1,6 @@
 """The Hugging Face hub, and its mirrors."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -21,8 +22,7 @@ from preheat._errors import (
 from preheat._manifest import MAX_HEADER_SIZE, File, file_key
 from preheat._origins import hub_settings, ranges
 from preheat._origins.base import Reply
-from preheat._origins.client import Client
-from preheat._origins.hub_links import Links
+from preheat._origins.hub_client import HubClient, Links
 from preheat._origins.listing import check_count, collect
 from preheat._origins.response import Response
 from preheat._origins.source import COMMIT, Source
@@ -38,6 +38,7 @@ class _Revision(msgspec.Struct):
 
 class _Large(msgspec.Struct):
     oid: str | None = None
+    sha256: str | None = None
     size: int | None = None
 
 
@@ -49,7 +50,24 @@ class _Row(msgspec.Struct):
     lfs: _Large | None = None
 
 
+class _Sibling(msgspec.Struct, rename={"oid": "blobId", "path": "rfilename"}):
+    path: str
+    size: int | None = None
+    oid: str | None = None
+    lfs: _Large | None = None
+
+
+class _Model(msgspec.Struct):
+    siblings: list[_Sibling] = []
+
+
+class _NoTreeError(Exception):
+    """A mirror may lack the route that lists a repo."""
+
+
 class HubOrigin:
+    """One repo."""
+
     def __init__(self, source: Source, token: str | None) -> None:
         self._source = source
         self._repo = source.base.removeprefix("hf://")
@@ -59,13 +77,7 @@ class HubOrigin:
         self.host = urlsplit(self._endpoint).netloc
         kind = "" if self._repo.count("/") == 2 else "models/"  # `kernels/org/name` says its own
         self._api = f"{self._endpoint}/api/{kind}{self._repo}"
-        authorization = hub_settings.authorization(token)
-        self._has_token = bool(authorization)
-        self._client = Client(
-            self._endpoint,
-            {"Authorization": authorization},
-            if_preheat=hub_settings.server_authorization(token),
-        )
+        self._client = HubClient(self._endpoint, token)
         self._links = Links(self._client)
 
     def commit(self, *, timeout: float) -> str:
@@ -83,7 +95,17 @@ class HubOrigin:
     def list(self, revision: str, *, recursive: bool, timeout: float) -> Sequence[File]:
         revision = revision or self.commit(timeout=timeout)
         rows = self._rows(revision, recursive, timeout)
-        files = (self._file(row, revision) for row in rows if row.type == "file")
+        with contextlib.suppress(_NoTreeError):
+            files = (self._file(row, revision) for row in rows if row.type == "file")
+            return collect(files, self._source.base)
+        url = f"{self._api}/revision/{quote(revision, safe='')}?blobs=true"
+        siblings = self._get(url, _Model, "the listing", revision, timeout)[0].siblings
+        if not siblings or any(row.size is None and row.lfs is None for row in siblings):
+            raise OriginError(
+                f"{self.host} cannot list {self._repo}: it has no `tree` route, and gives no sizes "
+                "in the model's `siblings`. Upgrade the mirror, or set HF_ENDPOINT to another."
+            )
+        files = (self._file(row, revision) for row in siblings if recursive or "/" not in row.path)
         return collect(files, self._source.base)
 
     def stat(self, path: str, *, required: bool, timeout: float) -> File | None:
@@ -119,19 +141,22 @@ class HubOrigin:
             yield from rows
             if (following := response.next_page) is None:
                 return
-            url = following
+            # A mirror may pass on the hub's own link, of which only the query is of use.
+            is_mirrored = not following.startswith(f"{self._endpoint}/")
+            query = following.partition("?")[2]
+            url = f"{url.partition('?')[0]}?{query}" if is_mirrored else following
         raise OriginError(
             f"The pages of {self._repo}'s listing at {self.host} run in a loop. Check HF_ENDPOINT."
         )
 
-    def _file(self, row: _Row, revision: str) -> File:
+    def _file(self, row: _Row | _Sibling, revision: str) -> File:
         # A gated repo masks its hashes with stars. A large file's `oid` is only its pointer's.
         blob = row.oid if row.oid and COMMIT.fullmatch(row.oid) else ""
         size = row.size
         if row.lfs is None:
             checksum = f"git-sha1:{blob}" if blob else ""
         else:
-            digest = (row.lfs.oid or "").removeprefix("sha256:")
+            digest = (row.lfs.oid or row.lfs.sha256 or "").removeprefix("sha256:")
             checksum = f"sha256:{digest}" if _SHA256.fullmatch(digest) else ""
             size = size if row.lfs.size is None else row.lfs.size
         if size is None:
@@ -144,6 +169,9 @@ class HubOrigin:
     ) -> tuple[_T, Response]:
         what = f"{what} of {self._repo}"
         with self._client.request("GET", url, what=what, timeout=timeout) as response:
+            is_tree = url.startswith(f"{self._api}/tree/") and not response.header("X-Error-Code")
+            if is_tree and response.status in (400, 404, 405, 501):
+                raise _NoTreeError
             self._check(response, revision, "", timeout)
             if response.status != 200:
                 raise response.failure()
@@ -167,7 +195,8 @@ class HubOrigin:
             )
         if response.status in _REFUSALS:
             raise self._refusal(response, revision, path, timeout)
-        if response.status == 429 and not self._has_token and self._client.is_home(response.place):
+        is_throttled = response.status == 429 and self._client.is_home(response.place)
+        if is_throttled and not self._client.login:
             error = response.failure()
             error.args = (f"{error} With no token the limit is lower, and shared: set HF_TOKEN.",)
             raise error
@@ -182,7 +211,7 @@ class HubOrigin:
                 f"{response.host}, where {self.host} keeps {response.what}, replied {status}. "
                 "Try again later; if it lasts, a firewall may be blocking that host."
             )
-        if self._has_token and status == 401 and code != "GatedRepo":
+        if self._client.login and status == 401 and code != "GatedRepo":
             return AccessError(
                 f"{self.host} refused the token for {self._repo}: it is wrong or has expired, or "
                 "the repo is misspelt or private. Set HF_TOKEN, or run `hf auth login`."
@@ -198,7 +227,7 @@ class HubOrigin:
             )
         if code == "EntryNotFound" and path:
             return self._no_file(path, revision)
-        if self._has_token:
+        if self._client.login:
             login = "use a token (HF_TOKEN) whose account may read it"
         else:
             login = "set HF_TOKEN or run `hf auth login`"

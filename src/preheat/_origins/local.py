@@ -21,6 +21,7 @@ from preheat._manifest import File, file_key
 from preheat._origins.base import Reply
 from preheat._origins.listing import collect
 from preheat._origins.source import Source
+from preheat._system import disk
 
 
 class LocalOrigin:
@@ -72,7 +73,7 @@ class LocalOrigin:
                         while rest:
                             rest = rest[out.write(rest) :]
                 with _explained("write", target):
-                    os.fsync(out.fileno())
+                    disk.sync(out.fileno())
                     partial.replace(target)
         finally:
             with contextlib.suppress(OSError):

@@ -5,11 +5,13 @@ import ssl
 import threading
 
 from preheat._errors import UsageError
+from preheat._system.forks import delays_forks, renewed_in_child
 
-_lock = threading.Lock()
+_lock = renewed_in_child(threading.Lock())
 _contexts: dict[tuple[tuple[str, ...], str], ssl.SSLContext] = {}
 
 
+@delays_forks
 def tls_context(bundles: tuple[str, ...], extra: str) -> ssl.SSLContext:
     """`bundles` replace the usual authorities. `extra` adds to them, as it is meant for S3."""
     with _lock:  # Loading takes tens of milliseconds: once, not once a thread.
@@ -27,6 +29,13 @@ def tls_context(bundles: tuple[str, ...], extra: str) -> ssl.SSLContext:
         return _contexts[bundles, extra]
 
 
+def keychain_context() -> ssl.SSLContext:
+    """Leaves trust to macOS. It makes one handshake at a time, so each connection has its own."""
+    import truststore
+
+    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
 def _trust(context: ssl.SSLContext, path: str) -> None:
     try:
         if os.path.isdir(path):
@@ -38,11 +47,3 @@ def _trust(context: ssl.SSLContext, path: str) -> None:
             f"{path} is missing, or holds no PEM certificate. Check SSL_CERT_FILE, SSL_CERT_DIR, "
             "REQUESTS_CA_BUNDLE, CURL_CA_BUNDLE and AWS_CA_BUNDLE."
         ) from error
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

@@ -16,6 +16,9 @@ from preheat._system import libc
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 TEMPORARY_SUFFIX = ".tmp"
+MOST_AT_ONCE = 1 << 30
+"""Bytes in one call on a file or a socket. macOS refuses 2 GiB, and Python caps only `read` and
+`write`."""
 
 
 @contextlib.contextmanager
@@ -42,14 +45,23 @@ def explain(error: OSError, place: object) -> StoreError:
 def write_at(fd: int, data: bytes | memoryview, offset: int) -> None:
     view = memoryview(data)
     while view:
-        written = os.pwrite(fd, view, offset)
+        written = os.pwrite(fd, view[:MOST_AT_ONCE], offset)
         view, offset = view[written:], offset + written
+
+
+def read_at(fd: int, size: int, offset: int) -> bytes:
+    """Fewer bytes only where the file ends first."""
+    parts = []
+    while size > 0 and (part := os.pread(fd, min(size, MOST_AT_ONCE), offset)):
+        parts.append(part)
+        size, offset = size - len(part), offset + len(part)
+    return b"".join(parts)
 
 
 def read_into(fd: int, buffer: memoryview, offset: int) -> bool:
     """Fill `buffer`. False if the file ends first."""
     while buffer:
-        count = os.preadv(fd, [buffer], offset)
+        count = os.preadv(fd, [buffer[:MOST_AT_ONCE]], offset)
         if not count:
             return False
         buffer, offset = buffer[count:], offset + count
@@ -60,6 +72,7 @@ def reserve(fd: int, start: int, end: int) -> None:
     """Allocate a range, where the file system can.
 
     Not `posix_fallocate`: glibc emulates that by writing zeros, under other writers' feet.
+    Nor macOS's `F_PREALLOCATE`: that only adds room past a file's end, and fills no hole.
     """
     if libc.fallocate is not None and libc.fallocate(fd, 0, start, end - start):
         error = libc.last_error()
@@ -69,9 +82,12 @@ def reserve(fd: int, start: int, end: int) -> None:
 
 def sync(fd: int) -> None:
     if sys.platform == "darwin":
-        with contextlib.suppress(OSError):  # only this one empties the drive's own cache
+        try:  # only this one empties the drive's own cache, but not every mount has it
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
+        except OSError as error:
+            if error.errno in (errno.EIO, *FULL):  # the data is lost, which no later call would say
+                raise
     os.fsync(fd)
 
 
