@@ -8,7 +8,7 @@ import preheat
 from preheat._cache.history import History, Request, counted, rate_of
 from preheat._demand import Demand
 from preheat._plans import run_plan
-from preheat._plans.plan import Plan, Wish
+from preheat._plans.plan import Plan, PlannedModel
 from preheat._simulate.replay import Replay
 from preheat._simulate.trace import Trace, trace_of
 from tests.support.scene import MB, add, stack
@@ -88,7 +88,7 @@ def test_preloading_again_is_not_demand(abc, cache):
 @pytest.mark.parametrize("policy", ["lru", "lfu", "demand"])
 def test_a_plans_least_likely_model_goes_first(abc, cache, policy, whole):
     a, b, c = abc
-    run_plan(cache, Plan((Wish(a, 0.8, whole=whole), Wish(b, 0.2, whole=whole))))
+    run_plan(cache, Plan((PlannedModel(a, 0.8, whole=whole), PlannedModel(b, 0.2, whole=whole))))
     assert load(c, policy=policy) == {a, c}
 
 

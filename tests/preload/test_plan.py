@@ -4,7 +4,7 @@ import re
 import pytest
 
 from preheat._errors import FormatError, NotFoundError, PreheatWarning
-from preheat._plans.plan import Plan, Wish
+from preheat._plans.plan import Plan, PlannedModel
 from preheat._plans.planfile import MAX_PLAN_SIZE, read_plan
 from preheat._selection import Selection
 
@@ -21,13 +21,13 @@ models:
 """
 MEANING = Plan(
     (
-        Wish("hf://org/chat", 0.6),
-        Wish(
+        PlannedModel("hf://org/chat", 0.6),
+        PlannedModel(
             "s3://ml-models/bigmodel/layers/{layer_id}.safetensors",
             0.3,
             Selection.of(layers=range(8, 16)),
         ),
-        Wish("hf://org/café", whole=True),
+        PlannedModel("hf://org/café", whole=True),
     ),
     80 * 10**9,
 )

@@ -290,3 +290,34 @@ def test_on_a_real_gpu(zoo, head):
     with pool.use(A) as tensors:
         models.assert_same(tensors[HEAD], head)
     models.assert_same(seen, head)
+
+
+@pytest.fixture
+def spoilt_pool(zoo):
+    """Its first layer came with a flipped byte, which nothing could tell at the time."""
+    zoo.add("a", width=512)
+    right = models.layers_of(zoo.tensors("a"), [0])
+    largest = max(right.values(), key=lambda tensor: tensor.nbytes).tobytes()
+    at = zoo.files["a"]["model.safetensors"].index(largest) + len(largest) // 2
+    zoo.hub.fail(faults.flip(), path="/org/a/*.safetensors", at=at)
+    pool = preheat.Pool("1GB", framework="numpy")
+    with pool.use(A, layers=0) as tensors:
+        assert any(tensors[name].tobytes() != right[name].tobytes() for name in right)
+    return pool
+
+
+@pytest.mark.parametrize("pulled", [False, True])
+def test_a_wrong_byte_that_the_whole_file_shows_up_leaves_the_pool(zoo, spoilt_pool, pulled):
+    if pulled:
+        preheat.pull(A)
+    with spoilt_pool.use(A) as tensors:
+        models.assert_same(tensors, zoo.tensors("a"))
+
+
+def test_what_another_call_has_mended_reaches_a_later_request(zoo, spoilt_pool, minutes_pass):
+    preheat.pull(A)
+    minutes_pass()
+    with spoilt_pool.use(A, layers=0):
+        finish_checks()
+    with spoilt_pool.use(A, layers=0) as tensors:
+        models.assert_same(tensors, models.layers_of(zoo.tensors("a"), [0]))

@@ -15,34 +15,34 @@ from preheat._units import shown
 __all__ = ["Framework", "Link", "Ring", "Target", "check_installed", "get_framework"]
 
 
-class _Entry(NamedTuple):
+class _Adapter(NamedTuple):
     package: str
     adapter: str
 
 
-_TORCH = _Entry("torch", "Torch")
-_NUMPY = _Entry("numpy", "Numpy")
+_TORCH = _Adapter("torch", "Torch")
+_NUMPY = _Adapter("numpy", "Numpy")
 _FRAMEWORKS = {
     "torch": _TORCH,
     "pt": _TORCH,
     "pytorch": _TORCH,
     "numpy": _NUMPY,
     "np": _NUMPY,
-    "mlx": _Entry("mlx", "Mlx"),
-    "tinygrad": _Entry("tinygrad", "Tinygrad"),
+    "mlx": _Adapter("mlx", "Mlx"),
+    "tinygrad": _Adapter("tinygrad", "Tinygrad"),
 }
 
 
 def check_installed(name: str) -> None:
     """Fails as `get_framework` would for a wrong or absent framework, but imports nothing."""
-    package = _entry(name).package
+    package = _adapter(name).package
     if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
         raise FrameworkError(f"{package} is not installed. {_remedy(package)}")
 
 
 def get_framework(name: str, device: object = "cpu") -> Framework:
     check_installed(name)
-    package, adapter = _entry(name)
+    package, adapter = _adapter(name)
     try:
         module = importlib.import_module(f"{__name__}.{package}")
     except (ImportError, OSError) as error:
@@ -66,7 +66,7 @@ class Target:
         self._name, self._device, self._meanwhile = name, device, meanwhile
         self._framework: Framework | None = None
         self._unchecked: list[TensorInfo] = []
-        if _entry(name).package in sys.modules:
+        if _adapter(name).package in sys.modules:
             self._imported()
 
     @property
@@ -106,7 +106,7 @@ class Target:
         return self._framework
 
 
-def _entry(name: object) -> _Entry:
+def _adapter(name: object) -> _Adapter:
     if isinstance(name, str) and (entry := _FRAMEWORKS.get(name.strip().lower())):
         return entry
     raise UsageError(

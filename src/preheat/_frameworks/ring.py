@@ -28,7 +28,7 @@ class Link(Protocol):
         """A function that waits until the copies started so far have ended."""
 
 
-class _Copy(NamedTuple):
+class _QueuedCopy(NamedTuple):
     read: Callable[[memoryview, int], None]
     offset: int
     room: memoryview
@@ -44,7 +44,7 @@ class Ring:
         # The buffers that the device may be reading, oldest first, each with its fence.
         self._busy: list[tuple[memoryview, Callable[[], object]]] = []
         self._buffer: memoryview | None = None
-        self._queued: list[_Copy] = []
+        self._queued: list[_QueuedCopy] = []
         self._used = 0
 
     def __enter__(self) -> Self:
@@ -67,7 +67,7 @@ class Ring:
         if self._buffer is None:
             self._buffer = self._free_buffer()
         room = self._buffer[self._used : self._used + size]
-        self._queued.append(_Copy(read, offset, room, tensor, at))
+        self._queued.append(_QueuedCopy(read, offset, room, tensor, at))
         self._used += size
 
     def flush(self) -> None:

@@ -13,7 +13,7 @@ _SUFFIXES = (".yaml", ".yml")
 
 
 @dataclass(frozen=True)
-class Wish:
+class PlannedModel:
     """One model of a plan."""
 
     source: str = field(repr=False)
@@ -25,14 +25,18 @@ class Wish:
 
 @dataclass(frozen=True)
 class Plan:
-    models: tuple[Wish, ...] = ()
+    """Models to have ready, and the room that they get."""
+
+    models: tuple[PlannedModel, ...] = ()
     max_size: int | None = None
     max_part: float | None = None
     """The budget as a part of the models' total, in place of `max_size`."""
 
     @classmethod
     def of(cls, sources: Iterable[str], selection: Selection | None = None) -> Self:
-        return cls(tuple(Wish(source, None, selection or Selection()) for source in sources))
+        return cls(
+            tuple(PlannedModel(source, None, selection or Selection()) for source in sources)
+        )
 
     def sized(self, max_size: int | str) -> "Plan":
         """The same plan with another budget: a size or a percentage."""

@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import Node, ScalarNode, SequenceNode
 
 from preheat._errors import FormatError, UsageError, warn
 from preheat._origins.source import TEMPLATE, split_variant
-from preheat._plans.plan import Plan, Wish
+from preheat._plans.plan import Plan, PlannedModel
 from preheat._plans.textfile import read_text
 from preheat._selection import Selection
 from preheat._units import parse_part, shown
@@ -64,7 +64,7 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
         except _LineError as error:
             mistakes.append(error.args)
             continue
-        if (total := sum(wish.share or 0 for wish in plan.models)) > 1 + _ROUNDING + 1e-9:
+        if (total := sum(planned.share or 0 for planned in plan.models)) > 1 + _ROUNDING + 1e-9:
             warn(f"The shares in {name} add up to {total:.0%}. They still give the order.")
         return plan
     raise FormatError("{}, line {}: {}".format(name, *max(mistakes)))
@@ -91,7 +91,7 @@ class _PlanReader:
             models = {f"$.models[{index}]": it for index, it in enumerate(written.models)}
         else:
             models = {"$.models": written.models}
-        plan = Plan(tuple(self._wish(model, path) for path, model in models.items() if model))
+        plan = Plan(tuple(self._model(model, path) for path, model in models.items() if model))
         with self._at("$.max_size"):
             return plan if written.max_size is None else plan.sized(written.max_size)
 
@@ -159,7 +159,7 @@ class _PlanReader:
             line = self._lines.get(f"{path}.{key}") or self._lines.get(path, 1)
             raise _LineError(line, str(error)) from None
 
-    def _wish(self, model: _WrittenModel | str, path: str) -> Wish:
+    def _model(self, model: _WrittenModel | str, path: str) -> PlannedModel:
         model = _WrittenModel(model) if isinstance(model, str) else model
         with self._at(path, "source"):
             source = _source(model.source, self._folder)
@@ -176,7 +176,7 @@ class _PlanReader:
                 raise UsageError(f"Cannot read whole {shown(model.whole)}. Write true or false.")
             if whole in _TRUE and not selection.is_all:
                 raise UsageError("`whole: true` takes every file. Remove it, or the selection.")
-        return Wish(source, share, selection, whole in _TRUE)
+        return PlannedModel(source, share, selection, whole in _TRUE)
 
 
 def _line(node: Node) -> int:

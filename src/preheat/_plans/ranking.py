@@ -12,7 +12,7 @@ from preheat._model import OUTSIDE
 from preheat._origins import Source, parse_source
 from preheat._origins.source import REMOTE
 from preheat._plans import wildcards
-from preheat._plans.plan import Plan, Wish
+from preheat._plans.plan import Plan, PlannedModel
 from preheat._selection import Selection, Span
 from preheat._transfer import Work
 
@@ -20,7 +20,9 @@ _LEAST_WEIGHT = 1e-4  # a model with no share still outranks what no one ever as
 
 
 @dataclass(frozen=True)
-class Ranked:
+class RankedModel:
+    """One model of a plan, with its wildcard expanded and its share settled."""
+
     name: str
     """Safe to show."""
     source: Source | None
@@ -36,17 +38,19 @@ class Ranked:
         return max(self.share, _LEAST_WEIGHT)
 
 
-def rank(home: Home, plan: Plan, work: Work, *, from_server: bool) -> list[Ranked]:
+def rank(home: Home, plan: Plan, work: Work, *, from_server: bool) -> list[RankedModel]:
     """By the server's shares if asked; then by written shares, this cache's demand, and order."""
     if from_server and not plan.models:
         return _from_server(home, work)
-    listed = [(wish, _expanded(home, wish, work)) for wish in plan.models]
+    listed = [(planned, _expanded(home, planned, work)) for planned in plan.models]
     # A wildcard's share is split among its matches, and what is not written among all the rest.
-    unwritten = sum(len(matches) for wish, matches in listed if wish.share is None)
-    rest = max(1 - sum(wish.share or 0 for wish in plan.models), 0) / max(unwritten, 1)
+    unwritten = sum(len(matches) for planned, matches in listed if planned.share is None)
+    rest = max(1 - sum(planned.share or 0 for planned in plan.models), 0) / max(unwritten, 1)
     models = [
-        replace(model, share=round(rest if wish.share is None else wish.share / len(matches), 9))
-        for wish, matches in listed
+        replace(
+            model, share=round(rest if planned.share is None else planned.share / len(matches), 9)
+        )
+        for planned, matches in listed
         for model in matches
     ]
     own = _own_demand(home)
@@ -59,14 +63,17 @@ def rank(home: Home, plan: Plan, work: Work, *, from_server: bool) -> list[Ranke
     return models
 
 
-def _expanded(home: Home, wish: Wish, work: Work) -> list[Ranked]:
+def _expanded(home: Home, planned: PlannedModel, work: Work) -> list[RankedModel]:
     try:
-        sources = wildcards.expand(home, wish.source, work)
+        sources = wildcards.expand(home, planned.source, work)
     except CancelledError:
         raise
     except Error as error:
-        return [Ranked(_without_secrets(wish.source)[:200], None, error=error)]
-    return [Ranked(str(source), source, 0.0, wish.selection, wish.whole) for source in sources]
+        return [RankedModel(_without_secrets(planned.source)[:200], None, error=error)]
+    return [
+        RankedModel(str(source), source, 0.0, planned.selection, planned.whole)
+        for source in sources
+    ]
 
 
 def _without_secrets(text: str) -> str:
@@ -108,7 +115,7 @@ def _server_shares(home: Home, work: Work) -> dict[str, float]:
     return shares
 
 
-def _from_server(home: Home, work: Work) -> list[Ranked]:
+def _from_server(home: Home, work: Work) -> list[RankedModel]:
     models = []
     for wanted in home.servers.demand(work):
         # Another machine's word must not make this one read its own files.
@@ -118,7 +125,7 @@ def _from_server(home: Home, work: Work) -> list[Ranked]:
             except Error as error:
                 warn(f"Passing over a model that the server names. {error}")
             else:
-                models.append(Ranked(str(source), source, wanted.share, selection))
+                models.append(RankedModel(str(source), source, wanted.share, selection))
     return models
 
 

@@ -14,8 +14,17 @@ from preheat._errors import Error, warn
 from preheat._model import OUTSIDE, Piece, Use, batches, fill, start
 from preheat._plans.layers import layers_of, pieces_in, touched
 from preheat._plans.plan import Plan
-from preheat._plans.ranking import Ranked, rank
-from preheat._plans.sizing import Bytes, Portion, Sized, allot, measure, size_of, total_of, union
+from preheat._plans.ranking import RankedModel, rank
+from preheat._plans.sizing import (
+    Bytes,
+    Portion,
+    SizedModel,
+    allot,
+    measure,
+    size_of,
+    total_of,
+    union,
+)
 from preheat._spans import Spans
 from preheat._system import machine
 from preheat._system.threads import parallel
@@ -46,6 +55,8 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 class Report(msgspec.Struct, frozen=True):
+    """What one round of a plan did."""
+
     models: list[Outcome]
     max_size: int | None
     size: int
@@ -84,6 +95,8 @@ def as_plan(plan: Plan | str | os.PathLike[str]) -> Plan:
 
 @dataclass
 class Run:
+    """One round of a plan."""
+
     home: Home
     work: Work
     dry_run: bool = False
@@ -100,7 +113,7 @@ class Run:
     ) -> Report:
         ranking = rank(self.home, plan, self.work, from_server=from_server)
         measured = parallel(self._measure, ranking, _MEASURED_AT_ONCE)
-        models = [model for model in measured if isinstance(model, Sized)]
+        models = [model for model in measured if isinstance(model, SizedModel)]
         budget = plan.budget(total_of(models))
         portions = {portion.model: portion for portion in allot(self.home, models, budget)}
         spare = union(portion.spans for portion in portions.values())
@@ -108,8 +121,8 @@ class Run:
         outcomes = []
         for ranked, model in zip(ranking, measured, strict=True):
             self.work.check()
-            result = self._take(portions[model], spare) if isinstance(model, Sized) else model
-            portion = portions[model] if isinstance(model, Sized) else None
+            result = self._take(portions[model], spare) if isinstance(model, SizedModel) else model
+            portion = portions[model] if isinstance(model, SizedModel) else None
             if isinstance(result, Error):
                 self.errors.append(result)
                 result = Outcome(ranked.name, "failed", ranked.share, error=str(result))
@@ -125,7 +138,7 @@ class Run:
         fetched = sum(outcome.fetched for outcome in outcomes)
         return Report(outcomes, budget, size_of(spare), fetched, self.dry_run)
 
-    def _measure(self, ranked: Ranked) -> Sized | Error:
+    def _measure(self, ranked: RankedModel) -> SizedModel | Error:
         if ranked.source is None:
             return ranked.error or Error()
         work = self.work.aside()

@@ -10,7 +10,7 @@ from preheat._errors import UsageError
 from preheat._model import OUTSIDE, spans_by_key, spans_of
 from preheat._origins.source import BINARY_SUFFIXES
 from preheat._plans.layers import Layer, layers_of, pieces_in
-from preheat._plans.ranking import Ranked
+from preheat._plans.ranking import RankedModel
 from preheat._spans import Spans
 from preheat._transfer import Work
 
@@ -33,7 +33,7 @@ def size_of(wanted: Bytes, *, without: Bytes | None = None) -> int:
     return sum((spans - (without or {}).get(key, Spans())).size for key, spans in wanted.items())
 
 
-class _Unlisted(Opened):
+class _OpenedToMeasure(Opened):
     """Measuring a model does not put it in the cache's list."""
 
     def register(self) -> None:
@@ -41,8 +41,10 @@ class _Unlisted(Opened):
 
 
 @dataclass(eq=False)
-class Sized:
-    ranked: Ranked
+class SizedModel:
+    """A ranked model, with the bytes that it asks for."""
+
+    ranked: RankedModel
     opened: Opened
     """Pinned."""
     everything: Bytes
@@ -66,13 +68,13 @@ class Sized:
         return found
 
 
-def measure(ranked: Ranked, opened: Opened, work: Work) -> Sized:
-    model, selection = _Unlisted(opened.home, opened.asked, opened.supply), ranked.selection
+def measure(ranked: RankedModel, opened: Opened, work: Work) -> SizedModel:
+    model, selection = _OpenedToMeasure(opened.home, opened.asked, opened.supply), ranked.selection
     path = opened.source.path.lower()
     if opened.is_local and path and model.choice.why_not and not path.endswith(BINARY_SUFFIXES):
         raise UsageError("This file is not weights. If it is a plan, end its name in .yaml.")
     files = filling.whole_files(model, work)
-    sized = Sized(ranked, opened, spans_of(files))
+    sized = SizedModel(ranked, opened, spans_of(files))
     if selection.is_all and (model.choice.why_not or model.choice.parts):
         return sized
     sized.layers = layers_of(model.checkpoint(work), selection, work)
@@ -84,7 +86,7 @@ def measure(ranked: Ranked, opened: Opened, work: Work) -> Sized:
     return sized
 
 
-def total_of(models: Iterable[Sized]) -> int:
+def total_of(models: Iterable[SizedModel]) -> int:
     """A model that is listed twice counts once. Different models count in full."""
     by_id: dict[str, list[Bytes]] = {}
     for model in models:
@@ -94,7 +96,9 @@ def total_of(models: Iterable[Sized]) -> int:
 
 @dataclass(frozen=True)
 class Portion:
-    model: Sized
+    """The part of a model that gets room."""
+
+    model: SizedModel
     spans: Bytes
     """Empty where there is no room for it."""
     count: int | None = None
@@ -105,7 +109,7 @@ class Portion:
         return self.model.layers[: self.count]
 
 
-def allot(home: Home, models: Sequence[Sized], budget: int | None) -> list[Portion]:
+def allot(home: Home, models: Sequence[SizedModel], budget: int | None) -> list[Portion]:
     """Give each model in turn all that it asks for, or else as many layers as fit."""
     room = None
     if home.budget is not None:
@@ -132,7 +136,7 @@ def allot(home: Home, models: Sequence[Sized], budget: int | None) -> list[Porti
     return portions
 
 
-def _portion(model: Sized, taken: Bytes, most: int | None) -> Portion:
+def _portion(model: SizedModel, taken: Bytes, most: int | None) -> Portion:
     if most is None or size_of(model.everything, without=taken) <= max(most, 0):
         return Portion(model, model.everything)
     counts = range(1, len(model.layers) + 1)

@@ -24,6 +24,8 @@ _MODEL_MARKS = (*names.CONFIG_NAMES, "model_index.json")
 
 
 class _Repo(msgspec.Struct):
+    """A row of the hub's list of models."""
+
     id: str
 
 

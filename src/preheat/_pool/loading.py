@@ -13,13 +13,21 @@ from dataclasses import dataclass, field
 from preheat._cache import Opened
 from preheat._cache.history import Request, as_runs
 from preheat._errors import NoSpaceError
+from preheat._frameworks import Framework
 from preheat._model import Piece, batches, spans_by_key, start
 from preheat._origins import Source
 from preheat._plans.layers import Layer, layers_of, pieces_in
 from preheat._pool import memory
-from preheat._pool.residents import Claim, ResidentLayer, ResidentModel, ResolvedSelection
+from preheat._pool.residents import (
+    LayerClaim,
+    ResidentLayer,
+    ResidentModel,
+    ResolvedSelection,
+    StoredAs,
+)
 from preheat._pool.tier import MemoryTier
 from preheat._selection import Selection
+from preheat._store import Mirror
 from preheat._transfer import Layout, Work
 from preheat._units import format_size
 
@@ -57,7 +65,7 @@ class PoolLoad:
     ahead: Preloaded | None = None
     """For a preload, which takes the first layers that fit and waits for no room."""
 
-    def claim(self) -> Claim:
+    def claim(self) -> LayerClaim:
         tier, turn = self.tier, self.tier.turn((self.source, self.selection, not self.ahead))
         while not turn.acquire(timeout=_TICK):
             self.work.check()
@@ -69,7 +77,7 @@ class PoolLoad:
         finally:
             turn.release()
 
-    def _among_residents(self) -> Claim | None:
+    def _among_residents(self) -> LayerClaim | None:
         """A new selection of tensors that are resident needs no word from their origin."""
         model = self.tier.residents.by_source.get(self.source)
         if model is None:
@@ -89,10 +97,16 @@ class PoolLoad:
         request = Request(0.0, opened.id, str(source), sum(layer.size for layer in layers), runs)
         return ResolvedSelection(tuple(name for layer in layers for name in layer.names), request)
 
-    def _load(self, opened: Opened) -> Claim:
-        checkpoint = opened.checkpoint(self.work)
+    def _load(self, opened: Opened) -> LayerClaim:
+        checkpoint, attempts = opened.checkpoint(self.work), itertools.count()
 
-        def attempt() -> Claim:
+        def attempt() -> LayerClaim:
+            with self.tier.changed:
+                known = self.tier.residents.model(opened)
+                resident = list(known.layers.values())
+            if next(attempts):  # a file failed its hash, and the wrong byte may be resident
+                self.tier.retire(resident)
+            self.tier.retire_overruled(known)
             layers = layers_of(checkpoint, self.selection, self.work)
             self.tier.target.check(info for layer in layers for _, info in layer.tensors)
             fitting = self._fitting(opened, layers)
@@ -130,11 +144,11 @@ class PoolLoad:
 
     def _bring(
         self, opened: Opened, layers: list[Layer], here: set[str], wanted: ResolvedSelection
-    ) -> tuple[Claim, ResidentModel]:
+    ) -> tuple[LayerClaim, ResidentModel]:
         """Fetch all that is not `here`, take room for what is not resident by then, and keep it."""
         tier, work = self.tier, self.work
         pieces = pieces_in(_without(layers, here))
-        spare, kept = spans_by_key(pieces), dict[int, list[memory.Contents]]()
+        spare = spans_by_key(pieces)
         work.expect(sum(piece.spans.size for piece in pieces))
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as reserved:
             stack.callback(opened.settle, spare)
@@ -145,15 +159,12 @@ class PoolLoad:
                     fetch.wait()
                     room = room or reserved.enter_context(self._room(opened, layers, here, wanted))
                     for layout, parts in _by_file(room[1], batch).items():
-                        made = memory.keep(framework, fetch.mirror(layout), parts.values())
-                        for index, contents in zip(parts, made, strict=True):
-                            kept.setdefault(index, []).append(contents)
+                        _keep(framework, fetch.mirror(layout), parts)
             assert room is not None
-            model, lacking = room
+            model, arriving = room
             now, weight = (self.ahead.time, self.ahead.weight) if self.ahead else (time.time(), 1)
             with tier.changed:
-                for index, it in enumerate(lacking):
-                    layer = ResidentLayer(model, it.number, it.size, it.names, kept[index], now)
+                for layer in arriving:
                     tier.residents.add(layer)
                 if not model.layers.keys() >= set(wanted.names):
                     raise _EvictedMeanwhile
@@ -165,7 +176,7 @@ class PoolLoad:
     @contextlib.contextmanager
     def _room(
         self, opened: Opened, layers: list[Layer], here: set[str], wanted: ResolvedSelection
-    ) -> Iterator[tuple[ResidentModel, list[Layer]]]:
+    ) -> Iterator[tuple[ResidentModel, dict[ResidentLayer, Layer]]]:
         """Yields what has to be brought in, with room for it, while the rest cannot be evicted."""
         tier, residents = self.tier, self.tier.residents
         tier.supersede(self.source, opened)
@@ -184,7 +195,7 @@ class PoolLoad:
             residents.evictions += len(victims)
         try:
             tier.free(victims)
-            yield model, lacking
+            yield model, {ResidentLayer(model, it.number, it.size, it.names): it for it in lacking}
         finally:
             with tier.changed:
                 residents.reserved -= need
@@ -222,11 +233,21 @@ def _without(layers: list[Layer], names: set[str]) -> list[Layer]:
     return [layer for layer in left if layer.tensors]
 
 
-def _by_file(layers: list[Layer], batch: list[Piece]) -> dict[Layout, dict[int, Piece]]:
-    """For each file of the batch, each layer's piece of it, by the layer's index."""
-    files: dict[Layout, dict[int, Piece]] = {piece.layout: {} for piece in batch}
-    for index, layer in enumerate(layers):
+def _by_file(
+    layers: dict[ResidentLayer, Layer], batch: list[Piece]
+) -> dict[Layout, dict[ResidentLayer, Piece]]:
+    """For each file of the batch, each layer's piece of it."""
+    files: dict[Layout, dict[ResidentLayer, Piece]] = {piece.layout: {} for piece in batch}
+    for resident, layer in layers.items():
         for piece in pieces_in([layer]):
             if piece.layout in files:
-                files[piece.layout][index] = piece
+                files[piece.layout][resident] = piece
     return files
+
+
+def _keep(framework: Framework, mirror: Mirror, pieces: dict[ResidentLayer, Piece]) -> None:
+    kept = memory.keep(framework, mirror, pieces.values())
+    for (layer, piece), contents in zip(pieces.items(), kept, strict=True):
+        blocks = mirror.ledger.blocks_in(piece.spans)
+        layer.contents.append(contents)
+        layer.stored_as.append(StoredAs(piece.layout.file, mirror.generation, blocks))

@@ -24,7 +24,7 @@ from preheat._plans.sizing import Portion
 from preheat._plans.wildcards import is_wildcard
 from preheat._pool import metrics
 from preheat._pool.loading import CrowdedError, PoolLoad, Preloaded
-from preheat._pool.residents import Claim, Residents
+from preheat._pool.residents import LayerClaim, Residents
 from preheat._pool.tier import MemoryTier
 from preheat._selection import Layers, Names, Selection, Stage
 from preheat._system.threads import spawn
@@ -178,7 +178,7 @@ class Pool:
         if os.getpid() != self._pid:
             raise UsageError("A pool belongs to the process that made it. Make one after the fork.")
 
-    def _count(self, claim: Claim, began: float, fetched: int, *, in_loop: bool) -> None:
+    def _count(self, claim: LayerClaim, began: float, fetched: int, *, in_loop: bool) -> None:
         seconds = time.monotonic() - began
         with self._tier.changed:
             if claim.is_hit:
@@ -201,7 +201,7 @@ class Lease:
 
     def __init__(self, pool: Pool, source: Source, selection: Selection) -> None:
         self._pool, self._tier, self._source, self._selection = pool, pool._tier, source, selection
-        self._claim: Claim | None = None
+        self._claim: LayerClaim | None = None
 
     def __enter__(self) -> dict[str, Any]:
         user, began, work = threading.get_ident(), time.monotonic(), Work()
@@ -220,7 +220,7 @@ class Lease:
         self._check_unused()
         if self._tier.target.lends_at_once and (claim := self._find(user)):
             return self._begin(claim, began, work, in_loop=True)
-        future: Future[Claim] = Future()
+        future: Future[LayerClaim] = Future()
         future.set_running_or_notify_cancel()
 
         def load() -> None:
@@ -250,11 +250,11 @@ class Lease:
         if self._claim is not None:
             raise UsageError("This block is already entered. Call `pool.use` for each block.")
 
-    def _find(self, user: Hashable) -> Claim | None:
+    def _find(self, user: Hashable) -> LayerClaim | None:
         claim = self._tier.find(self._source, self._selection, user)
         return claim if claim and self._tier.lend(claim) else None
 
-    def _take(self, user: Hashable, work: Work) -> Claim:
+    def _take(self, user: Hashable, work: Work) -> LayerClaim:
         if claim := self._find(user):
             return claim
         while True:
@@ -263,7 +263,7 @@ class Lease:
                 return claim
 
     def _begin(
-        self, claim: Claim, began: float, work: Work, *, in_loop: bool = False
+        self, claim: LayerClaim, began: float, work: Work, *, in_loop: bool = False
     ) -> dict[str, Any]:
         self._claim = claim
         self._pool._count(claim, began, work.progress.fetched, in_loop=in_loop)

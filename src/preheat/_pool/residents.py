@@ -4,17 +4,26 @@ import time
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from preheat._cache import Opened
 from preheat._cache.history import Request, includes
 from preheat._demand import Policy
+from preheat._manifest import Block, File
 from preheat._origins import Source
 from preheat._pool.memory import Contents
 from preheat._selection import Selection
 
 # What bringing a model back from the disk costs, roughly: a check of its origin, and its pages.
 _RETURN_SECONDS, _RETURN_RATE = 0.05, 2e9
+
+
+class StoredAs(NamedTuple):
+    """What the store said of some bytes when they became resident."""
+
+    file: File
+    generation: bytes
+    blocks: list[Block]
 
 
 @dataclass(eq=False)
@@ -25,8 +34,9 @@ class ResidentLayer:
     number: int
     size: int
     names: list[str]
-    contents: list[Contents]
-    last_used: float
+    contents: list[Contents] = field(default_factory=list)
+    stored_as: list[StoredAs] = field(default_factory=list)
+    last_used: float = 0.0
     users: Counter[Hashable] = field(default_factory=Counter)
 
     @property
@@ -62,7 +72,7 @@ class ResidentModel:
 
 
 @dataclass
-class Claim:
+class LayerClaim:
     """Keeps some layers from eviction, for one request."""
 
     user: Hashable
@@ -115,10 +125,10 @@ class Residents:
         self.size += layer.size
         layer.model.layers.update(dict.fromkeys(layer.names, layer))
 
-    def claim(self, layers: set[ResidentLayer], user: Hashable) -> Claim:
+    def claim(self, layers: set[ResidentLayer], user: Hashable) -> LayerClaim:
         for layer in layers:
             layer.users[user] += 1
-        return Claim(user, layers)
+        return LayerClaim(user, layers)
 
     def serve(
         self,
@@ -127,7 +137,7 @@ class Residents:
         user: Hashable,
         now: float,
         weight: float = 1.0,
-    ) -> Claim:
+    ) -> LayerClaim:
         """Count in one request, all of which is resident."""
         claim = self.claim(model.layers_with(wanted.names), user)
         for layer in claim.layers:
@@ -137,7 +147,7 @@ class Residents:
         claim.request = None if model.opened.is_local else wanted.request
         return claim
 
-    def release(self, claim: Claim) -> list[ResidentLayer]:
+    def release(self, claim: LayerClaim) -> list[ResidentLayer]:
         """Returns the retired layers whose last claim this was."""
         layers, claim.layers = claim.layers, set()
         for layer in layers:

@@ -12,11 +12,12 @@ from preheat._cache import Home, Opened
 from preheat._cache.history import counted
 from preheat._errors import Error, NoSpaceError, NotFoundError, StoreError, UsageError, warn
 from preheat._frameworks import Target
+from preheat._manifest import File
 from preheat._model import fill, spans_by_key
 from preheat._origins import Source
 from preheat._plans.layers import layers_of, pieces_in
 from preheat._pool import memory
-from preheat._pool.residents import Claim, ResidentLayer, ResidentModel, Residents
+from preheat._pool.residents import LayerClaim, ResidentLayer, ResidentModel, Residents, StoredAs
 from preheat._selection import Selection
 from preheat._system.forks import renewed_in_child
 from preheat._system.threads import spawn
@@ -37,7 +38,7 @@ class MemoryTier:
         for request in counted(home.history.read()):
             residents.record(request, request.time, request.weight)
 
-    def find(self, source: Source, selection: Selection, user: Hashable) -> Claim | None:
+    def find(self, source: Source, selection: Selection, user: Hashable) -> LayerClaim | None:
         """A claim on a selection that was used before and is still resident. It never waits."""
         with self.changed:
             model = self.residents.by_source.get(source)
@@ -45,7 +46,7 @@ class MemoryTier:
             if not (model and wanted and all(name in model.layers for name in wanted.names)):
                 return None
             age = time.monotonic() - model.checked[source]
-            if age >= self._check_every and not source.is_pinned:
+            if age >= self._check_every:
                 spawn(lambda: self._check(source, model), "pool-check")
                 model.checked[source] = math.inf
             return self.residents.serve(model, wanted, user, time.time())
@@ -55,7 +56,7 @@ class MemoryTier:
         with self.changed:
             return self._turns.setdefault(key, threading.Semaphore())
 
-    def lend(self, claim: Claim) -> bool:
+    def lend(self, claim: LayerClaim) -> bool:
         """Give a claim its tensors. If a layer has changed, retire that and release the claim."""
         try:
             framework = self.target.framework()
@@ -69,15 +70,14 @@ class MemoryTier:
                 kept = [contents for layer in claim.layers for contents in layer.contents]
                 claim.tensors = memory.lend(framework, kept, dict.fromkeys(claim.names))
                 return True
-            with self.changed:
-                self.residents.retire(spoilt)
+            self.retire(spoilt)
         except BaseException:
             self.release(claim)
             raise
         self.release(claim)
         return False
 
-    def release(self, claim: Claim) -> None:
+    def release(self, claim: LayerClaim) -> None:
         claim.tensors.clear()
         with self.changed:
             gone = self.residents.release(claim)
@@ -89,6 +89,24 @@ class MemoryTier:
             gone = self.residents.retire(self.residents.layers - self.residents.in_use())
             self.changed.notify_all()
         self.free(gone)
+
+    def retire(self, layers: Collection[ResidentLayer]) -> None:
+        with self.changed:
+            gone = self.residents.retire(self.residents.layers.intersection(layers))
+            self.changed.notify_all()
+        self.free(gone)
+
+    def retire_overruled(self, model: ResidentModel) -> None:
+        """Let go of layers whose bytes the store has since replaced, as it does wrong ones."""
+        with self.changed:
+            parts = [(it, was) for it in set(model.layers.values()) for was in it.stored_as]
+        now: dict[File, tuple[bytes, dict[int, bytes]]] = {}
+        for file in {was.file for _, was in parts if was.blocks}:
+            if holding := self.home.store.peek(file.key, file.size):
+                with contextlib.closing(holding):
+                    digests = {block.offset: block.digest for block in holding.ledger.blocks()}
+                    now[file] = holding.generation, digests
+        self.retire([it for it, was in parts if was.file in now and _differs(was, *now[was.file])])
 
     def supersede(self, source: Source, opened: Opened) -> None:
         """Requests for `source` get `opened` from now on. Those under way keep what they have."""
@@ -108,7 +126,7 @@ class MemoryTier:
             framework.release_memory()
 
     def _check(self, source: Source, model: ResidentModel) -> None:
-        """If the source has moved on, switch to its new revision once that is on this machine."""
+        """Take up mended bytes at once, and a new revision once it is on this machine."""
         work = Work(priority=Priority.BACKGROUND)
 
         def fetch(opened: Opened, selection: Selection) -> None:
@@ -124,6 +142,9 @@ class MemoryTier:
             self.supersede(source, opened)
 
         try:
+            self.retire_overruled(model)
+            if source.is_pinned:
+                return
             now = self.home.resolve(source, self.home.origin(source), work)
             if now.older is None and now.snapshot.revision != model.opened.snapshot.revision:
                 self.home.run(source, work, switch)
@@ -133,3 +154,11 @@ class MemoryTier:
             with self.changed:
                 if source in model.checked:
                     model.checked[source] = time.monotonic()
+
+
+def _differs(was: StoredAs, generation: bytes, digests: dict[int, bytes]) -> bool:
+    """Blocks that were only evicted say nothing. A mended file has a new generation."""
+    if any(digests.get(block.offset, block.digest) != block.digest for block in was.blocks):
+        return True
+    is_there = all(block.offset in digests for block in was.blocks)
+    return is_there and was.generation not in (b"", generation)

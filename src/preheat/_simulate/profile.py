@@ -31,6 +31,8 @@ class Timing(msgspec.Struct, kw_only=True):
 
 
 class LayerTiming(Timing, kw_only=True):
+    """One layer's row of a profile."""
+
     layer: int | None
     """None for the tensors before the layers, and for those after them."""
     tier: str
@@ -38,6 +40,8 @@ class LayerTiming(Timing, kw_only=True):
 
 
 class Profile(msgspec.Struct):
+    """Where one load's time went."""
+
     source: str
     opening: float
     """Seconds to resolve the source and read its headers."""
@@ -60,6 +64,8 @@ class _Call:
 
 
 class _TimedReply:
+    """A reply that counts the time spent receiving it."""
+
     def __init__(self, reply: Reply, call: _Call) -> None:
         self._inner, self._call = reply, call
         self.start, self.end, self.sized = reply.start, reply.end, reply.sized

@@ -20,6 +20,8 @@ _SEARCH_STEPS = 200  # a target's size is found to within 1/200 of a step of the
 
 
 class Result(NamedTuple):
+    """What one replay counted."""
+
     requests: int
     misses: int
     fetched: int
@@ -72,6 +74,8 @@ class _SimulatedCache:
 
 
 class Replay:
+    """Runs one trace through caches of any size and policy."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.total = sum(trace.sizes.values())
