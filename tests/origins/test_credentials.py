@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import ssl
 import time
 from datetime import UTC, datetime, timedelta
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import trustme
 
 import preheat
 from tests.origins.helpers import NAME, everything_in, in_child, serve_data, write_aws
@@ -207,8 +209,14 @@ def test_googles_federated_login(store, federated):
     assert [path for _, path, _ in federated.requests] == ["/job", "/sts"]
 
 
-def test_googles_federated_login_as_a_service_account(store, federated):
-    account = f"{federated.url}/v1/projects/-/serviceAccounts/a@b.test:generateAccessToken"
+def test_googles_federated_login_as_a_service_account(store, federated, tiny, env, tmp_path):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    env(SSL_CERT_FILE=tmp_path / "ca.pem", NO_PROXY="127.0.0.1")
+    iam = tiny(federated.answer)  # google-auth insists on TLS for this one.
+    iam.socket = context.wrap_socket(iam.socket, server_side=True)
+    account = f"https://127.0.0.1:{iam.server_port}/serviceAccounts/a@b.test:generateAccessToken"
     federated.write(service_account_impersonation_url=account)
     store.allows = only("Bearer impersonated")
     assert loads("gs://b")

@@ -139,12 +139,8 @@ class HubOrigin:
             check_count(len(seen), self._source.base)
             rows, response = self._get(url, list[_Row], "the listing", revision, timeout)
             yield from rows
-            if (following := response.next_page) is None:
+            if not (url := self._client.next_page(url, response)):
                 return
-            # A mirror may pass on the hub's own link, of which only the query is of use.
-            is_mirrored = not following.startswith(f"{self._endpoint}/")
-            query = following.partition("?")[2]
-            url = f"{url.partition('?')[0]}?{query}" if is_mirrored else following
         raise OriginError(
             f"The pages of {self._repo}'s listing at {self.host} run in a loop. Check HF_ENDPOINT."
         )

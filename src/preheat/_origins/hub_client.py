@@ -52,6 +52,14 @@ class HubClient(Client):
             sent = next((other for other in others if other not in refusals), None)
         return refusals[login]
 
+    def next_page(self, url: str, response: Response) -> str:
+        """Where the listing at `url` goes on, or nothing."""
+        following = response.next_page or ""
+        if not following or following.startswith(f"{self._endpoint}/"):
+            return following
+        # A mirror may pass on the hub's own link, of which only the query is of use.
+        return f"{url.partition('?')[0]}?{following.partition('?')[2]}"
+
     def _go_on_as(self, sent: str, login: str, host: str) -> None:
         if login and not sent and self._substitutes.get(login) != "":
             warn(
