@@ -12,6 +12,7 @@ from tests.support.repos import Commit, as_dict
 from tests.support.tools import Daemon, require
 
 CONFIG = """
+{modules}
 daemon off;
 {user}
 worker_processes {workers};
@@ -37,6 +38,7 @@ http {{
     }}
 }}
 """
+ECHO_MODULE = Path("/usr/lib/nginx/modules/ngx_http_echo_module.so")  # in Debian's nginx-light
 
 
 @dataclass
@@ -52,10 +54,11 @@ class Logged:
 class Nginx(Daemon):
     """Serves the folder `root` at `url`. `limit_rate` is in bytes a second for each request.
 
-    With `tls`, clients must trust `ca`, as `env` tells them to.
+    With `tls`, clients must trust `ca`, as `env` tells them to. Each reply waits `latency` seconds.
+    With `upstream`, a URL, requests are passed on to it unchanged, and only counted here.
     """
 
-    def __init__(self, folder, *, limit_rate=0, tls=False, workers=1):
+    def __init__(self, folder, *, limit_rate=0, tls=False, workers=1, latency=0, upstream=None):
         super().__init__(folder)
         self.root = self.folder / "www"
         self.root.mkdir(exist_ok=True)
@@ -65,7 +68,16 @@ class Nginx(Daemon):
         # nginx pauses after a chunk, so a reply's last one is free. With its default of 2 MB, short
         # ranges would get far more than the limit.
         self._settings["chunk"] = max(int(limit_rate) // 200, 1) if limit_rate else "2m"
+        self._settings["modules"] = f"load_module {ECHO_MODULE};" if latency else ""
         self._locations = {}
+        if latency:
+            require(ECHO_MODULE.exists(), "delaying replies needs nginx's echo module")
+            # Every request first waits for leave from a location that sleeps.
+            self._route("/.wait", f"internal; echo_sleep {latency}; echo;")
+            self._locations["all"] = "auth_request /.wait;"
+        if upstream:
+            unchanged = "proxy_set_header Host $http_host; proxy_buffering off;"
+            self._route("/", f"proxy_pass {upstream}; {unchanged}", exact=False)
         if tls:
             self._make_certificate()
         self.start()
@@ -95,6 +107,9 @@ class Nginx(Daemon):
             )
         )
         self.launch([require("nginx"), "-p", self.folder, "-c", config, "-e", "stderr"])
+
+    def _route(self, path, directives, *, exact=True):
+        self._locations[path] = f'location {"=" if exact else ""} "{path}" {{ {directives} }}'
 
     def put(self, files, prefix=""):
         """Serve `files` (`{path: bytes or Path}`, or a folder) under `prefix`; returns its URL."""
@@ -146,6 +161,9 @@ class NginxHub(Nginx):
         files = as_dict(files)
         commit = Commit.make(repo, files, self._commits)
         api = f"api/models/{repo}"
+        headers = {}
+        for path, blob in commit.blobs.items():
+            commit.rows[path], headers[path] = self._describe(commit, blob)
         info, tree = json.dumps(commit.info()).encode(), json.dumps(commit.tree()).encode()
         for revision in (branch, commit.sha):
             self.put({f"revision/{revision}": info, f"tree/{revision}": tree}, api)
@@ -153,18 +171,23 @@ class NginxHub(Nginx):
         self._route("/api/", "default_type application/json;", exact=False)
         self._route(f"/{api}", f"rewrite ^ /{api}/revision/main;")
         for revision in (branch, commit.sha):
-            for path, blob in commit.blobs.items():
+            for path in commit.blobs:
                 self._route(
                     f"/{repo}/resolve/{revision}/{path}",
                     f'alias "{self.root / repo / commit.sha / path}"; etag off;'
-                    f"add_header ETag '{blob.etag}'; add_header X-Repo-Commit {commit.sha};",
+                    + self._headers(headers[path]),
                 )
         self.stop()
         self.start()
         return commit.sha
 
-    def _route(self, path, directives, *, exact=True):
-        self._locations[path] = f'location {"=" if exact else ""} "{path}" {{ {directives} }}'
+    def _describe(self, commit, blob):
+        """A file's row in the listing, and the headers that it is served with."""
+        return commit.rows[blob.path], {"ETag": blob.etag, "X-Repo-Commit": commit.sha}
+
+    @staticmethod
+    def _headers(headers):
+        return " ".join(f"add_header {name} '{value}';" for name, value in headers.items())
 
 
 class Site:
