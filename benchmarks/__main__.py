@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import pkgutil
+import signal
 import sys
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tests.support.servers import TOOLS
 
 
 def parse_arguments():
-    listing = "\n".join(f"  {name:14}{function.__doc__}" for name, function in CASES.items())
+    listing = "\n".join(f"  {name:19}{function.__doc__}" for name, function in CASES.items())
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -59,6 +60,7 @@ def main():
     for module in pkgutil.iter_modules(suites.__path__):
         importlib.import_module(f"{suites.__name__}.{module.name}")
     arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers and mounts go too
     # As pip does for every package that it installs, though not for a checkout.
     compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     arguments.folder.mkdir(parents=True, exist_ok=True)

@@ -25,9 +25,12 @@ class Checkpoint:
     """Of each tensor's bytes, taken as they were made."""
 
     @property
+    def size(self):
+        return sum(shard.stat().st_size for shard in self.shards)
+
+    @property
     def label(self):
-        size = sum(shard.stat().st_size for shard in self.shards)
-        return f"{size / GIGABYTE:.2f} GB, {len(self.checksums):,} tensors"
+        return f"{self.size / GIGABYTE:.2f} GB, {len(self.checksums):,} tensors"
 
 
 @cache

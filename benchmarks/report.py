@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from xml.sax.saxutils import escape
 
-PACKAGES = ("preheat", "torch", "safetensors", "huggingface_hub", "runai-model-streamer")
+PACKAGES = ("preheat", "torch", "safetensors", "huggingface_hub", "hf-xet", "runai-model-streamer")
 
 
 def machine():
@@ -47,7 +47,7 @@ def table(results, *, judged):
     for result in results:
         seconds = [f"{timing.seconds:.3f}" for timing in result.timings] + ["", ""]
         against = result.timings[1].name if len(result.timings) > 1 else ""
-        value = f"{result.value:.{0 if result.unit == 'MB' else 2}f} {result.unit}"
+        value = f"{result.value:.{0 if result.unit in ('MB', 'requests') else 2}f} {result.unit}"
         met = {True: "yes", False: "NO", None: ""}[result.met if judged else None]
         rows.append([result.title, seconds[0], against, seconds[1], value, target(result), met])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

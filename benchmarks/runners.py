@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import os
 import runpy
 import sys
 from contextlib import contextmanager
@@ -79,16 +80,44 @@ def safetensors(checkpoint, **options):
     ]
 
 
-def huggingface_hub(endpoint, checkpoint):
-    """`snapshot_download` of all shards at once, then safetensors. No stand-in speaks Xet."""
+def huggingface_hub(checkpoint, name="huggingface_hub", **options):
+    """`snapshot_download` of all shards at once, then safetensors."""
 
     def load(scratch):
         from huggingface_hub import snapshot_download
 
-        folder = snapshot_download(REPO, cache_dir=scratch, endpoint=endpoint)
+        folder = snapshot_download(REPO, cache_dir=scratch, endpoint=os.environ["HF_ENDPOINT"])
         return load_files(Path(folder, shard.name) for shard in checkpoint.shards)
 
-    return loader("huggingface_hub", load, checkpoint.checksums)
+    return loader(name, load, checkpoint.checksums, **options)
+
+
+def hf_xet(hub, checkpoint):
+    """huggingface_hub against an `XetHub`: one runner for each of several settings."""
+    require(importlib.util.find_spec("hf_xet"), "hf_xet is not installed")
+
+    def import_afresh(scratch):
+        if "hf_xet" in sys.modules:
+            raise TrialError("hf_xet reads some settings on import, and was imported without them")
+        importlib.import_module("hf_xet")
+
+    @contextmanager
+    def only_by_xet():
+        hub.reset()
+        # Its cache of chunks is off, as it is by default: a first download could only lose by it.
+        yield {"HF_XET_CHUNK_CACHE_SIZE_BYTES": "0"}
+        plain, by_xet = hub.sent(".safetensors"), hub.sent(".xorb")
+        if plain or by_xet < checkpoint.size:
+            raise TrialError(f"{by_xet:,} bytes of weights came by Xet, and {plain:,} without it")
+
+    settings = {"default": {}, "high performance": {"HF_XET_HIGH_PERFORMANCE": "1"}}
+    for count in (2, 64):  # by itself it starts with 4, and adds more only every half second
+        settings[f"{count} connections"] = {"HF_XET_FIXED_DOWNLOAD_CONCURRENCY": str(count)}
+    options = {"before": import_afresh, "around": only_by_xet}
+    return [
+        huggingface_hub(checkpoint, f"huggingface_hub with hf_xet ({name})", env=env, **options)
+        for name, env in settings.items()
+    ]
 
 
 def runai(url, checkpoint):
@@ -102,11 +131,9 @@ def runai(url, checkpoint):
             streamer.stream_files([f"{url}/{shard.name}" for shard in checkpoint.shards])
             return dict(streamer.get_tensors())
 
-    settings = {
-        "default": {},
-        "concurrency 2": {"RUNAI_STREAMER_CONCURRENCY": "2"},
-        "concurrency 16": {"RUNAI_STREAMER_CONCURRENCY": "16"},
-    }
+    settings = {"default": {}}
+    for count in (2, 4, 8):
+        settings[f"concurrency {count}"] = {"RUNAI_STREAMER_CONCURRENCY": str(count)}
     # Or it would put the bucket's name in front of the endpoint's address, and look that up.
     by_path = {"RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0"}
     return [
@@ -116,8 +143,8 @@ def runai(url, checkpoint):
 
 
 @contextmanager
-def nginx_hub(bench, **options):
-    with bench.scratch() as folder, NginxHub(folder, workers="auto", **options) as server:
+def nginx_hub(bench, kind=NginxHub, **options):
+    with bench.scratch() as folder, kind(folder, workers="auto", **options) as server:
         yield server
 
 

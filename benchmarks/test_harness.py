@@ -1,4 +1,6 @@
 import os
+import threading
+from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import pytest
@@ -27,6 +29,34 @@ def test_runners_take_turns_each_in_an_empty_folder(bench, tmp_path):
     timings = bench.race(runner("a"), runner("b"))
     assert (tmp_path / "order").read_text() == "ab" + "ab" + "ba"
     assert [len(timing.samples) for timing in timings] == [2, 2]
+
+
+def test_a_trial_ends_its_threads_before_the_next_begins(bench, tmp_path):
+    def note(word):
+        with (tmp_path / "order").open("a") as order:
+            order.write(word)
+
+    @contextmanager
+    def around():
+        yield {"WORD": "written "}
+        note("left ")
+
+    def run(scratch):
+        threading.Timer(0.1, note, [os.environ["WORD"]]).start()
+        return True
+
+    [timing] = bench.race(Runner("a", run, bool, around=around))
+    assert (tmp_path / "order").read_text() == "written left " * 3
+    assert len(timing.exits) == 2
+
+
+def test_a_trial_that_dies_as_it_exits_fails_the_case(bench):
+    def run(scratch):
+        threading.Thread(target=lambda: (threading.main_thread().join(), os._exit(3))).start()
+        return True
+
+    with pytest.raises(TrialError, match="its exit code is 3"):
+        bench.race(Runner("a", run, bool))
 
 
 def test_one_wrong_byte_fails_the_case(bench):

@@ -2,22 +2,26 @@
 each file's SHA-256. The peers check nothing."""
 
 from benchmarks import checkpoints, runners
-from benchmarks.harness import case, speedup
+from benchmarks.harness import case, loopback_only, speedup
 from benchmarks.limit import limit
 from benchmarks.runners import REPO
-from tests.support.hub import Hub
 from tests.support.servers import Bucket, Minio
-
-
-def against_the_hub_client(bench, checkpoint, hub, env):
-    hub.add(REPO, checkpoint.folder)
-    ours = runners.preheat_load(f"hf://{REPO}", checkpoint.checksums)
-    return bench.race(ours, runners.huggingface_hub(hub.url, checkpoint), env=env)
+from tests.support.xet import XetHub
 
 
 def from_nginx(bench, checkpoint, **options):
     with runners.nginx_hub(bench, **options) as hub:
-        return against_the_hub_client(bench, checkpoint, hub, hub.env)
+        hub.add(REPO, checkpoint.folder)
+        ours = runners.preheat_load(f"hf://{REPO}", checkpoint.checksums)
+        return bench.race(ours, runners.huggingface_hub(checkpoint), env=hub.env)
+
+
+def against_xet(bench, **options):
+    checkpoint = checkpoints.dense(bench)
+    with runners.nginx_hub(bench, XetHub, **options) as hub:
+        hub.add(REPO, checkpoint.folder)
+        ours = runners.preheat_load(f"hf://{REPO}", checkpoint.checksums)
+        return bench.race(ours, *runners.hf_xet(hub, checkpoint), env=hub.env)
 
 
 def from_minio(bench, checkpoint):
@@ -49,7 +53,7 @@ def minio(bench):
 def minio_many(bench):
     """20,000 small tensors from MinIO."""
     ours, peers, limits = from_minio(bench, checkpoints.many_small(bench))
-    yield speedup("MinIO, 20,000 tensors", ours, *peers)
+    yield speedup("MinIO, 20,000 tensors", ours, *peers, at_least=1.5)
     yield speedup("MinIO, 20,000 tensors, share of the limit", ours, *limits)
 
 
@@ -57,14 +61,14 @@ def minio_many(bench):
 def hub(bench):
     """From nginx as the hub, against snapshot_download and safetensors."""
     timings = from_nginx(bench, checkpoints.dense(bench))
-    yield speedup("Hub, empty cache", *timings, at_least=2, headline=True)
+    yield speedup("Hub, empty cache", *timings, at_least=2.5, headline=True)
 
 
 @case
 def hub_capped(bench):
     """The same at 50 MB/s a connection."""
     timings = from_nginx(bench, checkpoints.dense(bench), limit_rate=50e6)
-    yield speedup("Hub at 50 MB/s a connection", *timings, at_least=4, aim=6, headline=True)
+    yield speedup("Hub at 50 MB/s a connection", *timings, at_least=4, aim=6)
 
 
 @case
@@ -75,15 +79,26 @@ def hub_tls(bench):
 
 @case
 def hub_latency(bench):
-    """From the stand-in hub, which waits 30 ms before each reply: few tensors, and 20,000."""
-    for title, checkpoint in [
-        ("Hub at 30 ms a request", checkpoints.dense(bench)),
-        ("Hub at 30 ms a request, 20,000 tensors", checkpoints.many_small(bench)),
-    ]:
-        with Hub() as hub:
-            hub.latency = 0.030
-            timings = against_the_hub_client(bench, checkpoint, hub, {"HF_ENDPOINT": hub.url})
-        yield speedup(title, *timings)
+    """The same with 30 ms before each reply: few tensors, and 20,000."""
+    timings = from_nginx(bench, checkpoints.dense(bench), latency=0.030)
+    yield speedup("Hub at 30 ms a request", *timings, at_least=2)
+    timings = from_nginx(bench, checkpoints.many_small(bench), latency=0.030)
+    yield speedup("Hub at 30 ms a request, 20,000 tensors", *timings)
+
+
+@case
+@loopback_only
+def hub_xet(bench):
+    """From nginx as the hub, against snapshot_download with hf_xet, and safetensors."""
+    yield speedup("Hub with Xet", *against_xet(bench), at_least=1.5)
+
+
+@case
+@loopback_only
+def hub_xet_capped(bench):
+    """The same at 50 MB/s a connection."""
+    timings = against_xet(bench, limit_rate=50e6)
+    yield speedup("Hub with Xet, 50 MB/s a connection", *timings, at_least=1.5, headline=True)
 
 
 @case
