@@ -126,6 +126,17 @@ def memory_file() -> int:
         return os.dup(file.fileno())
 
 
+def fits_memory_file(size: int) -> bool:
+    """Whether `memory_file` can take so many bytes, and not fill a disk with them."""
+    if hasattr(os, "memfd_create"):
+        return True
+    import tempfile
+
+    with contextlib.suppress(OSError):  # no folder can be written
+        return (free_space(Path(tempfile.gettempdir())) or 0) > 2 * size
+    return False
+
+
 def free_space(path: Path) -> int | None:
     """Bytes that can still be written, or None where the file system does not say."""
     with contextlib.suppress(OSError):
