@@ -48,6 +48,16 @@ def completion(*arguments):
     return [require("llama-completion"), *SAMPLING, *map(str, arguments)]
 
 
+def words(source, workers, *command):
+    rpc = ",".join(worker.address for worker in workers)
+    return ["run", source, "--rpc", rpc, "--tensor-split", "1,1", "--", *command]
+
+
+def hidden(*arguments):
+    """llama-completion, with arguments that Preheat cannot see."""
+    return ["sh", "-c", f'exec "$@" {" ".join(arguments)}', "sh", *completion()]
+
+
 def stock_tokens(model, *arguments):
     """What llama.cpp alone prints for the whole file."""
     command = completion("-m", model, "-fit", "off", *arguments)

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.llama.cluster import Listener, Tap, completion
-from tests.llama.test_run import hidden, words
+from tests.llama.cluster import Listener, Tap, completion, hidden, words
 from tests.support.servers import require
 
 HELLO = b"\x0e" + (24).to_bytes(8, "little") + bytes(24)

@@ -15,22 +15,12 @@ from preheat._llama import workers as probing
 from preheat._llama.plan import RunPlan
 from preheat._llama.program import Program
 from preheat._system.fnv import fnv1a64
-from tests.llama.cluster import Listener, Tap, completion
+from tests.llama.cluster import Listener, Tap, completion, hidden, words
 from tests.support import faults, models
 
 
 def leftovers():
     return list(Path(os.environ["PREHEAT_CACHE"]).glob("preheat-stub-*"))
-
-
-def words(source, workers, *command):
-    rpc = ",".join(worker.address for worker in workers)
-    return ["run", source, "--rpc", rpc, "--tensor-split", "1,1", "--", *command]
-
-
-def hidden(*arguments):
-    """llama-completion, with arguments that Preheat cannot see."""
-    return ["sh", "-c", f'exec "$@" {" ".join(arguments)}', "sh", *completion()]
 
 
 @pytest.fixture
