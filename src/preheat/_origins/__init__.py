@@ -10,12 +10,10 @@ from preheat._errors import UsageError
 from preheat._manifest import is_safe_path
 from preheat._origins.base import Origin, Reader, Reply
 from preheat._origins.bucket import BucketOrigin
-from preheat._origins.gcs_emulator import GcsEmulatorOrigin
 from preheat._origins.hub import HubOrigin
 from preheat._origins.hub_settings import hub_cache_file
 from preheat._origins.local import FileReader, LocalOrigin
 from preheat._origins.parsing import parse_destination, parse_source
-from preheat._origins.settings import setting
 from preheat._origins.source import Source
 from preheat._origins.web import WebOrigin
 
@@ -57,9 +55,7 @@ def upload(source: Source, path: str, chunks: Iterable[bytes | memoryview]) -> N
     _writable_origin(source).upload(path, chunks)
 
 
-def _writable_origin(source: Source) -> LocalOrigin | GcsEmulatorOrigin | BucketOrigin:
+def _writable_origin(source: Source) -> LocalOrigin | BucketOrigin:
     if source.scheme == "local":
         return LocalOrigin(source)
-    if source.scheme == "gs" and setting("STORAGE_EMULATOR_HOST"):
-        return GcsEmulatorOrigin(source)
     return BucketOrigin(source)

@@ -7,6 +7,7 @@ from preheat._cache.discovery import Discovery
 from preheat._errors import NoSuchRevisionError
 from preheat._manifest import File, Snapshot
 from preheat._origins import Reply, Source, open_origin
+from preheat._origins.base import own_checksum
 from preheat._store import FileStore
 from preheat._transfer import Work
 
@@ -59,6 +60,9 @@ class AliasOrigin:
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         return self._origin.read(revision, file, start, end, timeout=timeout)
+
+    def checksum(self, file: File, *, timeout: float) -> str:
+        return own_checksum(self._origin, file, timeout)
 
     def _no_revision(self) -> NoSuchRevisionError:
         return NoSuchRevisionError(
