@@ -178,11 +178,12 @@ def test_a_wildcard_finds_folders_and_files(where, minio, zoo, cache, tmp_path):
     assert shards.layers == ALL
 
 
-def test_a_wildcard_over_an_owners_repos(zoo, cache):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_wildcard_over_an_owners_repos(zoo, cache, nowhere, is_mirror):
     def page(request, reply):
         if "cursor" in request.target:
             return Reply(200, {}, json.dumps([{"id": "org/ab"}, {"id": "other/a"}]).encode())
-        link = {"Link": '</api/models?cursor=1>; rel="next"'}
+        link = {"Link": f'<{nowhere if is_mirror else ""}/api/models?cursor=1>; rel="next"'}
         return Reply(200, link, json.dumps([{"id": "org/a"}, {"id": "org/b"}]).encode())
 
     zoo.add("ab")

@@ -125,6 +125,8 @@ def test_without_sizes_a_model_counts_one(read):
         ("time,model\n2024-11-15,a\nNov 2024,b\n", "line 3: cannot read the time"),
         ("time,model\n2024-11-15,a\n20241116,b\n", "line 3: cannot read the time"),
         ("time,model\n2024-11-15 9:00 CST,a\n", "line 2: cannot read the time"),
+        ("time,model\n2024-03-01,a\n3/4/2024,b\n", "line 3: the date in"),
+        ("time,model\n10:00+9999,a\n", "line 2: cannot read the time"),
         (b"PK\x03\x04xlsx", "workbook"),
     ],
 )

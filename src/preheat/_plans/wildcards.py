@@ -97,7 +97,9 @@ def _repos(home: Home, owner: str, pattern: re.Pattern[str], work: Work) -> list
                 rows = msgspec.json.decode(response.read(MAX_HEADER_SIZE), type=list[_Repo])
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 raise OriginError(f"{response.host} does not list {what}. Name each.") from None
-            return rows, response.next_page or ""
+            # A mirror may pass on the hub's own link, of which only the query is of use.
+            query = (response.next_page or "").partition("?")[2]
+            return rows, query and f"{endpoint}/api/models?{query}"
 
     repos: set[str] = set()
     for _ in range(_MOST_PAGES):

@@ -1,10 +1,11 @@
 """Columns of numbers and of times. The whole column settles how a cell is to be read."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import MAXYEAR, UTC, datetime, timedelta
 from typing import TypeVar
 
 from dateutil import parser
@@ -21,6 +22,7 @@ _SERIAL_DAYS = (36526, 54789)
 _NO_DATE, _OTHER_DATE = datetime(1000, 1, 1), datetime(1004, 3, 3)
 
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)([-/.]) ?(\d\d?)\2 ?\d\d")
+_PAST_THE_HOUR = re.compile(r"(?<=\d):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?(?![\d:])")
 _PLAIN = re.compile(r"[-+]?(\d{1,20}[.,]?\d{0,20}|[.,]\d{1,20})(e[-+]?\d{1,2})?")
 _GROUPED = {
     mark: re.compile(rf"[-+]?[1-9]\d{{0,2}}({re.escape(mark)}\d{{3}}){{1,6}}({point}\d+)?")
@@ -104,13 +106,14 @@ def _every(times: list[T | None], cells: Sequence[str]) -> list[T]:
 def _is_day_first(cells: Sequence[str]) -> bool:
     """For dates such as 11/12/2024. A number over 12 tells, and so do full stops."""
     dates: dict[tuple[int, int], int] = {}
-    is_dotted = False
+    is_dotted, count = False, 0
     for index, cell in enumerate(cells):
         if match := _DAY_AND_MONTH.search(cell):
             dates.setdefault((int(match[1]), int(match[3])), index)
-            is_dotted = match[2] == "."
+            is_dotted, count = match[2] == ".", count + 1
     by_day, by_month = ([at for date, at in dates.items() if date[n] > 12] for n in (0, 1))
-    if (by_day and by_month) or not (by_day or by_month or is_dotted or len(dates) <= 1):
+    is_moot = not dates or (len(dates), count) == (1, len(cells))  # the gaps are the same
+    if (by_day and by_month) or not (by_day or by_month or is_dotted or is_moot):
         index = max(by_day[:1] + by_month[:1] or [min(dates.values())])
         raise CellError(
             index,
@@ -126,6 +129,17 @@ def _moment(cell: str, *, day_first: bool) -> datetime | None:
         return None
     with contextlib.suppress(ValueError):
         return datetime.fromisoformat(cell)  # a hundred times as fast
+    # dateutil is slow, so it reads each hour once.
+    past = timedelta(0)
+    if match := _PAST_THE_HOUR.search(cell):
+        past = timedelta(minutes=int(match[1]), seconds=float((match[2] or "0").replace(",", ".")))
+        cell = f"{cell[: match.start()]}:00{cell[match.end() :]}"
+    hour = _parse(cell, day_first)
+    return hour + past if hour and hour.year < MAXYEAR else None
+
+
+@functools.lru_cache(4096)
+def _parse(cell: str, day_first: bool) -> datetime | None:
     text = re.sub("(?i)(GMT|UTC)(?=[-+])", " ", cell)  # or the offset's sign would be turned round
     day_first &= _DAY_AND_MONTH.search(text) is not None
     with contextlib.suppress(ValueError, ArithmeticError, IndexError):
@@ -139,6 +153,6 @@ def _moment(cell: str, *, day_first: bool) -> datetime | None:
 
 
 def _offset(name: str | None, seconds: int | None) -> int | None:
-    if name and seconds is None:
+    if (name and seconds is None) or abs(seconds or 0) >= _DAY:
         raise ValueError(name)  # such as CST, which is three zones
     return seconds
