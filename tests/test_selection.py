@@ -30,7 +30,7 @@ def without_sizes(names, **options):
 
 
 def select(architecture, **options):
-    return architecture.select(Selection.of(**options))
+    return architecture.select(Selection.of(**options, by_layer=True))
 
 
 def plain(layers, prefix="layers"):
@@ -132,7 +132,7 @@ def test_a_selection_can_be_rebuilt_and_sent(options):
 
 def test_a_stack_alone_narrows_nothing():
     assert Selection.of().is_all
-    assert Selection.of(stack="h").is_all
+    assert Selection.of(stack="h", by_layer=True).is_all
 
 
 @given(st.sets(st.integers(0, 40), min_size=1))
@@ -256,6 +256,27 @@ SIDES = {
         "x_embedder context_embedder",
         "time_text_embed.text_embedder",
         "single_transformer_blocks.0 norm_out.linear proj_out",
+    ),
+    "lumina": (
+        "layers",
+        None,
+        "x_embedder",
+        "time_embedder.mlp.0 cap_embedder.1 cond_norm",
+        "final_layer.linear",
+    ),
+    "wan": (
+        "blocks",
+        None,
+        "patch_embedding",
+        "condition_embedder.time_embedder.linear_1 condition_embedder.text_embedder.linear_1",
+        "proj_out",
+    ),
+    "pixart": (
+        "transformer_blocks",
+        None,
+        "",
+        "adaln_single.linear caption_projection",
+        "proj_out",
     ),
     "flux-single": ("single_transformer_blocks", None, "transformer_blocks.0", "", "proj_out"),
 }

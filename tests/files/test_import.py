@@ -179,7 +179,7 @@ def test_mlc_shards_are_matched_by_md5(nginx, run, tmp_path):
 def test_a_part_of_a_repository(hub, run, tmp_path, path, source):
     data = models.gguf_llama()["model.gguf"]
     hub.add(REPO, files := {"q/m-Q8_0.gguf": data, "m-F16.gguf": flipped(data)})
-    folder = models.write(files | {"download (1).gguf": data}, tmp_path / "m")
+    folder = models.write(files | {path: data} if path.endswith(".gguf") else files, tmp_path / "m")
     imported = run("import", folder / path, "--as", source, "--json").json
     assert [file["path"] for file in imported["files"]] == ["q/m-Q8_0.gguf"]
     for cache in (offline(), None):

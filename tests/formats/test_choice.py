@@ -29,7 +29,10 @@ def spell(path, variant):
 
 
 def pick(files, path="", variant=""):
-    return choose(files.split(), path=path, variant=variant, spell=spell)
+    choice = choose(files.split(), path=path, variant=variant, spell=spell)
+    if choice.is_ambiguous:  # as a load does
+        raise UsageError(choice.why_not)
+    return choice
 
 
 def sources(message):
@@ -172,7 +175,7 @@ def test_an_adapter_is_the_model_only_where_there_is_no_other():
         "vae.safetensors pytorch_model.bin",
         "vae.safetensors m-Q8_0.gguf",
         "adapter_model.safetensors m-Q8_0.gguf",
-        "draft-Q4_K_M.gguf m-Q4_K_M-00001-of-00002.gguf m-Q4_K_M-00002-of-00002.gguf",
+        "tiny-Q4_K_M.gguf m-Q4_K_M-00001-of-00002.gguf m-Q4_K_M-00002-of-00002.gguf",
     ],
 )
 def test_unrelated_names_are_left_for_the_user_to_choose_from(files):

@@ -49,7 +49,8 @@ def assert_agrees_with_gguf(file):
 
 
 def test_every_ggml_type(tmp_path):
-    write(tmp_path / PATH, {kind.name: (kind, (3,)) for kind in TYPES if kind <= TYPES.Q1_0})
+    kinds = [kind for kind in TYPES if kind <= TYPES.Q1_0 and kind != TYPES.Q8_1]
+    write(tmp_path / PATH, {kind.name: (kind, (3,)) for kind in kinds})
     tensors = assert_agrees_with_gguf(tmp_path / PATH).tensors
     plain = {"F16", "BF16", "F32", "F64", "I8", "I16", "I32", "I64"}
     assert {tensor.dtype for tensor in tensors if not tensor.raw} == plain
@@ -98,6 +99,23 @@ def test_version_2():
 
 def test_a_file_without_tensors_may_lack_its_padding():
     assert parse(PATH, gguf_file()[:24]).size == 24
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "dtype"),
+    [
+        (9, 32 * 36, "Q8_1"),
+        (42, 16 * 18, "Q2_0"),
+        (43, 1024, "F8_E4M3"),
+        (9, 32 * 40, "GGML_TYPE_9"),  # as the gguf package writes it
+        (42, 32 * 10, "GGML_TYPE_42"),  # forks' layouts
+        (43, 32 * 33, "GGML_TYPE_43"),
+    ],
+)
+def test_a_type_is_llama_cpps_only_where_the_size_is(kind, size, dtype):
+    rows = [row("a", (4, 256), kind, 0), row("b", (8,), 0, size)]
+    tensor = parse(PATH, gguf_file(rows=rows, data_size=size + 32)).tensors[0]
+    assert (tensor.dtype, tensor.size) == (dtype, size)
 
 
 def test_an_unknown_type_is_kept_and_reaches_to_the_next_tensor():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preheat._errors import FormatError
-from preheat._formats import encode_index, index, parse_index, parse_json
+from preheat._formats import encode_index, indexes, parse_index, parse_json
 
 PATH = "model.safetensors.index.json"
 WEIGHT_MAP = {"a.é": "one.safetensors", "b": "layers/two.safetensors"}
@@ -21,10 +21,15 @@ def test_round_trip(weight_map):
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le", "latin-1"]
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"]
 )
 def test_any_editors_save_reads_as_clean(encoding, newline):
     assert parse_index(PATH, TEXT.replace("\n", newline).encode(encoding)).weight_map == WEIGHT_MAP
+
+
+def test_text_in_no_encoding_of_jsons_is_refused():
+    with pytest.raises(FormatError, match=f"{PATH} is not UTF-8 text at byte 69. Save it as UTF-8"):
+        parse_index(PATH, TEXT.encode("latin-1"))
 
 
 def test_a_config_may_hold_infinity():
@@ -75,7 +80,7 @@ def test_a_path_outside_the_folder_is_refused(shard):
 
 
 def test_too_many_files_are_refused(monkeypatch):
-    monkeypatch.setattr(index, "MAX_FILES", 1)
+    monkeypatch.setattr(indexes, "MAX_FILES", 1)
     with pytest.raises(FormatError, match="2 files, past the limit of 1"):
         parse_index(PATH, TEXT.encode())
 

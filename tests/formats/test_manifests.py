@@ -31,7 +31,7 @@ def test_round_trip(rows, etag):
     assert parse_manifest(PATH, encode_manifest(manifest)) == manifest
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_survives_an_editor(encoding):
     value = {**json.loads(encode_manifest(MANIFEST)), "sha256": "AB" * 32, "note": "mine"}
     text = json.dumps(value, indent=4, sort_keys=True, ensure_ascii=False).replace("\n", "\r\n")

@@ -107,7 +107,7 @@ ONE = json.dumps(entry("U8", [4], 0, 4)).encode()
         ({"a": entry("U8", [1] * 33, 0, 1)}, 1, "33 axes"),
         ({"a": {"dtype": "U8"}}, 0, "'a' lacks"),
         ({"__metadata__": 3}, 0, "cannot be read"),
-        (b'{"a":' + ONE + b',"a":' + ONE + b"}", 4, "lists 'a' twice"),
+        (b'{"a":' + ONE + b',"a":' + ONE.replace(b"4]}", b"8]}") + b"}", 4, "lists 'a' twice"),
         (b'{"a":', 0, "cannot be read"),
         (b'{"\xff":' + ONE + b"}", 4, "cannot be read"),
         (b'{"a":{"x":' + b"[" * 5000, 0, "cannot be read"),

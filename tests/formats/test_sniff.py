@@ -34,13 +34,12 @@ def test_what_stands_in_for_weights_is_named(path, data, message):
         parse(path, data)
 
 
-def test_each_format_under_the_name_of_the_other():
-    with pytest.raises(FormatError, match=r"is a GGUF file.*\.gguf"):
-        parse("m.safetensors", gguf_file())
-    with pytest.raises(FormatError, match=r"is a safetensors file.*\.safetensors"):
-        parse("m.gguf", safetensors_file({}))
+@pytest.mark.parametrize("path", ["m.safetensors", "m.gguf", "m.bin", "m"])
+def test_a_format_is_known_by_its_first_bytes(path):
+    for data in (gguf_file(), safetensors_file({})):
+        assert parse(path, data).size == len(data)
 
 
-def test_another_extension_has_no_header():
+def test_another_format_has_no_header():
     with pytest.raises(FormatError, match=r"m\.bin is not"):
-        parse("m.bin", gguf_file())
+        parse("m.bin", bytes(range(200, 256)))

@@ -12,6 +12,7 @@ from preheat._cache.inventory import CachedModel
 from preheat._cache.opened import Opened
 from preheat._cache.settings import Settings
 from preheat._cache.verify import Verification, verify
+from preheat._formats.pulling import FileFilter, Globs
 from preheat._frameworks import Target
 from preheat._model import Model, Stream
 from preheat._origins import parse_source
@@ -76,7 +77,6 @@ class Cache:
         nothing but that tensor.
         """
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        selection.refuse_lone_stack()
         parsed, target = parse_source(source), Target(framework, device)
         with watched(progress, str(parsed)) as work:
             return self._home.run(
@@ -100,7 +100,9 @@ class Cache:
 
         What it yields is provisional until it ends: it raises then if a file fails its hash.
         """
-        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        selection = Selection.of(
+            layers=layers, stage=stage, names=names, stack=stack, by_layer=True
+        )
         parsed, target = parse_source(source), Target(framework, device)
 
         def begin(opened: Opened, work: Work) -> tuple[Opened, Iterator[tuple[str, Any]]]:
@@ -115,12 +117,26 @@ class Cache:
         return Stream(items())
 
     def pull(
-        self, source: Location, *, verify: bool = False, progress: ProgressOption = None
+        self,
+        source: Location,
+        *,
+        all: bool = False,
+        include: Globs = None,
+        exclude: Globs = None,
+        verify: bool = False,
+        progress: ProgressOption = None,
     ) -> Path:
-        """Fetch the whole model. Returns a folder of its files, which any program can open."""
-        parsed = parse_source(source)
+        """Fetch the whole model. Returns a folder of its files, which any program can open.
+
+        It leaves out second copies of the weights and training state, and says so on stderr.
+        `all` takes those too, and `include` those that match a glob. What matches `exclude` is
+        never fetched.
+        """
+        parsed, wanted = parse_source(source), FileFilter.of(all, include, exclude)
         with watched(progress, str(parsed)) as work:
-            return self._home.run(parsed, work, lambda it: filling.pull(it, work, verify=verify))
+            return self._home.run(
+                parsed, work, lambda it: filling.pull(it, work, wanted, verify=verify)
+            )
 
     def preload(
         self,
@@ -134,7 +150,6 @@ class Cache:
     ) -> Job:
         """Start fetching a selection into the cache, and return at once. It gives way to loads."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        selection.refuse_lone_stack()
         parsed = parse_source(source)
         work = new_work(progress, str(parsed), Priority.BACKGROUND)
         return Job(
@@ -158,7 +173,7 @@ class Cache:
 
         def read(opened: Opened) -> Model:
             if not opened.choice.layer_ids:  # a layer a file: only those that are needed
-                opened.checkpoint(work).homes(work)
+                opened.checkpoint(work).listed_homes(work)
             opened.settle({})
             return opened.model(target, work)
 
@@ -195,12 +210,16 @@ class Cache:
         stage: Stage = None,
         names: Names = None,
         stack: str | None = None,
+        all: bool = False,
+        include: Globs = None,
+        exclude: Globs = None,
         link: bool = False,
         force: bool = False,
         progress: ProgressOption = None,
     ) -> Path:
         """Write the model's own files to the folder `dest`, or a selection as safetensors.
 
+        It takes the files that `pull` takes with the same `all`, `include` and `exclude`.
         With `link`, the files are read-only hard links into the cache, and take no more space.
         A file in `dest` that has other contents is replaced only with `force`.
         """
@@ -208,11 +227,11 @@ class Cache:
         from preheat._cache.files.export import export
 
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        selection.refuse_lone_stack()
-        parsed = parse_source(source)
+        parsed, wanted = parse_source(source), FileFilter.of(all, include, exclude)
+        wanted.check(selection)
 
         def write(opened: Opened) -> Path:
-            return export(opened, dest, selection, work, link=link, force=force)
+            return export(opened, dest, selection, wanted, work, link=link, force=force)
 
         with watched(progress, str(parsed)) as work:
             return copying(self._home, parsed, work, write)

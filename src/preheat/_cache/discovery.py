@@ -107,7 +107,10 @@ class Discovery:
         weights = [file.path for file in found if _formats.is_weights(file.path)]
         if not shards and not weights and index is None:
             return []
-        return found + self._stat(shards, [name + MANIFEST_SUFFIX for name in shards or weights])
+        manifests = [name + MANIFEST_SUFFIX for name in shards or weights]
+        if weights and shards:  # the index may be left over, which `Shards` tells
+            return found + self._stat([], [*shards, *manifests])
+        return found + self._stat(shards, manifests)
 
     def _shards(self, source: Source, origin: Origin, index: File) -> list[str]:
         local = origin.path if isinstance(origin, LocalOrigin) else None

@@ -1,13 +1,27 @@
 """Fetching to keep: a selection, or the whole model and its folder."""
 
 import contextlib
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.opened import Opened
-from preheat._errors import FormatError, StoreError, UsageError
+from preheat._errors import (
+    AccessError,
+    ChangedError,
+    FormatError,
+    OriginError,
+    StoreError,
+    UsageError,
+    warn,
+)
+from preheat._formats.names import folder_of
+from preheat._formats.pulling import FileFilter, Pull
 from preheat._manifest import File
 from preheat._model import (
     HEADER_THREADS,
@@ -23,19 +37,81 @@ from preheat._selection import Selection
 from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore
 from preheat._system.threads import parallel
-from preheat._transfer import Layout, Supply, Work, read_layout
+from preheat._transfer import Layout, Supply, Work, is_cached, read_layout
+from preheat._units import format_size, printable
+
+T = TypeVar("T")
+
+_MAX_NAMED = 8  # of the files that are left out for one reason
 
 
-def whole_files(opened: Opened, work: Work) -> list[File]:
-    """Every file that the model's folder needs."""
-    opened.checkpoints(work)
-    opened.register()
-    return [opened.supply.files[path] for path in opened.record.paths]
+def whole_files(opened: Opened, work: Work, wanted: FileFilter | None = None) -> list[File]:
+    """Every file that the model's folder needs.
+
+    A user's own call gives `wanted`, and is told on stderr what is left out.
+    """
+    found = opened.sort_files(wanted or FileFilter(), work)
+    if wanted is not None and found.left_out and sys.stderr is not None:
+        print(printable(_left_out(opened, found), lines=True), file=sys.stderr, flush=True)
+    files = [opened.supply.files[path] for path in found.taken]
+    opened.own(f for f in files if not opened.supply.offline or is_cached(opened.supply, f))
+    return files
+
+
+def _left_out(opened: Opened, found: Pull) -> str:
+    """A line for each reason, in which a folder stands for its files if none of them is taken."""
+    used = set[str]()
+    for path in found.taken:
+        while (path := folder_of(path)) and path not in used:
+            used.add(path)
+    sizes: dict[str, dict[str, int]] = {}
+    for path, why in sorted(found.left_out.items()):
+        name, size = path, opened.supply.files[path].size
+        while (path := folder_of(path)) and path not in used:
+            name = f"{path}/"
+        by_name = sizes.setdefault(why, {})
+        by_name[name] = by_name.get(name, 0) + size
+    lines = [f"Left out of {opened.asked.at('')} (--all or --include GLOB takes them):"]
+    for why, by_name in sizes.items():
+        named = sorted(by_name, key=lambda name: -by_name[name])
+        more = f" and {len(named) - _MAX_NAMED:,} more" if len(named) > _MAX_NAMED else ""
+        total = format_size(sum(by_name.values()))
+        lines.append(f"  {', '.join(named[:_MAX_NAMED])}{more} ({total}): {why}")
+    return "\n".join(lines)
+
+
+def with_whole_files(
+    opened: Opened, work: Work, wanted: FileFilter | None, action: Callable[[list[File]], T]
+) -> T:
+    """`action` on `whole_files`.
+
+    A folder that is older than its list of files may lack some that a pull takes now. With the
+    origin out of reach it stays as usable as it was.
+    """
+    files = whole_files(opened, work, wanted)
+    try:
+        return action(files)
+    except (OriginError, AccessError) as error:
+        record = opened.home.catalog.model(opened.id)
+        folder = record and not record.pulled and folders.pulled_folder(opened.home.store, record)
+        if not folder or isinstance(error, ChangedError) or any(wanted or ()):
+            raise
+        lacking = [file.path for file in files if not (folder / file.path).exists()]
+        if not lacking or len(lacking) == len(files):
+            raise
+        result = action([file for file in files if file.path not in lacking])
+        warn(
+            f"{opened.asked} was pulled without {', '.join(lacking[:_MAX_NAMED])}, which cannot be "
+            f"fetched now. Pull it again once it can. {error}"
+        )
+        return result
 
 
 def layouts_of(opened: Opened, files: Sequence[File], work: Work) -> dict[str, Layout]:
     """Some of those files by path, each cut into blocks as a load would cut it."""
     paths, layouts = {file.path for file in files}, dict[str, Layout]()
+    if not opened.supply.offline:
+        opened.own(files)
     for checkpoint in opened.checkpoints(work):
         shards = checkpoint.shards
         layouts |= shards.layouts([path for path in shards.paths if path in paths], work)
@@ -93,12 +169,15 @@ def preload(opened: Opened, selection: Selection, work: Work) -> None:
     if not selection.is_all:
         fill_selection(opened, selection, work)
         return
-    files = whole_files(opened, work)
-    try:
-        fill_whole(opened, files, work)
-        _kept(opened, Use(None, work.progress), ahead=True)
-    finally:
-        opened.settle(spans_of(files))
+
+    def keep(files: list[File]) -> None:
+        try:
+            fill_whole(opened, files, work)
+            _kept(opened, Use(None, work.progress), ahead=True)
+        finally:
+            opened.settle(spans_of(files))
+
+    with_whole_files(opened, work, None if opened.is_local else FileFilter(), keep)
 
 
 def _kept(opened: Opened, use: Use, *, ahead: bool) -> None:
@@ -107,21 +186,43 @@ def _kept(opened: Opened, use: Use, *, ahead: bool) -> None:
         opened.home.catalog.sync(opened.record, opened.asked)
 
 
-def pull(opened: Opened, work: Work, *, verify: bool = False, ahead: bool = False) -> Path:
-    """The model's folder, with every file whole and checked."""
-    store = opened.home.store
-    if opened.is_local:
-        fill_whole(opened, whole_files(opened, work), work, verify=verify)
+def pull(
+    opened: Opened,
+    work: Work,
+    wanted: FileFilter | None = None,
+    *,
+    verify: bool = False,
+    ahead: bool = False,
+) -> Path:
+    """The model's folder, with every file whole and checked. A later pull only adds to it."""
+    if opened.is_local:  # the folder is the user's own, so nothing is left out of it
+        files = whole_files(
+            opened, work, FileFilter(all=True) if opened.choice.is_ambiguous else None
+        )
+        fill_whole(opened, files, work, verify=verify)
         return Path(opened.source.base, opened.choice.folder)
+    return with_whole_files(
+        opened, work, wanted, lambda files: pull_files(opened, files, work, verify, ahead)
+    )
+
+
+def pull_files(
+    opened: Opened, files: Sequence[File], work: Work, verify: bool = False, ahead: bool = False
+) -> Path:
+    """The model's folder, once it has these files."""
+    store = opened.home.store
     if not isinstance(store, DiskStore):
         raise UsageError("Only the disk store has folders to give out. Use `export` with this one.")
-    files, folder = whole_files(opened, work), folders.folder_for(store, opened.record)
+    folder = folders.folder_for(store, opened.record)
     spare = spans_of(files)
     with store.lease(spare):
         try:
             if opened.supply.room is not None and store.writable:
                 _unlink_stale(opened.supply, folder, files)
             fill_whole(opened, files, work, verify=verify)
+            if not all((folder / file.path).exists() for file in files):
+                pulled = replace(opened.record, pulled=tuple(file.path for file in files))
+                opened.home.catalog.add(pulled, opened.asked, opened.snapshot)
             _kept(opened, Use(None, work.progress), ahead=ahead)
             folders.publish(store, folder, {f.path: data_of(opened.supply, f) for f in files})
         finally:

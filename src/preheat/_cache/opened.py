@@ -1,21 +1,27 @@
 """One model of one snapshot, with all that it takes to read it through the cache."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Self, TypeVar
+
+from msgspec.structs import replace
 
 from preheat import _formats
 from preheat._cache.catalog import ModelRecord
 from preheat._cache.history import Request, as_runs
 from preheat._cache.servers.owned import hub_spelling
-from preheat._errors import DiscardedError
-from preheat._formats import Choice
+from preheat._errors import DiscardedError, FormatError
+from preheat._formats import Choice, NoHeaderError
+from preheat._formats.names import join
+from preheat._formats.pulling import FileFilter, Pull, is_training_state, sort_files
 from preheat._frameworks import Target
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, file_key
 from preheat._model import Checkpoint, Model, Use
 from preheat._origins import Source
+from preheat._origins.source import TEMPLATE
 from preheat._spans import Spans
-from preheat._transfer import Supply, Work, restarting
+from preheat._transfer import Supply, Work, cached_layout, read_layout, restarting
 
 if TYPE_CHECKING:
     from preheat._cache.home import Home
@@ -41,7 +47,7 @@ def components(choice: Choice) -> Iterator[Choice]:
 def model_id(snapshot: Snapshot, choice: Choice) -> str:
     """The same for every way to spell one model."""
     weights = [p for c in components(choice) for p in (c.index, *c.weights, *c.plain) if p]
-    return file_key(hub_spelling(snapshot.name), snapshot.revision, *weights)
+    return file_key(hub_spelling(snapshot.name), snapshot.revision, *weights or [choice.folder])
 
 
 def imports_key(source: Source) -> str:
@@ -60,6 +66,7 @@ class Opened:
         self.choice = choose(source, self.snapshot)
         self.id = model_id(self.snapshot, self.choice)
         self._checkpoints: dict[tuple[object, ...], Checkpoint] = {}
+        self._further: dict[str, None] = {}
         self._may_adopt = not (self.is_local or supply.peek or self.snapshot.imported)
 
     def __enter__(self) -> Self:
@@ -74,6 +81,8 @@ class Opened:
 
     def checkpoint(self, work: Work, choice: Choice | None = None) -> Checkpoint:
         """The model's tensors, or those of one of a pipeline's parts."""
+        if choice is None:
+            self.identify(work, fetch=True)
         choice = choice or self.choice
         key = (choice.index, choice.weights)
         if key not in self._checkpoints:
@@ -88,7 +97,43 @@ class Opened:
     def checkpoints(self, work: Work) -> list[Checkpoint]:
         """One for each component that has tensors."""
         self._adopt(work)
+        self.identify(work, fetch=False)
         return [self.checkpoint(work, c) for c in components(self.choice) if not c.why_not]
+
+    def identify(self, work: Work, *, fetch: bool) -> None:
+        """A file that the source names is weights if its first bytes say so."""
+        choice = self.choice
+        if choice.is_named and len(choice.plain) == 1:
+            self._adopt(work)
+            file = self.supply.files[choice.plain[0]]
+            with contextlib.suppress(NoHeaderError if fetch else FormatError):
+                if fetch:
+                    read_layout(self.supply, file, work)
+                if fetch or cached_layout(self.supply, file):
+                    self.choice = replace(choice, weights=choice.plain, plain=(), why_not="")
+
+    def sort_files(self, wanted: FileFilter, work: Work) -> Pull:
+        """The files that a pull takes, and why it leaves out the others."""
+        own = {path for c in components(self.choice) for path in (c.index, *c.plain) if path}
+        for checkpoint in self.checkpoints(work):
+            own.update(checkpoint.shards.paths)
+            if checkpoint.shards.has_stale_index:
+                own.discard(checkpoint.choice.index or "")
+        choice = self.choice
+        top = (
+            choice.folder
+            if choice.is_named or TEMPLATE in self.source.path
+            else self.source.path.strip("/")
+        )
+        found = sort_files(self.supply.files, top, choice, own, wanted)
+        if not all(path.startswith(join(choice.folder, "")) for path in found.taken):
+            self.choice = replace(choice, folder=top)
+        return found
+
+    def own(self, files: Iterable[File]) -> None:
+        """Count these files as the model's, before any of them is fetched."""
+        self._further.update((file.path, None) for file in files)
+        self.register()
 
     def _adopt(self, work: Work) -> None:
         """Before anything is fetched, look for it among the files that were imported."""
@@ -109,18 +154,19 @@ class Opened:
 
     @property
     def record(self) -> ModelRecord:
-        """Its paths hold the shards of those indexes that have been read."""
+        """Its paths hold the shards of those indexes that have been read, and what it owns."""
         paths = [path for c in self._checkpoints.values() for path in c.shards.paths]
         for choice in components(self.choice):
             small = filter(None, (choice.index, choice.config))
-            paths += (*small, *choice.weights, *choice.plain, *choice.extras)
+            plain = (path for path in choice.plain if not is_training_state(path))
+            paths += (*small, *choice.weights, *plain, *choice.extras)
         source, snapshot = self.source, self.snapshot
         return ModelRecord(
             self.id,
             snapshot.name,
             snapshot.revision,
             str(source.at("")),
-            tuple(dict.fromkeys(paths)),
+            tuple(dict.fromkeys((*paths, *self._further))),
             source.path,
             source.variant,
             time.time(),

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from preheat._cache.filling import whole_files
 from preheat._cache.opened import Opened
+from preheat._formats.pulling import FileFilter
 from preheat._manifest import File, Level, TensorInfo
 from preheat._model import Checkpoint, Piece
 from preheat._selection import Rank, Selection
@@ -56,12 +56,14 @@ class Survey(Share, kw_only=True):
 
 def survey(opened: Opened, selection: Selection, worlds: Iterable[int], work: Work) -> Survey:
     """`worlds` are the numbers of stages to try. With none, the usual ones that fit."""
-    files = whole_files(opened, work)
+    opened.identify(work, fetch=True)
+    files = [opened.supply.files[path] for path in opened.sort_files(FileFilter(), work).taken]
+    opened.register()
     for checkpoint in opened.checkpoints(work):
         checkpoint.shards.layouts(checkpoint.shards.paths, work)
     states = {file.path: _state(opened, file) for file in files}
     weights = [path for c in opened.checkpoints(work) for path in c.shards.paths]
-    levels = [states[path][1] for path in (*weights, *opened.choice.plain)]
+    levels = [states[path][1] for path in (*weights, *opened.choice.plain) if path in states]
     level = min((level for level in levels if level is not None), default=None)
     result = Survey(
         source=str(opened.source),

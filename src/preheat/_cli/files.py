@@ -9,6 +9,7 @@ from preheat._cache import Cache, Opened
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_path
 from preheat._errors import UsageError
+from preheat._formats.pulling import FileFilter
 from preheat._origins import parse_destination, parse_source
 from preheat._transfer import watched
 from preheat._units import format_size, printable, shown
@@ -28,6 +29,9 @@ def export(
     stage: options.Stage = None,
     names: options.Names = None,
     stack: options.Stack = None,
+    all_: options.All = False,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
     link: Annotated[
         bool, typer.Option("--link", help="Make read-only hard links into the cache, not copies.")
     ] = False,
@@ -40,10 +44,11 @@ def export(
     from preheat._cache.files.export import export
 
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
-    selection.refuse_lone_stack()
+    wanted = FileFilter.of(all_, include, exclude)
+    wanted.check(selection)
 
     def write(opened: Opened) -> dict[str, object]:
-        path = export(opened, dest, selection, work, link=link, force=force)
+        path = export(opened, dest, selection, wanted, work, link=link, force=force)
         return {"source": str(opened.source), "path": path}
 
     with watched(not quiet, str(parsed)) as work:

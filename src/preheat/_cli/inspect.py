@@ -27,7 +27,8 @@ def inspect(
     json: options.Json = False,
 ) -> None:
     """Show a model's layers, dtypes and stages, and what is cached, from its headers alone."""
-    selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
+    selection = options.selection(layers, stage, names, stack, by_layer=True)
+    parsed = parse_source(source)
     with watched(False, "") as work:
         found = Cache()._home.run(
             parsed, work, lambda it: survey(it, selection, stages or (), work)

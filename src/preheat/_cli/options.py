@@ -31,12 +31,30 @@ Stack = Annotated[
     str | None,
     typer.Option(metavar="PREFIX", help="Count layers in this stack, not in the largest."),
 ]
+All = Annotated[
+    bool, typer.Option("--all", help="Take second copies of the weights and training state too.")
+]
+Include = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Also take the files that match. May be repeated."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Never take the files that match. May be repeated."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be done.")]
 
 
 def selection(
-    layers: str | None, stage: str | None, names: list[str] | None, stack: str | None
+    layers: str | None,
+    stage: str | None,
+    names: list[str] | None,
+    stack: str | None,
+    *,
+    by_layer: bool = False,
 ) -> Selection:
-    return Selection.of(layers=layers, stage=stage, names=names or None, stack=stack)
+    return Selection.of(
+        layers=layers, stage=stage, names=names or None, stack=stack, by_layer=by_layer
+    )

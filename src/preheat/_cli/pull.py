@@ -7,6 +7,7 @@ import typer
 from preheat._cache import Cache, Opened, filling
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_path
+from preheat._formats.pulling import FileFilter
 from preheat._model import OUTSIDE
 from preheat._origins import parse_source
 from preheat._transfer import watched
@@ -19,17 +20,24 @@ def pull(
     stage: options.Stage = None,
     names: options.Names = None,
     stack: options.Stack = None,
+    all_: options.All = False,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
     verify: Annotated[bool, typer.Option("--verify", help="Hash cached bytes again.")] = False,
     quiet: options.Quiet = False,
     json: options.Json = False,
 ) -> None:
     """Fetch a model and print its folder, or fetch just a selection."""
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
-    selection.refuse_lone_stack()
+    wanted = FileFilter.of(all_, include, exclude)
+    wanted.check(selection)
 
     def fetch(opened: Opened) -> dict[str, Any]:
         if selection.is_all:
-            return {"source": str(opened.source), "path": filling.pull(opened, work, verify=verify)}
+            return {
+                "source": str(opened.source),
+                "path": filling.pull(opened, work, wanted, verify=verify),
+            }
         picked = filling.fill_selection(opened, selection, work, verify=verify, ahead=False)
         return {
             "source": str(opened.source),

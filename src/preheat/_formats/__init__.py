@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from preheat._errors import FormatError
-from preheat._formats import gguf, mlc, safetensors
-from preheat._formats.choice import Choice
+from preheat._formats import gguf, safetensors
 from preheat._formats.chooser import choose
-from preheat._formats.dtypes import dtype_bits
+from preheat._formats.dtypes import BITS, dtype_bits
 from preheat._formats.gguf import embed_hashes
-from preheat._formats.index import Index
+from preheat._formats.indexes import Index, encode_index, parse_index
 from preheat._formats.jsonfile import parse_json
+from preheat._formats.listing import Choice
 from preheat._formats.manifests import encode_manifest, parse_manifest
 from preheat._formats.names import (
     COMPANION_NAMES,
@@ -17,21 +17,23 @@ from preheat._formats.names import (
     SINGLE_NAMES,
     has_header,
     is_index,
-    is_mlc_index,
     is_weights,
     split_parts,
     suffix,
 )
 from preheat._formats.rules import check_file_size
-from preheat._formats.safetensors import encode_index, safetensors_header
+from preheat._formats.safetensors import safetensors_header
+from preheat._formats.sniff import SNIFF_SIZE, format_of, prefix
 from preheat._manifest import Header
 
 __all__ = [
+    "BITS",
     "COMPANION_NAMES",
     "INDEX_NAMES",
     "SINGLE_NAMES",
     "Choice",
     "Index",
+    "NoHeaderError",
     "choose",
     "dtype_bits",
     "embed_hashes",
@@ -52,26 +54,24 @@ __all__ = [
 _PARSERS = {".safetensors": safetensors.parse_header, ".gguf": gguf.parse_header}
 
 
+class NoHeaderError(FormatError):
+    """A file is in neither format that has a header, by its bytes or by its name. Private."""
+
+
 def parse_header(path: str, size: int, need: Callable[[int], bytes]) -> Header:
-    """Parse and validate the header of a weights file of `size` bytes.
+    """Parse and validate the header of a weights file of `size` bytes, known by its first bytes.
 
     `need(n)` returns at least the file's first `n` bytes. It is never asked for more than `size`,
     and what it raises passes through.
     """
-    parser = _PARSERS.get(suffix(path))
-    if parser is None:
-        raise FormatError(f"{path} is not a .safetensors or .gguf file, so it has no header.")
     check_file_size(path, size)
-    return parser(path, size, need)
+    head = prefix(path, need, min(size, SNIFF_SIZE))
+    if parser := _PARSERS.get(format_of(head) or suffix(path)):
+        return parser(path, size, need)
+    raise NoHeaderError(f"{path} is not safetensors or GGUF, so it has no header.")
 
 
 def probe_size(size: int) -> int:
     """How much of a file to read first, so that one request usually brings the whole header."""
     # A header takes about 130 bytes a tensor, and few models' tensors average under 500 kB.
     return min(size, max(4 << 10, min(size // 4096, 256 << 10)))
-
-
-def parse_index(path: str, data: bytes) -> Index:
-    """Parse a safetensors index, or MLC's list of shards."""
-    parser = mlc.parse_index if is_mlc_index(path) else safetensors.parse_index
-    return parser(path, data)

@@ -8,21 +8,26 @@ from msgspec.structs import replace
 
 from preheat._errors import Error, NotFoundError, UsageError
 from preheat._formats import families, names
-from preheat._formats.choice import (
+from preheat._formats.families import Family
+from preheat._formats.listing import (
     Choice,
+    Listing,
     furnished,
+    is_export,
     of_family,
     of_files,
     of_index,
     of_plain,
     with_extras,
 )
-from preheat._formats.families import Family
-from preheat._formats.listing import Listing, is_export
 
 _LAYER_ID = "{layer_id}"
 _MAX_LISTED = 40  # more than any repository's quantisations, and still one screen
 _MODULE = re.compile(r"(?:\A|[/_])\d+_")  # sentence-transformers numbers them: 2_Dense
+
+
+class _AmbiguousError(Exception):
+    """Holds the sources that a load may name. A pull can do without."""
 
 
 def choose(
@@ -42,9 +47,13 @@ def choose(
             )
         return chooser.template(path)
     if path in chooser.listing.files:
-        return chooser.file(path, variant)
+        return replace(chooser.file(path, variant), is_named=True)
     if not path or path in chooser.listing.folders or chooser.listing.below(path):
-        return chooser.folder(path, variant)
+        try:
+            return chooser.folder(path, variant)
+        except _AmbiguousError as error:
+            choice = furnished(chooser.listing, of_files(chooser.listing, path))
+            return replace(choice, why_not=str(error), is_ambiguous=True, variant=variant)
     raise chooser.not_found(path, f"There is no file or folder {path}")
 
 
@@ -60,6 +69,8 @@ def _of_format(found: Iterable[Family], *suffixes: str) -> list[Family]:
 
 
 class _Chooser:
+    """Finds the model in a file, a folder or a template."""
+
     def __init__(self, listing: Listing, spell: Callable[[str, str], str]) -> None:
         self.listing, self.spell = listing, spell
 
@@ -93,8 +104,8 @@ class _Chooser:
             )
         else:
             why_not = (
-                f"{path} is not a weights file that Preheat can load. Name a .safetensors or "
-                ".gguf file, an index or a folder; `preheat pull` fetches any file as it is."
+                f"{path} is not a weights file that Preheat can load. Name a safetensors or "
+                "GGUF file, an index or a folder; `preheat pull` fetches any file as it is."
             )
             return Choice(folder, plain=(path,), why_not=why_not)
         return with_extras(choice, self.listing.find(folder, names.COMPANION_NAMES))
@@ -140,7 +151,7 @@ class _Chooser:
             homes.update(filter(self._mlc_index, listing.below(folder)))
             homes = homes or {family.folder for family in _of_format(below, *names.PLAIN_SUFFIXES)}
             if len(homes) > 1:
-                raise UsageError(
+                raise _AmbiguousError(
                     f"{self.spell(folder, '')} has weights only in its subfolders. Name one:"
                     + _lines(self.spell(home, variant) for home in homes)
                 )
@@ -157,13 +168,15 @@ class _Chooser:
         """The weights right in `folder`, or a GGUF quantisation from `below` it."""
         here = self.listing.families(folder)
         ggufs = _of_format([*here, *below], ".gguf")
-        models = [family for family in ggufs if not family.is_aid]
+        models = families.models_among(ggufs)
         safetensors = _of_format(here, ".safetensors")
         plain = _of_format(here, *names.PLAIN_SUFFIXES)
         if variant:
             safetensors, gguf, plain = (
                 families.matching(found, variant, folder) for found in (safetensors, models, plain)
             )
+            if not gguf and not families.is_quantisation(variant):  # it may name a draft
+                gguf = families.matching([f for f in ggufs if not f.is_aid], variant, folder)
         elif plain and not any(family.folder == folder for family in models):
             gguf = []  # what lies below a .bin model is an export of it
         else:
@@ -204,8 +217,8 @@ class _Chooser:
             return best[0]
         raise self._several(folder, best)
 
-    def _several(self, folder: str, found: list[Family]) -> UsageError:
-        return UsageError(
+    def _several(self, folder: str, found: list[Family]) -> _AmbiguousError:
+        return _AmbiguousError(
             f"{self.spell(folder, '')} holds several models or variants. Name one:"
             + self._sources(folder, found)
         )
@@ -236,7 +249,9 @@ class _Chooser:
 
     def _nothing(self, folder: str, variant: str, found: list[Family]) -> Error:
         source = self.spell(folder, "")
-        found = [family for family in found if not family.is_aid]
+        found = [f for f in found if f.suffix != ".gguf"] + families.models_among(
+            _of_format(found, ".gguf")
+        )
         if variant and found:
             found = _of_format(found, *names.HEADER_SUFFIXES) or found
             choices = self._sources(folder, found)

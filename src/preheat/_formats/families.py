@@ -16,6 +16,7 @@ _QUANTISATION = re.compile(
     r"(?![a-z0-9])",
     re.IGNORECASE,
 )
+_DRAFT = re.compile(r"(?<![a-z0-9])(mtp|nextn|draft(er)?|eagle\d|dflash)(?![a-z0-9])", re.I)
 # Files with the extension of weights that hold a trainer's state, or a tokenizer.
 _NOT_A_MODEL = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?|tokenizer)\.\w+", re.IGNORECASE
@@ -117,6 +118,12 @@ def group(paths: Iterable[str]) -> list[Family]:
     return result
 
 
+def total_of(path: str) -> int:
+    """How many files there are by this one's name, or 0 if it is not numbered."""
+    numbering = _NUMBERING.search(names.name_of(path))
+    return int(numbering[2]) if numbering else 0
+
+
 def _variant(folder: str, suffix: str, label: str) -> str:
     if suffix == ".gguf":
         found = _QUANTISATION.findall(label) or _QUANTISATION.findall(names.name_of(folder))
@@ -133,6 +140,17 @@ def matching(families: list[Family], variant: str, below: str) -> list[Family]:
     # An underscore goes on with the word, so that Q4_K does not match Q4_K_M.
     word = re.compile(rf"(?<![a-z0-9]){re.escape(variant)}(?!\w)", re.IGNORECASE)
     return [f for f in families if word.search(names.join(f.folder[len(below) :], f.label))]
+
+
+def models_among(ggufs: list[Family]) -> list[Family]:
+    """Less those that serve a model. A draft is a model only where no other is quantised."""
+    models = [family for family in ggufs if not family.is_aid]
+    full = [f for f in models if not _DRAFT.search(names.join(names.name_of(f.folder), f.label))]
+    return full if any(family.variant for family in full) else models
+
+
+def is_quantisation(variant: str) -> bool:
+    return bool(_QUANTISATION.fullmatch(variant))
 
 
 def best(families: list[Family]) -> list[Family]:

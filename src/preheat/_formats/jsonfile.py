@@ -1,4 +1,4 @@
-"""JSON files, however an editor saved them."""
+"""JSON files, with any damage named by its line."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from preheat._errors import FormatError
-from preheat._formats.rules import past_limit
+from preheat._formats.rules import past_limit, quote
 from preheat._formats.sniff import SNIFF_SIZE, impostor
 from preheat._manifest import MAX_HEADER_SIZE
 
@@ -16,28 +16,45 @@ T = TypeVar("T")
 # msgspec reports bad UTF-8 as a ValueError, and deep nesting as a RecursionError.
 DECODE_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
 
+# A value takes up to 100 bytes of memory, however short its text. No large real file is so dense.
+_FREE_VALUES, _VALUE_SIZE = 1_000_000, 10
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})(?= |$)", re.MULTILINE)
 _UNFINISHED_VALUE = re.compile(r"[-+.\w\\]{0,8}")
 
 
-def parse_json(path: str, data: bytes) -> Any:
-    """The value in a JSON file of any usual encoding. Damage is named with its line."""
+def parse_json(path: str, data: bytes, *, unique: bool = False) -> Any:
+    """The value in a JSON file. With `unique`, no object may give one key two values."""
     if len(data) > MAX_HEADER_SIZE:
         raise past_limit(path, f"{len(data):,} bytes of JSON", MAX_HEADER_SIZE)
+    most = _FREE_VALUES + len(data) // _VALUE_SIZE
+    if len(data) > most and (count := sum(map(data.count, b",[{"))) > most:
+        raise past_limit(path, f"{count:,} values in {len(data):,} bytes", most)
+
+    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found = dict(pairs)
+        for key, value in pairs if len(found) < len(pairs) else ():
+            if found[key] != value:
+                raise FormatError(
+                    f"{path} lists {quote(key)} twice, with different values. "
+                    "A merge probably kept both sides: remove one, or download the file again."
+                )
+        return found
+
     try:
-        return msgspec.json.decode(data)
-    except DECODE_ERRORS:
-        pass
-    # The standard parser knows lines, and reads the NaN and Infinity that configs hold.
-    text = decode_text(data)
-    try:
-        value = json.loads(text)
+        value = json.loads(data, object_pairs_hook=build if unique else None)
         msgspec.json.encode(value)  # refuses half a surrogate pair, which no name may hold
     except json.JSONDecodeError as error:
+        text = error.doc.replace("\r\n", " \n").replace("\r", "\n").rstrip()
+        head = text[:SNIFF_SIZE].encode(errors="replace")
         raise (
             impostor(path, data, len(data), "JSON")
-            or impostor(path, text[:SNIFF_SIZE].encode(), len(text) and len(data), "JSON")
+            or impostor(path, head, len(text) and len(data), "JSON")
             or _damage(path, text, error)
+        ) from None
+    except UnicodeDecodeError as error:
+        raise impostor(path, data, len(data), "JSON") or FormatError(
+            f"{path} is not {error.encoding.upper()} text at byte {error.start:,}. "
+            "Save it as UTF-8, or download it again."
         ) from None
     except (ValueError, RecursionError, OverflowError):
         raise FormatError(
@@ -55,28 +72,6 @@ def convert(path: str, value: Any, kind: type[T], what: str) -> T:
         raise FormatError(
             f"{path} is not {what}: {str(error)[:200]}. Mend it, or download it again."
         ) from None
-
-
-def repeated_key(data: bytes, *, same_value: bool) -> str | None:
-    """A key that one object of this valid JSON holds twice. Slow: parsers keep only the last.
-
-    A repeat that agrees with the first counts only with `same_value`.
-    """
-    found: list[str] = []
-
-    def build(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        seen: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in seen and (same_value or seen[key] != value):
-                found.append(key)
-            seen[key] = value
-        return seen
-
-    try:
-        json.loads(decode_text(data), object_pairs_hook=build)
-    except (ValueError, RecursionError):
-        return None
-    return found[0] if found else None
 
 
 def decode_text(data: bytes) -> str:

@@ -1,24 +1,62 @@
 """A snapshot's files by folder, and which of them go along with a model's weights."""
 
+import contextlib
 import difflib
 import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+import msgspec
+from msgspec.structs import replace
+
+from preheat._errors import Error
 from preheat._formats import families, names
 from preheat._formats.families import Family
 from preheat._manifest import MANIFEST_SUFFIX
 
 _LITTER = re.compile(r"(?:\A|/)(?:\._|\.DS_Store\Z|(?:\.git|\.cache|__MACOSX)/)")
-# Folders that hold the model again for another runtime, or what its training left.
-_EXPORT = re.compile(
-    r"onnx|openvino|original|coreml|tflite|gguf|metal|runs|wandb|checkpoint-\d+|.*\.mlpackage",
+RUNTIME_FOLDER = re.compile(
+    r"onnx|openvino|original|coreml|tflite|gguf|metal|.*\.mlpackage", re.IGNORECASE
+)
+TRAINING_FOLDER = re.compile(
+    r"runs|wandb|checkpoint-\d+|last-checkpoint|global_step_?\d+|(optimizer|\w+_fsdp)_\d+",
     re.IGNORECASE,
 )
 _MAX_COMPARED = 2000  # difflib takes about 0.1 ms a name
 
 
+class Choice(msgspec.Struct, frozen=True):
+    """A model's files, as paths in its snapshot."""
+
+    folder: str
+    index: str | None = None
+    """Where there is one, it says which files hold the tensors."""
+    weights: tuple[str, ...] = ()
+    """The weights files where there is no index, and always a template's."""
+    layer_ids: dict[str, int] = {}
+    """The layer in each of a template's files whose id is a number."""
+    config: str | None = None
+    extras: tuple[str, ...] = ()
+    """What libraries read along with the weights: the tokenizer, code, manifests."""
+    parts: tuple["Choice", ...] = ()
+    """A pipeline's components that have weights. The others are among the extras."""
+    plain: tuple[str, ...] = ()
+    """Files that a pull takes whole, because they cannot be read as tensors."""
+    why_not: str = ""
+    """Why this cannot be loaded as tensors. Empty if it can."""
+    is_ambiguous: bool = False
+    """Whether that is because the folder holds several models, and a load has to name one."""
+    variant: str = ""
+    """The one that was asked for of those models."""
+    is_named: bool = False
+    """Whether the source names a file, and not a folder."""
+    unindexed: tuple[str, ...] = ()
+    """A whole model under the index's name, in case none of the index's shards is there."""
+
+
 class Listing:
+    """A snapshot's paths, less the litter of file managers and git."""
+
     def __init__(self, paths: Sequence[str]) -> None:
         self.files = dict.fromkeys(path for path in paths if not _LITTER.search(path))
         self.folders: dict[str, list[str]] = {}
@@ -71,8 +109,9 @@ class Listing:
 
 
 def is_export(folder: str, other: str) -> bool:
-    """Whether the way from `folder` down to `other` leads through another runtime's folder."""
-    return any(map(_EXPORT.fullmatch, _steps(folder, other)))
+    """Whether the way from `folder` down to `other` leads through an export or a trainer's."""
+    steps = _steps(folder, other)
+    return any(RUNTIME_FOLDER.fullmatch(it) or TRAINING_FOLDER.fullmatch(it) for it in steps)
 
 
 def _steps(folder: str, other: str) -> list[str]:
@@ -88,3 +127,68 @@ def _is_loose(path: str) -> bool:
         or name.endswith(MANIFEST_SUFFIX)
         or (name.startswith("openvino_") and name.endswith(".xml"))
     )
+
+
+def of_files(
+    listing: Listing, folder: str, *, index: str | None = None, weights: tuple[str, ...] = ()
+) -> Choice:
+    config = next(iter(listing.find(folder, names.CONFIG_NAMES)), None)
+    extras = tuple(listing.manifests(weights))
+    return Choice(folder, index=index, weights=weights, config=config, extras=extras)
+
+
+def of_family(listing: Listing, folder: str, family: Family) -> Choice:
+    if family.index:
+        choice = of_index(listing, folder, family.index, family)
+        for copy in sorted(families.group(family.files), key=lambda it: it.total):
+            with contextlib.suppress(Error):
+                return replace(choice, unindexed=families.whole(copy))
+        return choice
+    return of_files(listing, folder, weights=families.whole(family))
+
+
+def of_index(listing: Listing, folder: str, index: str, family: Family | None) -> Choice:
+    # Only the index knows its shards, so their names must do to find their manifests.
+    is_mlc = names.is_mlc_index(index)
+    shards = family.files if family else []
+    if not shards:
+        suffix = ".bin" if is_mlc else ".safetensors"
+        nearby = (p for f in (folder, *listing.below(folder)) for p in listing.folders[f])
+        shards = [path for path in nearby if names.suffix(path) == suffix]
+    # Each release of WebLLM knows only one of the two names.
+    twins = listing.find(folder, names.MLC_INDEX_NAMES) if is_mlc else []
+    return with_extras(of_files(listing, folder, index=index), listing.manifests(shards), twins)
+
+
+def of_plain(listing: Listing, folder: str, found: list[Family], source: str) -> Choice:
+    files = [
+        path
+        for family in found
+        for path in ([family.index, *family.files] if family.index else families.whole(family))
+    ]
+    graphs = [path[:-4] + ".xml" for path in files if names.suffix(path) == ".bin"]
+    owners = set(files)
+    files += [path for path in listing.folders[folder] if names.onnx_owner(path) in owners]
+    files += [path for path in graphs if path in listing.files]
+    why_not = (
+        f"The weights in {source} are {found[0].suffix} files "
+        f"({names.name_of(found[0].first)}), and Preheat loads tensors only from safetensors, "
+        "GGUF and MLC. Convert them, or fetch them as plain files with `preheat pull`."
+    )
+    choice = replace(of_files(listing, folder), plain=tuple(sorted(files)), why_not=why_not)
+    return with_extras(choice, listing.manifests(files))
+
+
+def furnished(listing: Listing, choice: Choice) -> Choice:
+    """`choice`, with all else that its folder needs."""
+    components = [part.folder for part in choice.parts]
+    return with_extras(
+        choice,
+        listing.loose_files(choice.folder),
+        listing.loose_files_below(choice.folder, components),
+    )
+
+
+def with_extras(choice: Choice, *more: Iterable[str]) -> Choice:
+    extras = set(choice.extras).union(*more) - {choice.index, *choice.weights, *choice.plain}
+    return replace(choice, extras=tuple(sorted(extras)))

@@ -1,6 +1,6 @@
 """safetensors: an 8-byte length, a JSON header of that length, then the tensors end to end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -8,13 +8,14 @@ import msgspec
 from preheat._errors import FormatError
 from preheat._formats import rules
 from preheat._formats.dtypes import BITS
-from preheat._formats.index import Index, check_file_count, shard_path
-from preheat._formats.jsonfile import DECODE_ERRORS, convert, parse_json, repeated_key
+from preheat._formats.jsonfile import DECODE_ERRORS, parse_json
 from preheat._formats.rules import damaged, quote
 from preheat._formats.sniff import SNIFF_SIZE, not_weights, prefix
 from preheat._manifest import MAX_HEADER_SIZE, Header, TensorInfo
 
 _METADATA = "__metadata__"
+_MAX_METADATA_SIZE = 16_000_000  # many small values take 25 times their text in memory
+_ENTRY_SIZE = 500  # what a tensor may take of the header before it counts as metadata
 
 
 class _Span(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
@@ -30,11 +31,7 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 class _Top(msgspec.Struct):
-    metadata: dict[str, Any] | None = msgspec.field(default=None, name=_METADATA)
-
-
-class _IndexFile(msgspec.Struct):
-    weight_map: dict[str, str]
+    metadata: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"null"), name=_METADATA)
 
 
 _ENTRIES = msgspec.json.Decoder(dict[str, _Entry])
@@ -52,10 +49,11 @@ def parse_header(path: str, size: int, need: Callable[[int], bytes]) -> Header:
 
     listed = text.count(b'"data_offsets"')
     rules.check_tensor_count(path, listed)
+    _check_rest(path, len(text.rstrip()) - listed * _ENTRY_SIZE)
     entries, metadata = _decode(path, text)
     rules.check_tensor_count(path, len(entries))
-    if listed != len(entries) and (name := repeated_key(text, same_value=True)) is not None:
-        raise rules.listed_twice(path, name)
+    if listed != len(entries):
+        parse_json(path, text, unique=True)  # msgspec keeps only the last of a name
 
     tensors = []
     checked: dict[tuple[str, tuple[int, ...]], int] = {}  # a model has few distinct shapes
@@ -99,6 +97,11 @@ def _data_start(path: str, size: int, head: bytes) -> int:
     return 8 + length
 
 
+def _check_rest(path: str, size: int) -> None:
+    if size > _MAX_METADATA_SIZE:
+        raise rules.past_limit(path, f"{size:,} bytes of metadata", _MAX_METADATA_SIZE)
+
+
 def _decode(path: str, text: bytes) -> tuple[dict[str, _Entry], dict[str, Any] | None]:
     try:
         try:
@@ -107,7 +110,9 @@ def _decode(path: str, text: bytes) -> tuple[dict[str, _Entry], dict[str, Any] |
             entries = _decode_one_by_one(path, text)
         if entries.pop(_METADATA, None) is None:
             return entries, None
-        return entries, _TOP.decode(text).metadata
+        metadata = _TOP.decode(text).metadata
+        _check_rest(path, len(metadata))
+        return entries, msgspec.json.decode(metadata, type=dict[str, Any] | None)
     except DECODE_ERRORS as error:
         raise damaged(path, f"its header cannot be read ({str(error)[:200]})") from None
 
@@ -121,24 +126,6 @@ def _decode_one_by_one(path: str, text: bytes) -> dict[str, _Entry]:
         except msgspec.ValidationError as error:
             raise damaged(path, f"tensor {quote(name)} is described wrongly ({error})") from None
     return entries
-
-
-def parse_index(path: str, data: bytes) -> Index:
-    weight_map = convert(path, parse_json(path, data), _IndexFile, "a safetensors index").weight_map
-    rules.check_tensor_count(path, len(weight_map))
-    if data.count(b'.safetensors"') != len(weight_map):
-        name = repeated_key(data, same_value=False)
-        if name is not None:
-            raise FormatError(
-                f"{path} lists {quote(name)} twice, with different values. "
-                "A merge probably kept both sides: remove one, or download the file again."
-            )
-    shards = dict.fromkeys(weight_map.values())
-    check_file_count(path, len(shards))
-    plain = {shard: shard_path(path, shard) for shard in shards}
-    if any(shard != spelt for spelt, shard in plain.items()):
-        weight_map = {name: plain[shard] for name, shard in weight_map.items()}
-    return Index(weight_map)
 
 
 def safetensors_header(tensors: Sequence[TensorInfo], metadata: dict[str, str] | None) -> bytes:
@@ -161,9 +148,3 @@ def safetensors_header(tensors: Sequence[TensorInfo], metadata: dict[str, str] |
     text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)  # so that the data starts aligned for every dtype
     return len(text).to_bytes(8, "little") + text
-
-
-def encode_index(weight_map: Mapping[str, str], total_size: int) -> bytes:
-    """An index as transformers writes and reads it."""
-    index = {"metadata": {"total_size": total_size}, "weight_map": dict(weight_map)}
-    return msgspec.json.format(msgspec.json.encode(index, order="sorted"), indent=2) + b"\n"

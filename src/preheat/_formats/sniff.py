@@ -10,11 +10,13 @@ SNIFF_SIZE = 512  # holds a whole LFS pointer, and the opening of a page
 
 _PICKLE = "Preheat never unpickles a file: convert it to safetensors."
 _UNPACK = "Unpack it first."
+_MISNAMED = "It was probably saved under the wrong name."
+_SAFETENSORS = rb".{4}\0{4}\s*\{\s*[\"}]"
 _SIGNATURES = (
-    (rb"GGUF", "a GGUF file", "Rename it to end in .gguf."),
+    (rb"GGUF", "a GGUF file", _MISNAMED),
     (rb"lmgg|fmgg|tjgg", "a GGML file, older than GGUF", "Convert it with llama.cpp's script."),
     (rb"PK\x03\x04", "a zip archive, as torch.save writes", _PICKLE),
-    (rb".{4}\0{4}\s*\{\s*[\"}]", "a safetensors file", "Rename it to end in .safetensors."),
+    (_SAFETENSORS, "a safetensors file", _MISNAMED),
     (rb"\x80[\x02-\x05]", "a pickle, as torch.save once wrote", _PICKLE),
     (rb"\x1f\x8b\x08", "a gzip archive", _UNPACK),
     (rb"\x28\xb5\x2f\xfd", "a zstd archive", _UNPACK),
@@ -33,6 +35,13 @@ def prefix(path: str, need: Callable[[int], bytes], count: int) -> bytes:
     if len(data) < count:
         raise truncated(path, len(data), count, at_least=True)
     return data
+
+
+def format_of(head: bytes) -> str:
+    """The usual extension of a loadable file that starts with `head`, or nothing."""
+    if re.match(_SAFETENSORS, head, re.DOTALL):
+        return ".safetensors"
+    return ".gguf" if head[:4] == b"GGUF" else ""
 
 
 def impostor(path: str, head: bytes, size: int, wanted: str) -> FormatError | None:

@@ -1,12 +1,24 @@
 """A model's tensors across its files, and which of them a selection picks."""
 
+import contextlib
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from preheat._errors import DiscardedError, FormatError, IntegrityError, NotFoundError, warn
+from preheat._errors import (
+    AccessError,
+    ChangedError,
+    DiscardedError,
+    FormatError,
+    IntegrityError,
+    NotFoundError,
+    OriginError,
+    UsageError,
+    warn,
+)
 from preheat._formats import Choice
+from preheat._formats.families import total_of
 from preheat._formats.names import name_of
 from preheat._manifest import TensorInfo
 from preheat._model.shards import Shards
@@ -42,7 +54,7 @@ class Checkpoint:
 
     def __init__(self, supply: Supply, choice: Choice, work: Work) -> None:
         if choice.why_not:
-            raise FormatError(choice.why_not)
+            raise (UsageError if choice.is_ambiguous else FormatError)(choice.why_not)
         self.supply, self.choice = supply, choice
         self.shards = Shards(supply, choice, work)
         self.given = supply.given
@@ -51,6 +63,8 @@ class Checkpoint:
 
     def _forget_derived(self) -> None:
         self._homes: dict[str, str] | None = None
+        self._has_unlisted = False
+        """Whether `_homes` has been completed with what the index does not list."""
         self._infos: dict[Layout, dict[str, TensorInfo]] = {}
         self._architectures: dict[bool | None, Architecture] = {}
 
@@ -78,18 +92,53 @@ class Checkpoint:
                 f"{error}\nThe tensors already taken from it may be wrong: load them again."
             ) from None
 
-    def homes(self, work: Work) -> Mapping[str, str]:
-        """The file that holds each tensor."""
+    def listed_homes(self, work: Work) -> Mapping[str, str]:
+        """The file that holds each tensor, as far as an index says it with no header read."""
         if self._homes is None:
             if self.shards.listed is not None:
                 listed = self.shards.listed
                 self._homes = {name: path for path in self.shards.paths for name in listed[path]}
             else:
-                self._homes = _homes(self.shards.layouts(self.shards.paths, work))
+                self._homes = self._homes_in(self.shards.layouts(self.shards.paths, work))
         return self._homes
 
+    def homes(self, work: Work) -> Mapping[str, str]:
+        """The file that holds each tensor. It takes every header: an index may leave some out."""
+        homes, shards = self.listed_homes(work), self.shards
+        if shards.listed is not None and not self._has_unlisted:
+            try:
+                layouts = shards.layouts(shards.paths, work)
+            except (OriginError, AccessError) as error:
+                # What is cached loads with the origin down, unless its index is known to be short.
+                layouts = shards.cached(shards.paths)
+                if isinstance(error, ChangedError) or any(map(self._exceeds, layouts.values())):
+                    raise
+            if longer := {path: it for path, it in layouts.items() if self._exceeds(it)}:
+                self._homes, self._architectures = {**homes, **self._homes_in(longer)}, {}
+            self._has_unlisted = True
+        return self.listed_homes(work)
+
+    def _exceeds(self, layout: Layout) -> bool:
+        """Whether a shard holds a tensor that the index gives to no file."""
+        listed = self.shards.listed
+        return listed is not None and len(self.tensors_of(layout)) > len(listed[layout.file.path])
+
+    def _homes_in(self, layouts: Mapping[str, Layout]) -> dict[str, str]:
+        homes: dict[str, str] = {}
+        for path, layout in layouts.items():
+            for info in self.tensors_of(layout):
+                if homes.setdefault(info.name, path) != path:
+                    raise FormatError(
+                        f"Both {homes[info.name]} and {path} hold the tensor {shown(info.name)}. "
+                        "One is probably left from an earlier upload: remove it, or name the "
+                        "other in an index."
+                    )
+        return homes
+
     def find(self, name: str, work: Work) -> tuple[Layout, TensorInfo]:
-        homes = self.homes(work)
+        homes = self.listed_homes(work)
+        if isinstance(name, str) and name not in homes:
+            homes = self.homes(work)
         if not isinstance(name, str) or name not in homes:
             raise NotFoundError(
                 f"{self.supply.snapshot.name} has no tensor {shown(name)}. `keys()` lists them."
@@ -103,20 +152,49 @@ class Checkpoint:
         return self._infos[layout]
 
     def tensors_of(self, layout: Layout) -> list[TensorInfo]:
-        """A file's share of the model. Where there is an index, it decides."""
-        listed = self.shards.listed
-        if listed is None or len(listed[layout.file.path]) == len(layout.tensors):
+        """A file's share of the model: all but what an index gives to another file."""
+        listed, path = self.shards.listed, layout.file.path
+        if listed is None or len(listed[path]) == len(layout.tensors):
             return layout.tensors
-        names = set(listed[layout.file.path])
-        return [info for info in layout.tensors if info.name in names]
+        homes = self.listed_homes(Work())
+        others = {name for name in homes.keys() & self._by_name(layout) if homes[name] != path}
+        return [info for info in layout.tensors if info.name not in others]
 
     def pick(self, selection: Selection, work: Work, *, ordered: bool = False) -> Picked:
         """The whole model is put in layer order only if it has to be `ordered`."""
-        if selection.is_all and not ordered:
+        if selection.is_all:
             layouts = self.shards.layouts(self.shards.paths, work)
-            if self.shards.listed is None and len(layouts) > 1:
+            is_unindexed = self.shards.listed is None and len(layouts) > 1
+            if is_unindexed or any(map(self._exceeds, layouts.values())):
                 self.homes(work)  # no name may be in two files
-            return Picked({it: self.tensors_of(it) for it in layouts.values()}, None, None)
+            if not ordered:
+                return Picked({it: self.tensors_of(it) for it in layouts.values()}, None, None)
+        if selection.layers is not None or selection.stage is not None:
+            self._refuse_lone_shard()
+        if self.shards.listed is None or self._has_unlisted or selection.is_all:
+            return self._select(selection, work)
+        # Layers and names go by the index until it looks incomplete. A stage's ends lie anywhere.
+        if selection.stage is None or self.choice.layer_ids:
+            with contextlib.suppress(NotFoundError, UsageError):
+                picked = self._select(selection, work)
+                architecture = self._architecture(self.listed_homes(work), None, work)
+                if not any(map(self._exceeds, picked.files)) and (
+                    selection.layers is None or not architecture.has_short_layer(selection)
+                ):
+                    return picked
+        self.homes(work)
+        return self._select(selection, work)
+
+    def _refuse_lone_shard(self) -> None:
+        path, *others = self.shards.paths
+        if not others and self.shards.listed is None and (total := total_of(path)) > 1:
+            index = re.sub(r"[-_.]\d+-of-\d+", "", name_of(path)) + ".index.json"
+            raise UsageError(
+                f"{path} is one of {total:,} shards, and a layer may go on in another. Give their "
+                f"folder or their index ({index}) as the source, or select by names."
+            )
+
+    def _select(self, selection: Selection, work: Work) -> Picked:
         homes = self._homes_for(selection, work)
         tied = self._tied(work) if selection.stage is not None else None
         architecture = self._architecture(homes, tied, work)
@@ -222,28 +300,19 @@ class Checkpoint:
         ids = self.choice.layer_ids
         by_layer = selection.layers is not None or selection.stage is not None
         if not (ids and by_layer) or self.shards.listed is not None or selection.stack is not None:
-            return self.homes(work)
+            return self.listed_homes(work)
         layers = set(self._new_architecture({}, None, dict).layers_for(selection))
         if selection.stage is not None:
             # What every stage needs lies in the first layer, or outside the stack.
             layers |= {min(ids.values()), OUTSIDE}
         paths = [path for path in self.shards.paths if ids.get(path, OUTSIDE) in layers]
-        return _homes(self.shards.layouts(paths, work))
+        return self._homes_in(self.shards.layouts(paths, work))
 
     def known_homes(self) -> Mapping[str, str]:
         """`homes`, as far as it can be told without fetching."""
         if self.shards.listed is not None:
-            return self.homes(Work())
-        return _homes(self.shards.cached(self.shards.paths))
-
-
-def _homes(layouts: Mapping[str, Layout]) -> dict[str, str]:
-    homes: dict[str, str] = {}
-    for path, layout in layouts.items():
-        for info in layout.tensors:
-            if homes.setdefault(info.name, path) != path:
-                raise FormatError(
-                    f"Both {homes[info.name]} and {path} hold the tensor {shown(info.name)}. "
-                    "One is probably left from an earlier upload: remove it, or add an index."
-                )
-    return homes
+            layouts = self.shards.cached(self.shards.paths)
+            longer = {path: layout for path, layout in layouts.items() if self._exceeds(layout)}
+            homes = self.listed_homes(Work())
+            return {**homes, **self._homes_in(longer)} if longer else homes
+        return self._homes_in(self.shards.cached(self.shards.paths))

@@ -10,8 +10,7 @@ from preheat._frameworks import Target
 from preheat._manifest import TensorInfo
 from preheat._model import reading
 from preheat._model.checkpoint import Checkpoint, Picked
-from preheat._model.cut import handed_shape
-from preheat._model.slices import load_slices
+from preheat._model.slices import handed_shape, load_slices
 from preheat._model.streams import Stream
 from preheat._model.use import Observer, Use
 from preheat._selection import Layers, Names, Selection, Stage
@@ -120,7 +119,6 @@ class Model:
     ) -> dict[str, Any]:
         """The selected tensors, by name. See `preheat.load`."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        selection.refuse_lone_stack()
         with watched(progress, self._source) as work:
             return self._load(selection, verify, work)
 
@@ -135,7 +133,9 @@ class Model:
         progress: ProgressOption = None,
     ) -> Iterator[tuple[str, Any]]:
         """`(name, tensor)` in layer order, while the rest arrives. See `preheat.stream`."""
-        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        selection = Selection.of(
+            layers=layers, stage=stage, names=names, stack=stack, by_layer=True
+        )
 
         def items() -> Generator[tuple[str, Any], None, None]:
             with watched(progress, self._source) as work:

@@ -34,6 +34,7 @@ class Shards:
         self.listed: dict[str, list[str]] | None = None
         """The tensors that the index gives each file."""
         self.paths: Sequence[str] = choice.weights
+        self.has_stale_index = False
         if choice.index is not None:
             self._read_index(supply.files[choice.index], work)
 
@@ -53,7 +54,16 @@ class Shards:
         listed = {join(folder, shard): names for shard, names in by_shard.items()}
         if self.choice.weights and listed.keys() != set(self.choice.weights):
             return  # it describes another copy of the weights than the template does
-        if absent := [path for path in listed if path not in self.supply.files]:
+        absent = [path for path in listed if path not in self.supply.files]
+        if len(absent) == len(listed) and self.choice.unindexed:
+            self.paths, self.has_stale_index = self.choice.unindexed, True
+            if not self.supply.peek:
+                warn(
+                    f"{file.path} names shards of which none is in {self.supply.snapshot.name}, so "
+                    f"it is probably left from an earlier upload. Going on with {self.paths[0]}."
+                )
+            return
+        if absent:
             more = f" (and {len(absent) - 1} more)" if len(absent) > 1 else ""
             raise NotFoundError(
                 f"{absent[0]}{more} is missing from {self.supply.snapshot.name}, though "

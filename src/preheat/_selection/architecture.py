@@ -1,17 +1,29 @@
 """A model's tensors as layers and sides, worked out from their names."""
 
+import fnmatch
 import functools
+import re
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
-from preheat._errors import UsageError
-from preheat._selection.balance import balance
-from preheat._selection.globs import matching
-from preheat._selection.layers import check_world, within
+from preheat._errors import NotFoundError, UsageError
 from preheat._selection.selection import Rank, Selection, Span
 from preheat._selection.sides import Side, Sides, around, find_drafting, find_shared, find_sides
-from preheat._selection.stacks import Layout, Stack, find_stacks, given_layout, match_stack, members
-from preheat._units import shown
+from preheat._selection.stacks import (
+    Layout,
+    Stack,
+    balance,
+    find_stacks,
+    given_layout,
+    listed,
+    match_stack,
+    members,
+)
+from preheat._units import format_ranges, shown
+
+_GLOB = re.compile(r"[*?[]")
 
 
 class Architecture:
@@ -81,13 +93,19 @@ class Architecture:
             return other.layers_for(selection)
         layers, stage = self.layers, selection.stage
         if selection.layers is not None:
-            return sorted({n for span in selection.layers for n in within(span, layers)})
+            return sorted({n for span in selection.layers for n in _within(span, layers)})
         if stage is None or stage == Rank(0, 1):
             return layers
         if isinstance(stage, Rank):
             run = self.stages(stage.world)[stage.rank]
             stage = Span(run.start, run.stop)
-        return within(stage, layers, gaps=True)
+        return _within(stage, layers, gaps=True)
+
+    def has_short_layer(self, selection: Selection) -> bool:
+        """Whether one of the selection's layers has fewer tensors than most."""
+        main = self.counting_in(selection.stack)._main
+        [(usual, _)] = Counter(map(len, main.values())).most_common(1)
+        return any(len(main.get(number, ())) < usual for number in self.layers_for(selection))
 
     def select(self, selection: Selection) -> list[str]:
         """The tensors, in layer order: the input side, the layers, the output side."""
@@ -108,12 +126,12 @@ class Architecture:
         # With a layer a file, a glob's match may be in a file that was not opened.
         by_layer = selection.layers is not None or selection.stage is not None
         is_partial = by_layer and self._numbered is not None
-        return matching(chosen, selection, self._names, is_partial=is_partial)
+        return _matching(chosen, selection, self._names, is_partial=is_partial)
 
     def stages(self, world: int) -> list[range]:
         """Each stage's layers, such that the largest stage has as few bytes as can be."""
         layers = self.layers
-        check_world(world, layers)
+        _check_world(world, layers)
         if world in (1, len(layers)):
             edges = list(range(0, len(layers) + 1, len(layers) // world))
         else:
@@ -219,3 +237,82 @@ class Architecture:
             if side in (Side.OUTPUT, Side.BOTH):
                 weights[-1] += sizes[name]
         return weights
+
+
+def _check_world(world: int, layers: list[int]) -> None:
+    if not layers:
+        raise _no_layers()
+    if not 1 <= world <= len(layers):
+        raise UsageError(
+            f"Cannot make {world} stages of the model's {len(layers)} layers "
+            f"({_ranges(layers)}). Ask for 1 to {len(layers)} stages."
+        )
+
+
+def _within(span: Span, layers: list[int], *, gaps: bool = False) -> list[int]:
+    """The layers in `span`. One with both ends names each of its layers, unless `gaps`."""
+    if not layers:
+        raise _no_layers()
+    start = layers[0] if span.start is None else span.start
+    asked = range(start, layers[-1] + 1 if span.stop is None else span.stop, span.step)
+    run = layers[bisect_left(layers, asked.start) : bisect_left(layers, asked.stop)]
+    found = [number for number in run if number in asked]
+    if not found or asked[0] < layers[0] or asked[-1] > layers[-1]:
+        missing = asked[-1] if found and asked[0] >= layers[0] else start
+        if span.start is None and span.stop is not None and not asked:
+            missing = span.stop - 1
+    elif len(found) < len(asked) and not gaps and None not in (span.start, span.stop):
+        missing = min(set(asked).difference(found))
+    else:
+        return found
+    raise UsageError(
+        f"The model has no layer {missing}. Its {len(layers)} layers are {_ranges(layers)} "
+        "(a range leaves out its end)."
+    )
+
+
+def _ranges(layers: list[int]) -> str:
+    text = format_ranges(layers)
+    return text if len(text) < 200 else text[:200].rpartition(",")[0] + ",..."
+
+
+def _no_layers() -> UsageError:
+    return UsageError(
+        "The model has no numbered layers (names such as 'model.layers.0.mlp.weight'), "
+        "so it has no layers or stages to select. Select by names, or take it whole."
+    )
+
+
+def _matching(
+    chosen: list[str], selection: Selection, names: Sequence[str], *, is_partial: bool
+) -> list[str]:
+    """Those of `chosen` that match. Each glob must match one of `names`, unless `is_partial`."""
+    known = set(names)
+    matched: set[str] = set()
+    for glob in selection.names or ():
+        if glob in known:
+            matched.add(glob)
+            continue
+        found: list[str] = []
+        if _GLOB.search(glob):
+            found = list(filter(re.compile(fnmatch.translate(glob)).match, names))
+        if not found and not is_partial:
+            raise NotFoundError(f"No tensor matches {shown(glob)}. {_hint(glob, names)}")
+        matched.update(found)
+    both = [name for name in chosen if name in matched]
+    if not both:
+        where = f"stage {selection.stage}" if selection.stage else "the layers asked for"
+        raise NotFoundError(
+            f"No tensor in {where} matches {listed(selection.names or ())}. "
+            f"The tensors there are {listed(chosen, 4) or 'none'}."
+        )
+    return both
+
+
+def _hint(glob: str, names: Sequence[str]) -> str:
+    if not names:
+        return "The model has no tensors."
+    text = glob.strip("*")
+    if text and (name := next((name for name in names if text in name), None)):
+        return f"A glob must match the whole name: {shown(f'*{text}*')} finds {shown(name)}."
+    return f"The model has {listed(names, 4)}."

@@ -76,8 +76,12 @@ class Selection:
         stage: object = None,
         names: object = None,
         stack: object = None,
+        by_layer: bool = False,
     ) -> Self:
-        """Takes Python's forms, typed forms, and the attributes of another selection."""
+        """Takes Python's forms, typed forms, and the attributes of another selection.
+
+        Only a call that lists or orders a whole model `by_layer` has a use for a stack alone.
+        """
         if layers is not None and stage is not None:
             raise UsageError(
                 "Give layers or a stage, not both. Layers 8:12 gives those layers alone; "
@@ -97,7 +101,10 @@ class Selection:
                 raise UsageError(
                     f"Cannot use {option} {shown(value)}{why}. {_FORMS[option]}"
                 ) from None
-        return cls(**read)
+        selection = cls(**read)
+        if not by_layer:
+            selection.refuse_lone_stack()
+        return selection
 
     @property
     def is_all(self) -> bool:

@@ -56,15 +56,19 @@ _TOKENS = _any(
 _HEAD = _any("lm_head output embed_out output_layer output_projection unembed head proj_out")
 _HEAD_PART = _any("lm_head lm_predictions predictions final_logits_bias vocab_projector")
 _CLASSIFIER = _any("(pre_)?classifier classification_head score qa_outputs pooler cls")
+_TIMESTEP = _any(
+    r"(t|time|timestep|sigma)_(\w+_)?(emb|embed|embedder|embedding|proj|projection|mlp|block) "
+    r"(time|vector|guidance)_in \w*adaln_single condition_embedder"
+)
 _WORDS = (
     (
         Side.EVERY,
         _any(
             "rope_freqs rope_factors_(long|short) rope rotary(_pos)?_emb(_local)? freqs_cis "
-            "relative_attention_bias rel_embeddings time_text_embed time_embed(ding)? t_embedder "
-            "(time|vector|guidance)_in"
+            "relative_attention_bias rel_embeddings"
         ),
     ),
+    (Side.EVERY, _TIMESTEP),
     (Side.INPUT, _TOKENS),
     (
         Side.INPUT,
@@ -105,6 +109,10 @@ def find_sides(layout: Layout, main: str, tied: bool | None) -> Sides:
     for prefix, stack in layout.stacks.items():
         if prefix != main:
             sides.update(dict.fromkeys(members(stack), _side(_words(prefix), own)))
+    known = {word for name in sides for word in _words(name)}
+    if "embed_tokens" not in known and any(map(_TIMESTEP.fullmatch, known)):
+        # In a diffusion model, what is not known to run at one end may condition every block.
+        sides = {name: Side.EVERY if side is Side.BOTH else side for name, side in sides.items()}
     for name in _tied(paths, sides, layout, own, tied):
         sides[name] = Side.BOTH
     for name in paths:

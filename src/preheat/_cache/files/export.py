@@ -11,6 +11,7 @@ from preheat._cache.opened import Opened
 from preheat._cache.settings import path_text
 from preheat._errors import NoSpaceError, UsageError, warn
 from preheat._formats.names import has_header, name_of, suffix
+from preheat._formats.pulling import FileFilter
 from preheat._manifest import File
 from preheat._model import Use, fill, pieces_of, spans_of
 from preheat._origins import Source, parse_destination
@@ -26,6 +27,7 @@ def export(
     opened: Opened,
     dest: str | os.PathLike[str],
     selection: Selection,
+    wanted: FileFilter,
     work: Work,
     *,
     link: bool,
@@ -33,6 +35,8 @@ def export(
 ) -> Path:
     """Returns `dest`. A file there with other contents is replaced only with `force`."""
     place, lone = _place(path_text(dest, what="The destination"))
+    if lone and any(wanted):
+        raise UsageError(f"all, include and exclude choose a folder's files, and {lone} is one.")
     only = _only_file(opened, lone, work) if lone else None
     is_original = selection.is_all and (not lone or only is not None)
     if lone and not is_original and suffix(lone) != _SUFFIX:
@@ -43,17 +47,24 @@ def export(
     if link:
         _check_linkable(opened, is_original=is_original)
     to = Destination(place, work, force=force)
-    files = filling.whole_files(opened, work)
-    spare = {} if opened.is_local else spans_of(files)
-    try:
-        with opened.home.store.lease(spare if selection.is_all else ()):
-            if is_original:
-                files = [only] if only else files
-                others = opened.restarting(lambda: _whole(opened, files, to, lone, work, link=link))
-            else:
-                others = opened.restarting(lambda: _selected(opened, selection, to, lone, work))
-    finally:
-        opened.settle(spare)
+
+    def write(files: list[File]) -> list[str]:
+        spare = {} if opened.is_local else spans_of(files)
+        try:
+            with opened.home.store.lease(spare if selection.is_all else ()):
+                if is_original:
+                    return opened.restarting(
+                        lambda: _whole(opened, files, to, lone, work, link=link)
+                    )
+                return opened.restarting(lambda: _selected(opened, selection, to, lone, work))
+        finally:
+            opened.settle(spare)
+
+    if is_original and not lone:
+        others = filling.with_whole_files(opened, work, wanted, write)
+    else:
+        opened.checkpoint(work)
+        others = write([only] if only else [opened.supply.files[p] for p in opened.record.paths])
     if others and not lone:
         _warn_of_others(place, others)
     return Path(place.base, lone)

@@ -4,13 +4,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from preheat import _formats
+from preheat._cache import filling
 from preheat._cache.files import drafts
 from preheat._cache.files.destination import Destination
 from preheat._cache.files.drafts import Draft
 from preheat._cache.files.export import weights_name
 from preheat._cache.opened import Opened
 from preheat._errors import Error, FormatError, UsageError
-from preheat._manifest import TensorInfo
+from preheat._formats.names import is_mlc_index
+from preheat._formats.pulling import FileFilter
+from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
 from preheat._origins import Source
 from preheat._origins.source import TEMPLATE
 from preheat._selection import Selection
@@ -43,7 +46,7 @@ def split(opened: Opened, dest: Source, work: Work, *, force: bool = False) -> S
         new = [drafts.safetensors(path, tensors) for path, tensors in by_file.items()]
         homes = {info.name: path for path, tensors in by_file.items() for _, info in tensors}
         total = sum(info.size for tensors in by_file.values() for _, info in tensors)
-        new += drafts.companions(opened, work)
+        new += drafts.originals(opened, _other_files(opened, work), work)
         new.append(Draft(f"{weights_name(opened)}.index.json", _formats.encode_index(homes, total)))
         sizes = {draft.path: draft.size for draft in new}
         if not is_checked and (others := to.check(sizes)):
@@ -59,6 +62,16 @@ def split(opened: Opened, dest: Source, work: Work, *, force: bool = False) -> S
         return opened.restarting(attempt)
     finally:
         opened.settle({})
+
+
+def _other_files(opened: Opened, work: Work) -> list[File]:
+    """All that a pull takes, less what is cut anew: a VAE or a draft layer goes along whole."""
+    cut = {*opened.checkpoint(work).shards.paths, opened.choice.index}
+    return [
+        file
+        for file in filling.whole_files(opened, work, FileFilter())
+        if file.path.removesuffix(MANIFEST_SUFFIX) not in cut and not is_mlc_index(file.path)
+    ]
 
 
 def _groups(opened: Opened, work: Work) -> dict[int | str, list[tuple[Layout, TensorInfo]]]:
