@@ -38,6 +38,7 @@ from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore
 from preheat._system.threads import parallel
 from preheat._transfer import Layout, Supply, Work, is_cached, read_layout
+from preheat._transfer.admission import check_disk
 from preheat._units import format_size, printable
 
 T = TypeVar("T")
@@ -135,6 +136,7 @@ def fill_whole(opened: Opened, files: Sequence[File], work: Work, *, verify: boo
     supply = opened.supply
     if supply.room is not None:
         supply.room.check(spans_of(files))
+    check_disk(supply, [(file, Spans.first(file.size)) for file in files])
 
     def attempt() -> None:
         layouts = {layout.file.key: layout for layout in layouts_of(opened, files, work).values()}
@@ -218,7 +220,9 @@ def pull_files(
     with store.lease(spare):
         try:
             if opened.supply.room is not None and store.writable:
-                _unlink_stale(opened.supply, folder, files)
+                copied = [file for file in files if folders.is_copied(file.path, file.size)]
+                opened.supply.room.check(spare, extra=sum(file.size for file in copied))
+                _unlink_stale(opened.supply, folder, [f for f in files if f not in copied])
             fill_whole(opened, files, work, verify=verify)
             if not all((folder / file.path).exists() for file in files):
                 pulled = replace(opened.record, pulled=tuple(file.path for file in files))
@@ -238,6 +242,7 @@ def _unlink_stale(supply: Supply, folder: Path, files: Sequence[File]) -> None:
                 continue
         with contextlib.suppress(OSError):
             (folder / file.path).unlink()
+            supply.store.recount()
 
 
 def data_of(supply: Supply, file: File) -> Path | None:

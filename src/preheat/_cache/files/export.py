@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from preheat._cache import filling
+from preheat._cache import filling, folders
 from preheat._cache.files import drafts
 from preheat._cache.files.destination import Destination
 from preheat._cache.opened import Opened
@@ -120,13 +120,8 @@ def _whole(
     if link:
         with to.writing(0), to.explained():
             for name, file in zip(names, files, strict=True):
-                staged = to.staged(name)
-                if data := filling.data_of(opened.supply, file):
-                    os.link(data, staged)
-                    with contextlib.suppress(OSError):  # it may be another user's
-                        staged.chmod(staged.stat().st_mode & 0o444)
-                else:
-                    staged.touch(0o444)
+                data = filling.data_of(opened.supply, file)
+                folders.link_or_copy(file.path, data, to.staged(name))
     else:
         new = drafts.originals(opened, files, work)
         drafts.write(opened.supply, [new[0]._replace(path=lone)] if lone else new, to, work)
