@@ -96,14 +96,9 @@ class Mirror(Holding):
     def read(self, start: int, end: int) -> bytes | None:
         if end > max(start, self.size):
             return None
-        parts = []
         with disk.explained(self.place):
-            while start < end:
-                parts.append(os.pread(self.fd, end - start, start))
-                if not parts[-1]:
-                    return None
-                start += len(parts[-1])
-        return b"".join(parts)
+            data = disk.read_at(self.fd, end - start, start)
+        return data if len(data) >= end - start else None
 
     def _read_to_hash(self, start: int, end: int) -> bytes | memoryview | None:
         # Fresh memory for each block would cost as much as hashing it, and a mapping would turn
@@ -227,3 +222,48 @@ class PassingMirror(Mirror):
         super().discard(condemn=condemn)
         if self._behind is not None:
             self._behind.discard(condemn=condemn)
+
+
+class AnonymousMirror(PassingMirror):
+    """For macOS, whose only memory with a descriptor is a file in TMPDIR, when that has no room.
+
+    With no file there is no copy on write, so each view is a copy.
+    """
+
+    def __init__(self, key: str, size: int, behind: Holding | None) -> None:
+        Mirror.__init__(self, key, size, -1, "memory")
+        self._behind, self.keep = behind, Spans()
+        self._memory = _fresh_memory(size)
+
+    def write(self, offset: int, data: bytes | memoryview) -> None:
+        for start, end in self.ledger.present.gaps(offset, offset + len(data)):
+            self._memory[start:end] = memoryview(data)[start - offset : end - offset]
+
+    def read(self, start: int, end: int) -> bytes | None:
+        return None if end > max(start, self.size) else bytes(self._memory[start:end])
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        buffer[:] = self._memory[offset : offset + len(buffer)]
+
+    def borrow(self, start: int, end: int) -> memoryview:
+        return self._memory[start:end]
+
+    _read_to_hash = borrow
+
+    def view(self, start: int, end: int) -> tuple[memoryview, int]:
+        if end - start < _SMALLEST_MAPPING:
+            return super().view(start, end)
+        base = start - start % mmap.PAGESIZE
+        copy = _fresh_memory(end - base)
+        for low, high in self.ledger.present.within(start, end):
+            copy[low - base : high - base] = self._memory[low:high]
+        return copy, base
+
+    def close(self) -> None:
+        super().close()
+        self._memory = memoryview(b"")
+
+
+def _fresh_memory(size: int) -> memoryview:
+    with disk.explained("memory"):
+        return memoryview(mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE))[:size]
