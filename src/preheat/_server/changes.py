@@ -172,7 +172,6 @@ class Changes:
         selection = Selection.of(
             layers=asked.layers, stage=asked.stage, names=asked.names, stack=asked.stack
         )
-        selection.refuse_lone_stack()
         done = [name for name, (_, job) in self._jobs.items() if job.done()]
         if len(self._jobs) - len(done) >= _RUNNING:
             raise Refusal(429, f"{_RUNNING} preloads are running. Wait for one.", "request")
