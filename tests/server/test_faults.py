@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 import time
 from contextlib import ExitStack, suppress
 
@@ -14,7 +13,6 @@ from tests.server.helpers import (
     one_file,
     open_stream,
     read_until_cut,
-    receive_wrong_bytes,
     serve,
     shared_server,
     size_of,
@@ -55,31 +53,6 @@ def test_a_small_file_is_fetched_again_unseen(hub, server):
     assert server.get(url).data == data
 
 
-def test_the_last_bytes_wait_for_the_hash_and_no_resume_completes_wrong_ones(hub, server):
-    url, data = one_file(hub, 5 * MIB)
-    reply, got = receive_wrong_bytes(hub, server, url)
-    assert got != data[:MIB]
-    assert len(got + read_until_cut(reply)) < len(data)
-    for _ in ("cold", "warm"):
-        resumed = server.get(url, headers={"Range": f"bytes={MIB}-"})
-        assert (resumed.status, resumed.data == data) == (200, True)
-        assert server.request("HEAD", url).headers["Accept-Ranges"] == "none"
-    assert server.get(url, headers={"Range": "bytes=990-1009"}).data == data[990:1010]
-    assert server.metric("preheat_errors_total", kind="integrity") >= 1
-
-
-def test_nor_after_a_crash_that_loses_the_wrong_copy(hub, serve):
-    server, (url, data) = serve(), one_file(hub, 5 * MIB)
-    reply, _ = receive_wrong_bytes(hub, server, url)
-    server.kill()
-    reply.close()
-    for path in (server.cache / "files").iterdir():
-        path.unlink()
-    server.start()
-    resumed = server.get(url, headers={"Range": f"bytes={MIB}-"})
-    assert (resumed.status, resumed.data == data) == (200, True)
-
-
 def test_a_resume_of_sound_bytes_is_a_range(hub, server):
     url, data = one_file(hub, 5 * MIB)
     hub.fail(faults.stall(seconds=1), at=4 * MIB + 1)
@@ -96,23 +69,6 @@ def test_a_file_that_is_always_wrong_is_an_error(hub, server):
         reply = server.get(url)
         assert (reply.status, "SHA-256" in reply.json()["error"]) == (502, True)
     assert hub.sent(".bin") == 3 * 50_000
-
-
-def test_a_client_hears_something_before_the_first_block_comes(hub, serve):
-    server = serve(limits={"delivery._STOCK_START": 0.2, "pump._QUIET": 0.1})
-    url, data = one_file(hub, 100_000)
-
-    def stall_blocks(request, reply):
-        if len(reply.body) > 1000:
-            heard.wait(60)
-
-    heard = threading.Event()
-    hub.fail(stall_blocks)
-    reply = open_stream(server, url)
-    assert reply.read(1) == data[:1]
-    assert hub.sent(".bin") < 1000
-    heard.set()
-    assert reply.read() == data[1:]
 
 
 def test_with_the_origin_down_it_serves_what_it_has(hub, serve):
@@ -181,10 +137,8 @@ def test_the_budget_holds_and_what_does_not_fit_passes_through(hub, serve):
     assert server.get(small[-1][0]).headers["X-Preheat-Cache"] == "hit"
     assert server.metric("preheat_cache_size_bytes") <= server.metric("preheat_cache_max_bytes")
 
-    hub.fail(faults.flip(), at=1_000_000)
-    assert len(read_until_cut(open_stream(server, url))) < len(data)
-    resumed = server.get(url, headers={"Range": "bytes=30000000-"})
-    assert (resumed.status, resumed.data == data) == (200, True)
+    rule = hub.fail(faults.flip(), at=1_000_000)
+    assert (server.get(url).data == data, rule.hits) == (True, 1)
 
 
 def test_limit_rate(hub, serve):

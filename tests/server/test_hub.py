@@ -19,6 +19,7 @@ from tests.server.helpers import (
     size_of,
     stock_env,
     together,
+    until,
 )
 from tests.support import faults, models, tools
 from tests.support.repos import git_id
@@ -129,8 +130,6 @@ def test_the_real_llama_cpp_downloads_through_it(hub, serve, tmp_path):
         ("bytes=-7", 206, slice(-7, None)),
         ("bytes=4194300-4194309", 206, slice(4194300, 4194310)),
         ("bytes=9-99999999", 206, slice(9, None)),
-        ("bytes=0-1,5-6", 200, slice(None)),
-        ("bytes=9-3", 200, slice(None)),
         ("lines=1-2", 200, slice(None)),
     ],
 )
@@ -147,8 +146,9 @@ def test_conditions(hub, server):
     assert server.get(url, headers={"If-None-Match": etag}).status == 304
     assert server.get(url, headers={"Range": "bytes=8-", "If-Range": etag}).data == b"89"
     assert server.get(url, headers={"Range": "bytes=8-", "If-Range": '"old"'}).status == 200
-    past = server.get(url, headers={"Range": "bytes=10-"})
-    assert (past.status, past.headers["Content-Range"]) == (416, "bytes */10")
+    for ranges in ("10-", "0-1,5-6", "9-3", "-0", "-", "x"):
+        past = server.get(url, headers={"Range": f"bytes={ranges}"})
+        assert (past.status, past.headers["Content-Range"]) == (416, "bytes */10")
 
 
 def test_errors_are_the_hubs_own(hub, server, stock):
@@ -179,11 +179,11 @@ def test_the_api_of_huggingface_hub(hub, server, stock):
     assert row.lfs.sha256 == hashlib.sha256(files["model.safetensors"]).hexdigest()
 
 
-def test_a_new_commit_is_seen_at_once_and_the_old_one_stays(hub, server):
+def test_a_new_commit_is_seen_soon_and_the_old_one_stays(hub, server):
     old = hub.add("org/moving", {"a.bin": b"old"})
     assert server.get("/org/moving/resolve/main/a.bin").data == b"old"
     new = hub.add("org/moving", {"a.bin": b"new"})
-    assert server.get("/api/models/org/moving/revision/main").json()["sha"] == new
+    until(lambda: server.get("/api/models/org/moving/revision/main").json()["sha"] == new)
     assert server.get("/org/moving/resolve/main/a.bin").data == b"new"
     assert server.get(f"/org/moving/resolve/{old}/a.bin").data == b"old"
 

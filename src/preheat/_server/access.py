@@ -6,9 +6,10 @@ import hmac
 import ipaddress
 import posixpath
 import re
+import weakref
 from fnmatch import fnmatchcase
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from preheat._origins import Source, parse_source
 from preheat._origins.source import REMOTE, TEMPLATE
@@ -16,20 +17,37 @@ from preheat._origins.urls import place_of
 from preheat._server.aliases import aliased
 from preheat._server.options import Options, is_loopback
 from preheat._server.replies import Refusal
+from preheat._server.threads import in_thread
+from preheat._system.loopback import is_own_account
 
 IS_PUBLIC = web.RequestKey("is_public", bool)
+_IS_LOCAL = web.RequestKey("is_local", bool)
+_FROM_A_PROXY = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip", re.IGNORECASE)
 
 
 class Access:
+    """The checks that a request passes before anything is looked up for it."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
+        self._is_own: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
+        """By connection."""
+
+    async def identify(self, request: web.Request) -> None:
+        """With no token, only the account that started the server may read what is not public."""
+        options, transport = self._options, request.transport
+        if transport and not options.token and is_loopback(options.host) and _is_direct(request):
+            if transport not in self._is_own:
+                socket = transport.get_extra_info("socket")
+                self._is_own[transport] = await in_thread(lambda: is_own_account(socket))
+            request[_IS_LOCAL] = self._is_own[transport]
 
     def is_trusted(self, request: web.Request, *, basic: bool = False) -> bool:
         """Whether the request may read every source. `basic` takes a browser's password too."""
         options, given = self._options, _token(request, basic=basic)
         if _same(given, options.token) or _same(given, options.write_token):
             return True
-        return not options.token and is_loopback(options.host) and _is_first_party(request)
+        return bool(request.get(_IS_LOCAL))
 
     def is_public(self, source: Source) -> bool:
         """Each file of a snapshot has the snapshot's standing, so only folders are matched."""
@@ -70,8 +88,8 @@ class Access:
             return Refusal(401, message, "denied", {"WWW-Authenticate": scheme})
         message = "This Preheat server has no token, so it gives only what --public matches"
         if is_loopback(self._options.host):
-            message += ", except to programs on its own machine that call it localhost or 127.0.0.1"
-        return Refusal(403, f"{message}.", "denied")
+            message += ", except to its own account's programs that reach it directly, as localhost"
+        return Refusal(403, f"{message}. Start it with PREHEAT_TOKEN set.", "denied")
 
     def _is_allowed(self, source: Source) -> bool:
         folder = source.base
@@ -108,9 +126,12 @@ def _same(given: bytes, token: str) -> bool:
     return bool(token) and hmac.compare_digest(given, token.encode())
 
 
-def _is_first_party(request: web.Request) -> bool:
-    """False for what a web page may have sent: from its own site, or by a name rebound to here."""
+def _is_direct(request: web.Request) -> bool:
+    """False for what a proxy passed on, or a web page sent: from its site, or by a rebound name."""
     headers = request.headers
+    # As it comes, nginx adds no header, but speaks HTTP/1.0.
+    if request.version < HttpVersion11 or any(map(_FROM_A_PROXY.fullmatch, headers)):
+        return False
     is_link = headers.get("Sec-Fetch-Mode") == "navigate" and request.path == "/"
     if "Origin" in headers or (headers.get("Sec-Fetch-Site", "").endswith("-site") and not is_link):
         return False

@@ -14,8 +14,9 @@ from preheat._server import api, hub, status
 from preheat._server.access import IS_PUBLIC
 from preheat._server.changes import Changes
 from preheat._server.replies import Handler, Refusal, json_reply, refusal_for
+from preheat._server.sent import SentReply
 from preheat._server.service import Service
-from preheat._server.shelf import PendingError
+from preheat._server.snapshots import PendingError
 from preheat._server.threads import in_thread
 
 MAX_JSON = 4 << 20  # a list of 20,000 files
@@ -33,6 +34,8 @@ _PREFLIGHT = {
 
 
 class App:
+    """The aiohttp application, and its connections."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
         self.changes = Changes(service)
@@ -53,7 +56,7 @@ class App:
             router.add_options(
                 f"/v{API}/{route.__name__}", functools.partial(api.preflight, service)
             )
-        router.add_get(f"/v{API}/sent", functools.partial(api.sent, service))
+        router.add_get(f"/v{API}/sent", self._sent)
         router.add_post(f"/v{API}/uses", functools.partial(api.uses, service))
         for method, path, handler in self.changes.routes():
             router.add_route(method, f"/v{API}/{path}", handler)
@@ -73,6 +76,7 @@ class App:
 
     async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            await self._service.access.identify(request)
             return await handler(request)
         except PendingError:
             return json_reply({"pending": True}, status=PENDING, headers={"Retry-After": "0"})
@@ -100,6 +104,11 @@ class App:
         is_draining = self._service.is_draining
         health = Health("draining" if is_draining else "ok", self._service.home.id, [API])
         return json_reply(health, status=503 if is_draining else 200)
+
+    async def _sent(self, request: web.Request) -> web.Response:
+        api.admitted(self._service, request, api.parameter(request, "source"))
+        blocks = await in_thread(lambda: self._service.sent.of(api.parameter(request, "key")))
+        return json_reply(SentReply(not blocks, blocks))
 
     async def _metrics(self, request: web.Request) -> web.Response:
         body = await in_thread(self._service.metrics.render)

@@ -1,20 +1,27 @@
-"""One reply of a file's bytes: from the store, or while they arrive."""
+"""One reply of a file's bytes: from the store, or while they arrive.
+
+Stock clients check no hash. A download from a file's first byte streams, and its last bytes wait
+for the hash. Any other range is sent only from confirmed bytes, and the one that would complete a
+client's copy is not given if wrong bytes may lie before it.
+"""
 
 import contextlib
 import functools
+import math
 import re
 import time
 from collections.abc import AsyncIterator
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from preheat import _formats
 from preheat._errors import DiscardedError, Error, StoreError, warn
-from preheat._manifest import File
+from preheat._manifest import File, Level
 from preheat._origins.server import CACHE_HEADER
-from preheat._server.feeds import Feed, Kept, Passing
-from preheat._server.pump import Pump, StockPump
+from preheat._server.body import Body, PassingBody, StoredBody
 from preheat._server.replies import Refusal, refusal_for
+from preheat._server.sender import BodySender, StockSender
+from preheat._server.sent import TrueDigests
 from preheat._server.served import Served
 from preheat._server.service import Service
 from preheat._server.threads import finishes, in_thread
@@ -24,27 +31,31 @@ from preheat._spans import Span, Spans
 from preheat._transfer import Work, retry
 
 # How long the headers wait for a first byte or an error. An origin that refuses connections is
-# given up in about 2 s; stock clients wait 10 s, and Preheat's own 6.
-_STOCK_START, _START = 4.0, 2.5
-_PEERS = 2.0  # for their word on a resume, out of the time that the headers wait
+# given up in about 2 s, and Preheat's own clients wait 6.
+_START = 2.5
+_PEERS = 3.0  # for their word on a resume
 _RANGE = re.compile(r"bytes=\s*([0-9]{0,19})-([0-9]{0,19})\s*", re.IGNORECASE)
+
+# What clients are known to do, by their User-Agent.
+_SKIPS_INTERIM = re.compile(r"python|curl|wget|aria2|llama|preheat", re.IGNORECASE)
+_RESTARTS_ON_200 = re.compile(r"python|curl|llama", re.IGNORECASE)  # or fails. wget keeps its part
+_SPLITS_DOWNLOADS = re.compile(r"aria2|axel|lftp", re.IGNORECASE)  # its first request is no range
+_HUB_LIBRARY = "hf_hub"  # it never goes on with a download by a closed range
 
 
 def asked_span(request: web.Request, size: int, etags: tuple[str, ...]) -> Span | None:
-    """None for the whole file, which also answers several ranges or one that cannot be read."""
-    found = _RANGE.fullmatch(request.headers.get("Range", ""))
-    if not found or not any(found.groups()):
+    """None for the whole file. A range that cannot be given is refused, lest that be mistaken."""
+    text = request.headers.get("Range", "")
+    is_current = request.headers.get("If-Range", etags[0]).strip('"') in etags
+    if not (text.lower().startswith("bytes") and is_current):
         return None
-    if request.headers.get("If-Range", etags[0]).strip('"') not in etags:
-        return None
-    first, last = found.groups()
-    if first and last and int(last) < int(first):
-        return None
-    start = int(first) if first else max(size - int(last), 0)
-    if start >= size:
-        headers = {"Content-Range": f"bytes */{size}"}
-        raise Refusal(416, f"The file has {size} bytes.", "request", headers)
-    return start, min(int(last) + 1, size) if first and last else size
+    first, last = found.groups() if (found := _RANGE.fullmatch(text)) else ("", "")
+    start = int(first) if first else max(size - int(last or 0), 0)
+    end = min(int(last) + 1, size) if first and last else size
+    if start >= end:
+        message = f"The file has {size} bytes. Ask for one range of them, as bytes=FIRST-LAST."
+        raise Refusal(416, message, "request", {"Content-Range": f"bytes */{size}"})
+    return start, end
 
 
 def describe(response: web.StreamResponse, size: int, span: Span | None) -> None:
@@ -58,11 +69,15 @@ def describe(response: web.StreamResponse, size: int, span: Span | None) -> None
 
 
 class Delivery:
-    """A `stock` client checks no hash and gives up soon. Preheat's own does neither."""
+    """One reply. A `stock` one is on the hub's protocol, whose clients give up soon."""
 
     def __init__(self, service: Service, request: web.Request, *, stock: bool) -> None:
         self._service, self._request, self._stock = service, request, stock
         self.wire = Wire(request)
+        self._agent = request.headers.get("User-Agent", "")
+        self._is_guarded = stock and self._agent.partition("/")[0] != "preheat"
+        """Whether its client checks no hash."""
+        self._is_open_ended = request.headers.get("Range", "-").rstrip().endswith("-")
         self._began = time.monotonic()
         self._result = "hit"
         """For the metrics. To a client, `peer` is a miss like any other."""
@@ -71,8 +86,11 @@ class Delivery:
     async def counted(self) -> AsyncIterator[None]:
         """Around all that is sent. An error after the headers cuts the connection."""
         metrics = self._service.metrics
+        is_impatient = self._stock and self._request.version >= HttpVersion11
+        speaks = is_impatient and _SKIPS_INTERIM.search(self._agent)
         try:
-            yield
+            with self.wire.kept_alive() if speaks else contextlib.nullcontext():
+                yield
             await self.wire.start()
             metrics.seconds.labels(self._result).observe(time.monotonic() - self._began)
         except (Error, OSError) as error:
@@ -95,13 +113,8 @@ class Delivery:
             return response
         async with self.counted():
             for attempt in range(1, retry.MISMATCHES + 1):
-                view = await self._view(served, file)
-                is_resume = self._stock and span is not None and span[0] and span[1] == file.size
-                if is_resume and not await self._may_resume(served, file, view):
-                    span, is_resume = None, False
-                describe(response, file.size, span)
                 try:
-                    await self._send(served, file, span or (0, file.size), view, bool(is_resume))
+                    await self._reply(served, file, span)
                     break
                 except DiscardedError:
                     if self.wire.is_started or attempt == retry.MISMATCHES:
@@ -109,43 +122,107 @@ class Delivery:
         return response
 
     async def _describe_copy(self, served: Served, file: File, span: Span) -> None:
-        headers, exposure = self.wire.response.headers, self._service.exposure
+        headers = self.wire.response.headers
         if not self._stock:
             view = await self._view(served, file)
             headers[CACHE_HEADER] = "hit" if view and view.ledger.present.covers(*span) else "miss"
-        elif not exposure.may_resume(file.key):
-            view = await self._view(served, file)
-            if not exposure.may_resume(file.key, view.generation if view else b""):
-                # Older llama.cpp never gets past a 200 to a resume, but on this it starts afresh.
-                headers["Accept-Ranges"] = "none"
-
-    async def _may_resume(self, served: Served, file: File, view: View | None) -> bool:
-        service = self._service
-        if not service.exposure.may_resume(file.key, view.generation if view else b""):
-            return False
-        if not service.options.peers:
-            return True
-        asked = in_thread(lambda: service.home.peers.vouch_for(served.source, file.key))
-        return await finishes(asked, _PEERS) and asked.result()
+        elif file.key in self._service.sent.wrong and "llama" in self._agent:
+            # Older llama.cpp never gets past a 200 to a resume, but on this it starts afresh.
+            headers["Accept-Ranges"] = "none"
 
     async def part(self, served: Served, file: File, span: Span) -> None:
         """One piece of a longer body."""
-        await self._send(served, file, span, await self._view(served, file), False)
+        view = await self._view(served, file)
+        await self._send(served, file, span, view, _present(view, span))
+
+    async def _reply(self, served: Served, file: File, span: Span | None) -> None:
+        service, (start, end) = self._service, span or (0, file.size)
+        view = await self._view(served, file)
+        present = _present(view, (0, file.size))
+        is_cached = present.covers(0, file.size)
+        truth: TrueDigests | None = None
+        if (
+            self._is_guarded
+            and file.size
+            and await self._has_hash(served, file, is_cached=is_cached)
+        ):
+            streams = not start and self._is_open_ended and not _SPLITS_DOWNLOADS.match(self._agent)
+            completes = start > 0 and end == file.size
+            may_be_wrong = completes and (service.sent.has(file.key) or service.options.peers)
+            if may_be_wrong or not (streams or _is_confirmed(view, (start, end))):
+                if view and view.is_proven:
+                    truth = await in_thread(view.digests)
+                else:
+                    truth = await service.proofs.prove(served, served.peered, file)
+                    view = await self._view(served, file)
+                if completes and not await self._may_complete(served, file, start, truth):
+                    span = None
+        else:
+            self._is_guarded = False
+        describe(self.wire.response, file.size, span)
+        await self._send(served, file, span or (0, file.size), view, present, truth)
+
+    async def _has_hash(self, served: Served, file: File, *, is_cached: bool) -> bool:
+        def look() -> bool:
+            with contextlib.closing(served):
+                if is_cached:  # it is served with its origin down
+                    return bool(served.layout(file, served.direct, Work()).checksums)
+                return bool(served.checksums(file, served.peered, Work()))
+
+        return bool(file.checksum) or await in_thread(look)
+
+    @property
+    def _program(self) -> str:
+        name = re.search(r"[\w.-]{1,40}", self._agent, re.ASCII)
+        return _HUB_LIBRARY if f"{_HUB_LIBRARY}/" in self._agent else name[0] if name else "-"
+
+    async def _may_complete(
+        self, served: Served, file: File, start: int, truth: TrueDigests
+    ) -> bool:
+        """Whether the client's bytes before `start` are right. False if it can start again."""
+        sent, all_told = self._service.sent, True
+        blocks = await in_thread(lambda: sent.of(file.key))
+        if self._service.options.peers:
+            asked = in_thread(lambda: sent.of_peers(served.source, file.key))
+            theirs, all_told = asked.result() if await finishes(asked, _PEERS) else ([], False)
+            blocks += theirs
+        misled = {it.program for it in blocks if it.offset < start and it.is_wrong(truth)}
+        if self._is_open_ended:
+            if all_told and not misled:
+                return True
+            if _RESTARTS_ON_200.search(self._agent):
+                return False
+        elif self._program not in misled - {_HUB_LIBRARY}:
+            return True
+        raise Refusal(
+            409,
+            f"The part of {file.path} that this client has may be wrong: bytes went out before the "
+            "file had passed its hash. Delete it, and download the file from its first byte.",
+            "integrity",
+        )
 
     async def _view(self, served: Served, file: File) -> View | None:
+        sent = self._service.sent
+
         def look() -> View | None:
             view = View.of(served.home.store, file)
-            if view and view.is_proven:
-                self._service.exposure.clear(file.key, view.generation)
+            if view and view.is_proven and sent.has(file.key) and file.key not in sent.wrong:
+                sent.settle(file.key, view.digests())
             return view
 
         return await in_thread(look) if file.size else None
 
     async def _send(
-        self, served: Served, file: File, span: Span, view: View | None, is_resume: bool
+        self,
+        served: Served,
+        file: File,
+        span: Span,
+        view: View | None,
+        present: Spans,
+        truth: TrueDigests | None = None,
     ) -> None:
+        """`present` is what was cached when it was asked for. No block goes out against `truth`."""
         service, (start, end) = self._service, span
-        present = Spans(view.ledger.present.within(*span) if view else ())
         if not present.covers(*span):
             self._result = "miss"
         if not self.wire.is_started:
@@ -155,41 +232,40 @@ class Delivery:
         on_sent = functools.partial(self._count, served, file, present)
         if start == end:
             return
-        if view and present.covers(*span) and await self._needs_no_check(served, file, view):
+        is_here = view is not None and view.ledger.present.covers(*span)
+        if view and is_here and (not self._is_guarded or _is_confirmed(view, span)):
             while start < end:
                 before, start = start, await self.wire.send(view, start, end)
                 on_sent(before, start)
             return
         service.fills.refuse_if_spoilt(file)
         supply = served.peered if self._stock else served.direct
-        start_by = self._began + (_STOCK_START if self._stock else _START)
-        whole = self._stock and end == file.size
-        for kind in (Kept, Passing):
-            feed: Feed = kind(service.fills, served, supply, file, span, whole=whole)
-            pump = (StockPump if self._stock else Pump)(
-                self.wire, feed, file, span, served.home.meter, start_by, on_sent
+        start_by = math.inf if self._stock else self._began + _START
+        given = service.fills, served, supply, file, span
+        # The store has not checked what it would fetch now, so a range with `truth` passes it by.
+        for is_passing in (True,) if truth else (False, True):
+            known = (truth or service.proofs.of_passing.get(file.key)) if is_passing else None
+            hashed = self._is_guarded and not known
+            body: Body = (
+                PassingBody(*given, hashed=hashed, truth=known)
+                if is_passing
+                else StoredBody(*given, hashed=hashed)
             )
-            if isinstance(pump, StockPump):
-                pump.guard(service.exposure, supply, view.generation if view and is_resume else b"")
+            sender = (StockSender if self._stock else BodySender)(
+                body, span, served.home.meter, self.wire, start_by, on_sent
+            )
+            if hashed and isinstance(sender, StockSender):
+                sender.on_unconfirmed = lambda it: service.sent.add(file.key, it, self._program)
             try:
-                return await pump.run()
+                with contextlib.closing(body):
+                    await sender.run()
             except StoreError:
-                if kind is Passing or pump.has_taken:
+                if is_passing or sender.has_taken:
                     raise
-            finally:
-                feed.close()
-
-    async def _needs_no_check(self, served: Served, file: File, view: View) -> bool:
-        if not self._stock or view.is_proven:
-            return True
-        if file.checksum:
-            return False
-
-        def has_hash() -> bool:
-            with contextlib.closing(served):
-                return bool(served.layout(file, served.direct, Work()).checksums)
-
-        return not await in_thread(has_hash)
+            else:
+                if hashed:
+                    service.proofs.passed(file, body)
+                return
 
     def _count(self, served: Served, file: File, present: Spans, start: int, end: int) -> None:
         sent = self._service.metrics.served
@@ -199,3 +275,11 @@ class Delivery:
             is_relayed = self._stock and served.route and served.route.is_giving(file)
             self._result = "peer" if is_relayed else "miss"
             sent[self._result] += fetched
+
+
+def _present(view: View | None, span: Span) -> Spans:
+    return Spans(view.ledger.present.within(*span) if view else ())
+
+
+def _is_confirmed(view: View | None, span: Span) -> bool:
+    return view is not None and view.ledger.level(*span) >= Level.FILE

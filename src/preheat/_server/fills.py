@@ -16,10 +16,13 @@ from preheat._spans import Span, Spans
 from preheat._store import Mirror
 from preheat._transfer import Priority, Progress, Supply, Work, retry
 
-_LINGER = 60.0  # a fill goes on this long without a reader: one that was cut off will be back
+LINGER = 60.0  # a fill goes on this long without a reader: one that was cut off will be back
 _SPOILT_FOR = 60.0  # a file that keeps failing its hash is refused this long, or clients never stop
 _LARGE_WINDOWS = 6  # of four blocks; past these, each reader gets one block at a time
 _MOST_WINDOWS = 24  # about 170 MiB in all
+_STALLED = (
+    2.0  # a client that has taken nothing for this long gives up its windows to those in line
+)
 
 
 class Fill:
@@ -34,11 +37,12 @@ class Fill:
         *,
         priority: Priority = Priority.FOREGROUND,
         passing: bool = False,
+        afresh: bool = False,
         first: int = 0,
     ) -> None:
-        """A `passing` one keeps nothing. It begins with the bytes from `first` on."""
+        """It begins at `first`. A `passing` one keeps nothing; one `afresh` trusts nothing kept."""
         self.served, self.supply, self.file, self.span = served, supply, file, span
-        self.passing, self._first = passing, max(first, span[0])
+        self.passing, self._afresh, self._first = passing, afresh, max(first, span[0])
         self.is_whole = span == (0, file.size) and not passing
         self.checksums: list[str] = []
         self.view: View | None = None
@@ -54,7 +58,7 @@ class Fill:
     def is_abandoned(self) -> bool:
         """One that has only its hash left costs the origin nothing, and may take minutes."""
         has_all = self.view is not None and self.view.ledger.present.covers(*self.span)
-        return not has_all and time.monotonic() - self.wanted_at >= _LINGER
+        return not has_all and time.monotonic() - self.wanted_at >= LINGER
 
     def _refresh(self, _: Progress) -> None:
         """Learn of the blocks that other fills have brought, even while this one is queued."""
@@ -75,9 +79,13 @@ class Fill:
     def _fetch(self) -> None:
         served, supply, file, work = self.served, self.supply, self.file, self.work
         spans = Spans([self.span])
+        if self._afresh:
+            served.discard(file, supply)
         if not self.passing:
             self._check_room(spans)
         served.register(file, work)
+        if self.is_whole or self.passing:
+            served.checksums(file, supply, work)
         layout = served.layout(file, supply, work)
         self.checksums = layout.checksums
         if not self.is_whole:
@@ -110,11 +118,12 @@ class Fill:
                 raise NoSpaceError("A copy of a peer's file is not worth evicting for.")
 
 
-class Room:
+class WindowQueue:
     """The memory for files that pass through. When it is full, their readers take turns."""
 
     def __init__(self) -> None:
-        self.windows: set[Fill] = set()
+        self.windows: dict[Fill, Callable[[], None]] = {}
+        """Each with what makes its reader give way."""
         self._line: list[object] = []
 
     @property
@@ -125,9 +134,14 @@ class Room:
         """Whether it may add a window now. If not, it has a place in the line until it leaves."""
         if reader not in self._line:
             self._line.append(reader)
-        if has_turn := len(self.windows) + self._line.index(reader) < _MOST_WINDOWS:
+        if len(self.windows) + self._line.index(reader) < _MOST_WINDOWS:
             self.leave(reader)
-        return has_turn
+            return True
+        for window, give_way in list(self.windows.items()):
+            if window in self.windows and time.monotonic() - window.wanted_at > _STALLED:
+                give_way()
+                break
+        return False
 
     def leave(self, reader: object) -> None:
         if reader in self._line:
@@ -135,10 +149,12 @@ class Room:
 
 
 class Fills:
+    """All of a server's, and which files have been failing their hashes."""
+
     def __init__(self, on_filled: Callable[[Fill], object]) -> None:
         self.running: set[Fill] = set()
-        self.rooms = {False: Room(), True: Room()}
-        """By whether a peer may be asked. With one room, two servers could wait on each other."""
+        self.window_queues = {False: WindowQueue(), True: WindowQueue()}
+        """By whether a peer may be asked. With just one, two servers could wait on each other."""
         self._on_filled = on_filled
         self._failures: dict[str, tuple[int, float, str]] = {}
         """By file key: failed hashes in a row, and the last one's time and message."""

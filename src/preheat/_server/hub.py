@@ -1,31 +1,35 @@
 """The hub's protocol, as far as its clients need it to download a model."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from urllib.parse import parse_qs, quote, unquote
+from urllib.parse import parse_qs, quote, unquote, urlencode
 
 import msgspec
 from aiohttp import web
 
+from preheat._errors import AccessError, GatedError, OriginError
 from preheat._manifest import File
 from preheat._origins import Source, parse_source
 from preheat._origins.listing import folders_of
 from preheat._server.aliases import as_commit
 from preheat._server.delivery import Delivery, asked_span
+from preheat._server.hub_replies import Json
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
 from preheat._server.served import Served
 from preheat._server.service import Service
 from preheat._server.threads import finishes, in_thread
 from preheat._transfer import Priority
 
-_REPO = r"(?P<repo>[^/]+(?:/[^/]+)??)"
-_API, _REVISION = rf"/api/models/{_REPO}", r"(?P<revision>[^/]+)"
-_FILE_AGE = 1.0  # a client asks for many files of a branch at once: one check does for them all
+_REPO = r"(?P<repo>(?:kernels/)?[^/]+(?:/[^/]+)??)"
+_API, _REVISION = rf"/api/(?:models/|(?=kernels/)){_REPO}", r"(?P<revision>[^/]+)"
+_PASSED_ON = ("expand", "expand[]", "securityStatus", "include_prs")  # of a request's query
+_FILE_AGE = 1.0  # a client asks for many files of a folder at once: one check does for them all
 _HASH_WAIT = 2.5  # twice this is well inside the 10 s that clients give a HEAD
 
 Row = dict[str, object]
-Route = Callable[[Service, web.Request, Served, str], Awaitable[web.StreamResponse]]
+Route = Callable[[Service, web.Request, Source, str], Awaitable[web.StreamResponse]]
 
 
 async def answer(service: Service, request: web.Request) -> web.StreamResponse:
@@ -33,15 +37,14 @@ async def answer(service: Service, request: web.Request) -> web.StreamResponse:
     for methods, pattern, route in _ROUTES:
         if found := re.fullmatch(pattern, request.rel_url.raw_path):
             parts = {name: unquote(part or "") for name, part in found.groupdict().items()}
-            source = service.home.named(_source(parts["repo"], parts.get("revision", "")))
+            repo = f"kernels/{parts['repo']}" if route is _publisher else parts["repo"]
+            source = service.home.named(_source(repo, parts.get("revision", "")))
             service.access.admit(request, source)
             if request.method == "OPTIONS":
                 return web.Response(status=204)
             if request.method not in methods:
                 raise Refusal(405, "This route takes " + " or ".join(methods) + ".", "request")
-            age = _FILE_AGE if route is _resolve else 0.0
-            served = (await service.shelf.find(source, max_age=age)).served
-            return await route(service, request, served, parts.get("path", "").strip("/"))
+            return await route(service, request, source, parts.get("path", "").strip("/"))
     message = "This Preheat server gives the hub's models for download, and has no such route."
     raise Refusal(404, message, "not_found")
 
@@ -57,8 +60,9 @@ def _source(repo: str, revision: str) -> Source:
 
 
 async def _resolve(
-    service: Service, request: web.Request, served: Served, path: str
+    service: Service, request: web.Request, source: Source, path: str
 ) -> web.StreamResponse:
+    served = (await service.snapshots.find(source, max_age=_FILE_AGE)).served
     commit = served.snapshot.revision
     if (file := served.files.get(path)) is None:
         raise no_entry(f"{served.source.base} has no file {path}.", commit)
@@ -116,8 +120,9 @@ def _is_on(request: web.Request, option: str) -> bool:
     return request.query.get(option, "").lower() in ("true", "1")
 
 
-async def _tree(service: Service, request: web.Request, served: Served, path: str) -> web.Response:
+async def _tree(service: Service, request: web.Request, source: Source, path: str) -> web.Response:
     """In one page, since exo and llama.cpp follow no others."""
+    served = (await service.snapshots.find(source)).served
     prefix, recursive = f"{path}/" if path else "", _is_on(request, "recursive")
 
     def wanted(other: str) -> bool:
@@ -133,7 +138,8 @@ class _Paths(msgspec.Struct):
     paths: list[str] | str = []
 
 
-async def _paths(service: Service, request: web.Request, served: Served, _: str) -> web.Response:
+async def _paths(service: Service, request: web.Request, source: Source, _: str) -> web.Response:
+    served = (await service.snapshots.find(source)).served
     body = await small_body(request)
     paths: Sequence[str] = parse_qs(body.decode(errors="replace")).get("paths", [])
     if "json" in request.content_type:
@@ -142,7 +148,21 @@ async def _paths(service: Service, request: web.Request, served: Served, _: str)
     return json_reply(await in_thread(lambda: _rows(service, served, wanted.__contains__)))
 
 
-async def _info(service: Service, request: web.Request, served: Served, _: str) -> web.Response:
+async def _hubs_reply(
+    service: Service, request: web.Request, source: Source, route: str, *, is_up: bool = True
+) -> Json | None:
+    """What the hub says, or last said, on one of a repo's routes."""
+    kind = "" if source.repo.count("/") == 2 else "models/"
+    query = urlencode([item for item in request.query.items() if item[0] in _PASSED_ON])
+    ask = is_up and service.snapshots.is_on_hub(source)
+    path = f"{kind}{source.repo}/{route}"
+    return await service.hub_replies.get(path, owner=source.name, ask=ask, query=query)
+
+
+async def _info(service: Service, request: web.Request, source: Source, _: str) -> web.Response:
+    """The hub's, since transformers goes by its tags. The commit and files are those served."""
+    served, is_up = await service.snapshots.find(source)
+
     def sibling(file: File) -> Row:
         if not _is_on(request, "blobs"):
             return {"rfilename": file.path}
@@ -153,14 +173,53 @@ async def _info(service: Service, request: web.Request, served: Served, _: str) 
         return found
 
     repo, commit = served.source.repo, served.snapshot.revision
+    info: Json = {"id": repo, "modelId": repo, "tags": []}
+    with contextlib.suppress(AccessError):  # what is cached is served, whatever the hub says now
+        route = f"revision/{commit}"
+        info |= await _hubs_reply(service, request, served.source, route, is_up=is_up) or {}
     siblings = await in_thread(lambda: list(map(sibling, served.snapshot.files)))
-    info = {"id": repo, "modelId": repo, "sha": commit, "tags": [], "siblings": siblings}
+    info |= {"sha": commit, "siblings": siblings}
     return json_reply(info, headers={"X-Repo-Commit": commit})
 
 
-async def _refs(service: Service, request: web.Request, served: Served, _: str) -> web.Response:
+async def _refs(service: Service, request: web.Request, source: Source, _: str) -> web.Response:
+    """The hub's, with `main` where this server has it. A kernel's versions are its branches."""
+    try:
+        served, is_up = await service.snapshots.find(source)
+    except OriginError:
+        if kept := await _hubs_reply(service, request, source, "refs", is_up=False):
+            return json_reply(kept)
+        raise
+    refs: Json = {"branches": [], "tags": [], "converts": [], "pullRequests": []}
+    with contextlib.suppress(AccessError):
+        refs |= await _hubs_reply(service, request, served.source, "refs", is_up=is_up) or {}
     main = {"name": "main", "ref": "refs/heads/main", "targetCommit": served.snapshot.revision}
-    return json_reply({"branches": [main], "tags": [], "converts": [], "pullRequests": []})
+    others = [
+        it for it in refs["branches"] or () if isinstance(it, dict) and it.get("name") != "main"
+    ]
+    return json_reply(refs | {"branches": [main, *others]})
+
+
+async def _auth_check(
+    service: Service, request: web.Request, source: Source, _: str
+) -> web.Response:
+    served, is_up = await service.snapshots.find(source)
+    with contextlib.suppress(AccessError):
+        reply = await _hubs_reply(service, request, served.source, "auth-check", is_up=is_up)
+        if reply is not None or not served.snapshot.is_masked:
+            return web.Response(text="OK")
+    raise GatedError(f"{source.repo} is gated. Ask for access on its page on the hub.")
+
+
+async def _publisher(
+    service: Service, request: web.Request, source: Source, _: str
+) -> web.Response:
+    """The `kernels` library loads nothing until it has read that the publisher is trusted."""
+    path = f"organizations/{source.repo.removeprefix('kernels/')}"
+    reply = await service.hub_replies.get(path, owner="", ask=service.snapshots.is_on_hub(source))
+    if reply is None:
+        raise OriginError(f"The hub gives no {path}, and this server has not kept it.")
+    return json_reply(reply)
 
 
 _READ = ("GET", "HEAD")
@@ -168,6 +227,8 @@ _ROUTES: list[tuple[tuple[str, ...], str, Route]] = [
     (_READ, rf"{_API}/tree/{_REVISION}(?:/(?P<path>.*))?", _tree),
     (("POST",), rf"{_API}/paths-info/{_REVISION}", _paths),
     (_READ, rf"{_API}/refs", _refs),
+    (_READ, rf"{_API}/auth-check", _auth_check),
+    (_READ, r"/api/organizations/(?P<repo>[^/]+/overview)", _publisher),
     (_READ, rf"{_API}(?:/revision/{_REVISION})?/?", _info),
     (_READ, rf"/(?!api/){_REPO}/resolve/{_REVISION}/(?P<path>.+)", _resolve),
 ]

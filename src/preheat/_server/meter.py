@@ -7,6 +7,7 @@ import time
 from preheat._errors import TransientError
 from preheat._manifest import File
 from preheat._origins import Reader, Reply, Source
+from preheat._origins.base import own_checksum
 
 _STEP = 0.02  # seconds' worth in one read, so that the line sees no bursts
 
@@ -37,7 +38,7 @@ class Meter:
 
 
 class Metered:
-    """A `Reader`."""
+    """A `Reader` whose bytes a meter counts."""
 
     def __init__(self, reader: Reader, meter: Meter, source: Source) -> None:
         self.host = reader.host
@@ -47,6 +48,9 @@ class Metered:
         reply = self._reader.read(revision, file, start, end, timeout=timeout)
         self._meter.open[reply] = self._source, file
         return _MeteredReply(reply, self._meter)
+
+    def checksum(self, file: File, *, timeout: float) -> str:
+        return own_checksum(self._reader, file, timeout)
 
 
 class _MeteredReply:

@@ -15,9 +15,14 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _BODY_SECONDS = 30.0  # or a client that never ends its request would keep a connection for ever
 _ON_THE_SERVER = (
-    "This is the Preheat server's own login: a client's token is never passed on. Log in on the "
-    "server with `hf auth login`, or set HF_TOKEN there, and restart it."
+    "It is the Preheat server's own login that counts: a client's token is never passed on. Log "
+    "in on the server."
 )
+_CODES: dict[type[errors.Error], str] = {
+    errors.NoSuchRevisionError: "RevisionNotFound",
+    errors.NotFoundError: "RepoNotFound",
+    errors.GatedError: "GatedRepo",
+}
 # The most specific first.
 _KINDS: tuple[tuple[type[errors.Error], int, str], ...] = (
     (errors.ServerOwnedError, 409, "request"),
@@ -60,13 +65,9 @@ def refusal_for(error: errors.Error) -> Refusal:
         ((status, kind) for cls, status, kind in _KINDS if isinstance(error, cls)),
         (500, "internal"),
     )
-    message, code = str(error), ""
-    if kind == "not_found":
-        code = "RevisionNotFound" if " has no revision " in message else "RepoNotFound"
-    elif " is gated" in message:
-        code = "GatedRepo"
-    if "HF_TOKEN" in message:
-        message += f" {_ON_THE_SERVER}"
+    code = next((code for cls, code in _CODES.items() if isinstance(error, cls)), "")
+    is_of_login = isinstance(error, errors.AccessError | errors.NoSuchRepoError)
+    message = f"{error} {_ON_THE_SERVER}" if is_of_login else str(error)
     return Refusal(status, message, kind, {"X-Error-Code": code} if code else None)
 
 

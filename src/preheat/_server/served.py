@@ -31,6 +31,7 @@ class Served:
         self.branches: dict[str, Source] = {}
         """Those that have resolved to it."""
         self._layouts: dict[str, Layout] = {}
+        self._asked: set[Layout] = set()
         self._models: dict[str, Opened | None] = {}
 
     def close(self) -> None:
@@ -44,6 +45,14 @@ class Served:
             layout = self._mlc_layout(file, work) or filling.layout_of(supply, file, work)
             self._layouts[file.path] = layout
         return layout
+
+    def checksums(self, file: File, supply: Supply, work: Work) -> list[str]:
+        """Its whole-file hashes, among them one that its bucket tells only when asked."""
+        layout = self.layout(file, supply, work)
+        if layout not in self._asked:
+            self.direct.ask_checksums([layout], work)
+            self._asked.add(layout)
+        return layout.checksums
 
     def block_edge(self, file: File, start: int, end: int) -> int:
         """An offset near `end` and after `start` at which a block ends, if that is known yet."""
@@ -65,6 +74,12 @@ class Served:
         """Drop what was learnt from a file that has failed its hash."""
         self._layouts.pop(file.path, None)
         self._models.clear()
+
+    def discard(self, file: File, supply: Supply) -> None:
+        """Bytes that passed through were wrong, and the fault may be in what is cached of them."""
+        self.home.store.remove(file.key)
+        self.forget(file)
+        supply.distrust(file.key)
 
     def _model(self, path: str) -> Opened | None:
         if path not in self._models:

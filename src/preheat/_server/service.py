@@ -3,6 +3,7 @@
 import contextlib
 import math
 import time
+from typing import Any
 
 import msgspec
 
@@ -12,14 +13,16 @@ from preheat._errors import Error
 from preheat._manifest import File
 from preheat._origins import Source
 from preheat._server.access import Access
-from preheat._server.exposure import Exposure
 from preheat._server.fills import Fill, Fills
 from preheat._server.home import ServerHome
+from preheat._server.hub_replies import HubReplies
 from preheat._server.learning import Learning
 from preheat._server.metrics import Metrics
 from preheat._server.options import Options
+from preheat._server.proofs import Proofs
+from preheat._server.sent import SentBlocks
 from preheat._server.served import Served
-from preheat._server.shelf import Shelf
+from preheat._server.snapshots import SnapshotCache
 from preheat._server.threads import in_thread
 from preheat._transfer import Priority, Work
 
@@ -28,15 +31,21 @@ _SWEEP_EVERY = 600.0
 
 
 class Service:
+    """What a server knows, and what it has under way."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.home = home = ServerHome(options)
         self.access = Access(options)
-        self.shelf = Shelf(home)
+        self.snapshots = SnapshotCache(home)
+        self.hub_replies = HubReplies(home.store, self.snapshots.quota)
         self.fills = Fills(self._filled)
-        self.exposure = Exposure(home.store)
+        self.sent = SentBlocks(home.store, options)
+        self.proofs = Proofs(self.fills, self.sent)
         self.learning = Learning(home)
         self.metrics = Metrics(home, lambda: len(self.transfers()))
+        self.shelf = self.snapshots
+        self.exposure: Any = None
         self.is_draining = False
         self._swept = -math.inf
         self._noted: dict[tuple[str, ...], float] = {}
@@ -47,8 +56,8 @@ class Service:
         if view is None or self.is_draining:
             return
         if fill.is_whole:
-            if self.exposure.has(file.key, view.generation):
-                in_thread(lambda: self.exposure.clear(file.key, view.generation))
+            if view.is_proven and self.sent.has(file.key):
+                in_thread(lambda: self.sent.settle(file.key, view.digests()))
         elif fill.checksums and view.awaits_hash:
             self.fills.join(served, served.direct, file, (0, file.size), Priority.READ_AHEAD, 0)
         self.learning.schedule(served, file)
@@ -100,4 +109,5 @@ class Service:
         if time.monotonic() - self._swept >= _SWEEP_EVERY:
             self._swept = time.monotonic()
             in_thread(self._sweep)
+        self.proofs.tidy()
         await self.fills.stop()

@@ -1,12 +1,14 @@
-"""Blocking calls, from the event loop."""
+"""Blocking calls from the event loop, and tables of their results."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 from preheat._system.threads import spawn
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -32,3 +34,12 @@ async def finishes(future: "asyncio.Future[T]", seconds: float | None) -> bool:
     if not future.done():
         await asyncio.wait([future], timeout=seconds)
     return future.done()
+
+
+def remember(table: OrderedDict[K, T], key: K, value: T, most: int) -> T:
+    """Put it in a table that holds the `most` recent."""
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > most:
+        table.popitem(last=False)
+    return value

@@ -1,6 +1,7 @@
 """One generation of one file, open for sending."""
 
 import os
+import threading
 import weakref
 from typing import ClassVar
 
@@ -16,6 +17,7 @@ class View:
     def __init__(self, mirror: Mirror) -> None:
         self.ledger, self.generation, self.size = mirror.ledger, mirror.generation, mirror.size
         self.file = os.fdopen(os.dup(mirror.fd), "rb", buffering=0)
+        self._lock = threading.Lock()
         weakref.finalize(self, self.file.close)
         self.alive.add(self)
 
@@ -38,8 +40,20 @@ class View:
     def awaits_hash(self) -> bool:
         return self.ledger.present.covers(0, self.size) and not self.is_proven
 
+    def digests(self, start: int = 0, end: int = 1 << 63) -> dict[int, bytes]:
+        return {block.offset: block.digest for block in self.ledger.blocks(start, end)}
+
     def read(self, start: int, end: int) -> bytes:
-        data = os.pread(self.file.fileno(), end - start, start)
+        """All of these bytes, or none once it is closed."""
+        with self._lock:
+            if self.file.closed:
+                return b""
+            data = os.pread(self.file.fileno(), end - start, start)
         if len(data) < end - start:
             raise OSError("A cached file was cut short while it was being sent.")
         return data
+
+    def close(self) -> None:
+        """Give its memory back now, even if a reply is waiting to send from it."""
+        with self._lock:
+            self.file.close()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
 
 from aiohttp import web
 
@@ -13,6 +14,7 @@ from preheat._server.view import View
 _STALL = 60.0  # a client that takes nothing in this long is dropped
 _SLICE = 32 << 20  # more than a socket takes at once
 _COPIED = 256 << 10  # at a time under TLS, where each connection holds that much memory
+_INTERIM = 4.0  # stock clients give up after 10 s of silence
 
 
 class Wire:
@@ -33,6 +35,23 @@ class Wire:
             if self.preamble:
                 await self.write(self.preamble)
 
+    @contextlib.contextmanager
+    def kept_alive(self) -> Iterator[None]:
+        """Until the headers go out, interim replies show the client that the line is not dead."""
+
+        async def speak() -> None:
+            while True:
+                await asyncio.sleep(_INTERIM)
+                if self.is_started or (transport := self.request.transport) is None:
+                    return
+                transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+        speaker = asyncio.create_task(speak())
+        try:
+            yield
+        finally:
+            speaker.cancel()
+
     async def write(self, data: bytes) -> None:
         await self.start()
         async with asyncio.timeout(_STALL):
@@ -49,9 +68,9 @@ class Wire:
             socket = transport.get_extra_info("socket").fileno()
             if sent := await _sendfile(socket, view, start, min(end - start, _SLICE)):
                 return start + sent
-        end = min(end, start + _COPIED)
-        await self.write(await in_thread(functools.partial(view.read, start, end)))
-        return end
+        data = await in_thread(functools.partial(view.read, start, min(end, start + _COPIED)))
+        await self.write(data)
+        return start + len(data)
 
     def cut(self) -> None:
         """Leave the body short, which is the only way left to say that it is wrong."""
@@ -68,7 +87,7 @@ async def _sendfile(socket: int, view: View, start: int, count: int) -> int:
     has_room = False
     try:
         has_room = await _has_room(own)
-        return os.sendfile(own, view.file.fileno(), start, count)
+        return 0 if view.file.closed else os.sendfile(own, view.file.fileno(), start, count)
     except BlockingIOError:
         if not has_room:
             raise TimeoutError from None
