@@ -13,6 +13,7 @@ import urllib3
 from tests.conftest import set_env
 from tests.support import faults, models
 from tests.support.hub import Hub
+from tests.support.nginx import Nginx
 from tests.support.preheat_server import PreheatServer
 
 MIB = 1 << 20
@@ -25,6 +26,18 @@ print("ready", flush=True)
 sys.stdin.read()
 download(sys.argv[1], local_dir=sys.argv[2])
 """
+
+
+class ProxyNginx(Nginx):
+    """A real nginx, in front of `url`."""
+
+    def __init__(self, folder, url, directives):
+        self._proxy = {"/": f"location / {{ proxy_pass {url}; {directives} }}"}
+        super().__init__(folder)
+
+    def start(self):
+        self._locations = self._proxy
+        super().start()
 
 
 def add(hub, files, **options):

@@ -4,13 +4,25 @@ import base64
 import html
 import http.client
 import json
+import os
+import subprocess
 from contextlib import closing, suppress
 
 import pytest
+import urllib3
 
 import preheat
-from tests.server.helpers import add, download_together, llama, serve, shared_server, size_of, until
-from tests.support import models
+from tests.server.helpers import (
+    ProxyNginx,
+    add,
+    download_together,
+    llama,
+    serve,
+    shared_server,
+    size_of,
+    until,
+)
+from tests.support import models, tools
 
 __all__ = ["serve"]
 pair, hub, server = shared_server(
@@ -251,3 +263,27 @@ def test_the_status_page_shows_layers_and_names_stay_text(hub, server):
     assert "1 of 6 (4)" in page
     assert html.escape(path) in page
     assert "<img" not in page
+
+
+def test_with_no_token_another_account_is_anyone(hub, serve):
+    tools.require(os.geteuid() == 0, "Only root can act as another account.")
+    server, repo = serve("--public", "open/*"), add(hub, {"a.bin": b"secret"})
+    hub.add("open/to-all", {"a.bin": b"public"})
+
+    def get(path, user):
+        command = [tools.require("curl"), "-qs", "--noproxy", "*", server.url + path]
+        return subprocess.run(command, user=user, capture_output=True, cwd="/").stdout
+
+    assert get(f"/{repo}/resolve/main/a.bin", 0) == b"secret"
+    assert b"has no token" in get(f"/{repo}/resolve/main/a.bin", 65534)
+    assert repo.encode() not in get("/v1/models", 65534) + get("/", 65534)
+    assert get("/open/to-all/resolve/main/a.bin", 65534) == b"public"
+
+
+def test_with_no_token_a_proxy_is_anyone(hub, serve, tmp_path):
+    server, path = serve(), f"/{add(hub, {'a.bin': b'secret'})}/resolve/main/a.bin"
+    assert server.get(path).data == b"secret"
+    for name in ("Forwarded", "Via", "X-Forwarded-For", "X-Real-IP"):
+        assert server.get(path, headers={name: "proxy"}).status == 403
+    with ProxyNginx(tmp_path / "nginx", server.url, "proxy_http_version 1.0;") as nginx:
+        assert urllib3.request("GET", nginx.url + path).status == 403

@@ -8,6 +8,7 @@ import pytest
 
 from tests.server.helpers import (
     MIB,
+    ProxyNginx,
     add,
     llama,
     one_file,
@@ -113,7 +114,7 @@ def tail(server, url, data, start=MIB, *, closed=True, agent="script"):
 
 
 def marks(server):
-    return [*server.cache.glob("records/server/sent-*"), *server.cache.glob("records/exposed/*")]
+    return [*server.cache.glob("records/sent/*"), *server.cache.glob("records/exposed/*")]
 
 
 @pytest.mark.parametrize("event", ["small budget", "crash", "eviction"])
@@ -178,6 +179,16 @@ def test_clients_take_interim_replies(hub, serve, tmp_path, client):
     server, (url, data) = serve(limits=HASTY), one_file(hub, 3 * MIB)
     hub.fail(faults.stall(0, seconds=0.5))
     client(server, url, out := tmp_path / "data.bin")
+    assert out.read_bytes() == data
+
+
+@pytest.mark.parametrize("version", ["1.0", "1.1"])
+def test_a_slow_range_gets_through_nginx(hub, serve, tmp_path, version):
+    server, (url, data) = serve("--public", "*", limits=HASTY), one_file(hub, 3 * MIB)
+    hub.fail(faults.stall(0, seconds=0.5))
+    directives = f'proxy_http_version {version}; proxy_set_header Connection "";'
+    with ProxyNginx(tmp_path / "nginx", server.url, directives) as nginx:
+        with_hf_file_system(nginx, url, out := tmp_path / "data.bin")
     assert out.read_bytes() == data
 
 

@@ -9,8 +9,8 @@ from urllib.parse import parse_qs, quote, unquote, urlencode, urlsplit
 from tests.support.repos import Commit
 from tests.support.wire import Reply
 
-REPO = r"(?P<repo>[^/]+(?:/[^/]+)??)"
-API = rf"/api/models/{REPO}"
+REPO = r"(?P<repo>(?:kernels/)?[^/]+(?:/[^/]+)??)"
+API = rf"/api/(?:models/|(?=kernels/)){REPO}"
 
 
 @dataclass
@@ -92,11 +92,27 @@ def paths_info(hub, request, repo, revision):
     return Reply.json([rows[path] for path in form.get("paths", []) if path in rows])
 
 
-def resolve(hub, request, repo, revision, path):
-    commit = find_commit(hub, request, repo, revision)
+def refs(hub, request, repo):
+    find_commit(hub, request, repo, "main")
+    branches = [
+        {"name": name, "ref": f"refs/heads/{name}", "targetCommit": commit.sha}
+        for name, commit in hub.repos[repo].revisions.items()
+        if name != commit.sha
+    ]
+    return Reply.json({"branches": branches, "tags": [], "converts": []})
+
+
+def auth_check(hub, request, repo, revision="main"):
+    find_commit(hub, request, repo, revision)
     if hub.repos[repo].gated not in (None, token(request)):
         message = f"Access to model {repo} is restricted."
         raise Refusal(403 if token(request) else 401, "GatedRepo", message)
+    return Reply(200, {"Content-Type": "text/plain"}, b"OK")
+
+
+def resolve(hub, request, repo, revision, path):
+    commit = find_commit(hub, request, repo, revision)
+    auth_check(hub, request, repo, revision)
     if not (blob := commit.blobs.get(path)):
         raise no_entry(commit)
     request.file = path
@@ -143,6 +159,8 @@ READ = ("GET", "HEAD")
 ROUTES = [
     ("hub", READ, rf"{API}/tree/(?P<revision>[^/]+)(?:/(?P<path>.*))?", tree),
     ("hub", ("POST",), rf"{API}/paths-info/(?P<revision>[^/]+)", paths_info),
+    ("hub", READ, rf"{API}/refs", refs),
+    ("hub", READ, rf"{API}/auth-check", auth_check),
     ("hub", READ, rf"{API}(?:/revision/(?P<revision>[^/]+))?", model_info),
     ("hub", READ, rf"/plain/{REPO}/files(?:/(?P<path>.*))?", plain),
     ("hub", READ, rf"/{REPO}/resolve/(?P<revision>[^/]+)/(?P<path>.+)", resolve),

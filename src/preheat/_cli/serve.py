@@ -14,7 +14,7 @@ from preheat._system.threads import spawn
 from preheat._units import format_size
 
 if TYPE_CHECKING:
-    from preheat._preload.plan import Plan
+    from preheat._plans.plan import Plan
     from preheat._server.service import Service
 
 
@@ -61,7 +61,7 @@ def serve(
     )
     wishes = None
     if plan is not None:
-        from preheat._preload.planfile import read_plan
+        from preheat._plans.planfile import read_plan
 
         wishes = read_plan(plan)
 
@@ -91,7 +91,7 @@ def _announce(service: "Service", url: str) -> None:
 
 
 def _preload(service: "Service", plan: "Plan") -> None:
-    from preheat._preload.runner import Outcome, Run
+    from preheat._plans.runner import Outcome, Run
     from preheat._transfer import Priority, Work
 
     def each(outcome: Outcome, _: object) -> None:

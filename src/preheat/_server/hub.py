@@ -27,6 +27,7 @@ _API, _REVISION = rf"/api/(?:models/|(?=kernels/)){_REPO}", r"(?P<revision>[^/]+
 _PASSED_ON = ("expand", "expand[]", "securityStatus", "include_prs")  # of a request's query
 _FILE_AGE = 1.0  # a client asks for many files of a folder at once: one check does for them all
 _HASH_WAIT = 2.5  # twice this is well inside the 10 s that clients give a HEAD
+_EXO_HASH_WAIT = 13.0  # exo, which uses aiohttp, gives it 30
 
 Row = dict[str, object]
 Route = Callable[[Service, web.Request, Source, str], Awaitable[web.StreamResponse]]
@@ -66,7 +67,8 @@ async def _resolve(
     commit = served.snapshot.revision
     if (file := served.files.get(path)) is None:
         raise no_entry(f"{served.source.base} has no file {path}.", commit)
-    etag = await _true_hash(service, served, file, learn=request.method == "HEAD") or file.key
+    wait = _EXO_HASH_WAIT if "aiohttp" in request.headers.get("User-Agent", "") else _HASH_WAIT
+    etag = await _true_hash(service, served, file, wait * (request.method == "HEAD")) or file.key
     headers = {"ETag": f'"{etag}"', "X-Repo-Commit": commit}
     if headers["ETag"] in request.headers.get("If-None-Match", ""):
         return web.Response(status=304, headers=headers)
@@ -75,20 +77,20 @@ async def _resolve(
     return await delivery.file(served, file, asked_span(request, file.size, (etag, file.key)))
 
 
-async def _true_hash(service: Service, served: Served, file: File, *, learn: bool) -> str:
-    """exo takes the ETag for the file's hash. A bucket gives none, so try to `learn` it first."""
+async def _true_hash(service: Service, served: Served, file: File, wait: float) -> str:
+    """exo takes the ETag for the file's hash. A bucket gives none, so `wait` to learn it first."""
     learning = service.learning
     if file.checksum.startswith(("sha256:", "git-sha1:")):
         return learning.true_hash(file)
     digest = await in_thread(lambda: learning.true_hash(file))
-    if digest or not learn or not served.source.is_repo or file.blob:
+    if digest or not wait or not served.source.is_repo or file.blob:
         return digest
     published = in_thread(lambda: learning.published_hash(served, file))
     if await finishes(published, _HASH_WAIT / 2) and published.result():
         return published.result()
     fill = service.fills.join(served, served.peered, file, (0, file.size), Priority.READ_AHEAD, 0)
-    if await finishes(fill.future, _HASH_WAIT) and (job := learning.schedule(served, file)):
-        await finishes(job, _HASH_WAIT)
+    if await finishes(fill.future, wait) and (job := learning.schedule(served, file)):
+        await finishes(job, wait)
     return await in_thread(lambda: learning.true_hash(file))
 
 

@@ -36,7 +36,7 @@ class HubReplies:
 
         It is kept as long as the repo `owner` is cached, and with no `owner` for good.
         """
-        prefix = f"replies/{file_key(owner)}" if owner else "server/publisher"
+        prefix = f"replies/{file_key(owner)}" if owner else "publishers/of"
         record, kept = f"{prefix}-{file_key(path)}", None
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
             data = await in_thread(lambda: self._store.records.get(record))

@@ -8,7 +8,6 @@ import threading
 
 import msgspec
 
-from preheat._cache.inventory import held_models
 from preheat._errors import Error
 from preheat._formats.names import suffix
 from preheat._manifest import MANIFEST_VERSION, File, Level, Manifest
@@ -24,6 +23,8 @@ _PREFIX = "learnt/"
 
 
 class Learnt(msgspec.Struct, omit_defaults=True):
+    """One file's record."""
+
     generation: bytes
     """They are of this copy alone. Empty once the file has passed a published hash."""
     sha256: str = ""
@@ -32,8 +33,10 @@ class Learnt(msgspec.Struct, omit_defaults=True):
 
 
 class Learning:
+    """Works them out in the background, and keeps them in the store."""
+
     def __init__(self, home: ServerHome) -> None:
-        self._home, self._store = home, home.store
+        self._store = home.store
         self._has_fnv = importlib.util.find_spec("fnv_c") is not None
         self._turn = threading.Lock()  # one core at most goes to FNV
         self._jobs: dict[str, asyncio.Future[None]] = {}
@@ -138,14 +141,6 @@ class Learning:
         with contextlib.closing(holding) if holding else contextlib.nullcontext():
             blocks = [block for block in holding.ledger.blocks() if block.level] if holding else []
         return Manifest(MANIFEST_VERSION, file.size, 0, blocks)
-
-    def sweep(self) -> None:
-        """Forget the files of models that are gone."""
-        if records := list(self._store.records.list(_PREFIX)):
-            keys = {key for model in held_models(self._home) for key in model.keys}
-            for record in records:
-                if record.removeprefix(_PREFIX) not in keys:
-                    self._store.records.delete(record)
 
 
 def _wants_sha256(file: File) -> bool:

@@ -7,7 +7,6 @@ lists, since a client may resume on another server than it began on.
 """
 
 import contextlib
-import os
 import re
 import threading
 from collections.abc import Iterable, Mapping
@@ -22,7 +21,7 @@ from preheat._origins import Source
 from preheat._server.options import Options
 from preheat._store import DiskStore, FileStore
 
-_PREFIX = "server/sent-"  # no sweep takes these: a client may keep a partial file for any time
+_PREFIX = "sent/"  # no sweep takes these: a client may keep a partial file for any time
 _LINE = re.compile(r"^(\d{1,19}) ([0-9a-f]{64}) (\S+)\n", re.MULTILINE)
 
 TrueDigests = Mapping[int, bytes]
@@ -72,18 +71,13 @@ class SentBlocks:
         if not sent:
             return
         # A full or read-only cache still serves.
-        with self._lock, contextlib.suppress(OSError, StoreError):
+        with self._lock, contextlib.suppress(StoreError):
             known = self._blocks.setdefault(key, set())
-            is_first, new = not known, sent - known
+            new = sent - known
             known |= new
             if new and isinstance(store, DiskStore) and store.writable:
-                path = store.root / "records" / (_PREFIX + key)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with path.open("ab", buffering=0) as record:
-                    record.write(_lines(new))
-                    os.fsync(record.fileno())
-                if is_first:
-                    store.records.sync(_PREFIX + key)
+                store.records.append(_PREFIX + key, _lines(new))
+                store.records.sync(_PREFIX + key)
 
     def settle(self, key: str, truth: TrueDigests) -> None:
         """Strike off the blocks that were right."""

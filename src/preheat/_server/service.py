@@ -93,7 +93,6 @@ class Service:
         if home.store.writable:
             if home.budget is not None:
                 home.budget.settle({})
-            self.learning.sweep()
             with home.store.exclusive():
                 home.catalog.sweep()
 
