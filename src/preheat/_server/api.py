@@ -11,7 +11,7 @@ from aiohttp import web
 from preheat import _formats
 from preheat._cache import Opened, inventory
 from preheat._cache.history import Request, as_runs
-from preheat._cache.servers import Resolved, Runs, Sent, Wish, Wishes
+from preheat._cache.servers import Resolved, Runs, Wish, Wishes
 from preheat._cache.servers.owned import owned_error
 from preheat._demand import Demand
 from preheat._errors import ChangedError
@@ -24,7 +24,7 @@ from preheat._server.delivery import Delivery, asked_span
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
 from preheat._server.served import Served
 from preheat._server.service import Service
-from preheat._server.shelf import PendingError
+from preheat._server.snapshots import PendingError
 from preheat._server.threads import finishes, in_thread
 from preheat._server.view import View
 from preheat._spans import Span
@@ -57,7 +57,7 @@ def _source(service: Service, request: web.Request) -> Source:
 
 async def _file(service: Service, request: web.Request) -> tuple[Served, File]:
     source, path = _source(service, request), parameter(request, "path")
-    served = (await service.shelf.find(source, wait=_WAIT)).served
+    served = (await service.snapshots.find(source, wait=_WAIT)).served
     if (file := served.files.get(path)) is None:
         raise no_entry(f"{served.source} has no file {path}.", served.snapshot.revision)
     if request.query.get("key", file.key) != file.key:
@@ -78,7 +78,7 @@ async def _settled(service: Service, served: Served, file: File) -> None:
 
 
 async def snapshot(service: Service, request: web.Request) -> web.Response:
-    served, checked = await service.shelf.find(_source(service, request), wait=_WAIT)
+    served, checked = await service.snapshots.find(_source(service, request), wait=_WAIT)
     return json_reply(Resolved(served.snapshot, checked))
 
 
@@ -106,14 +106,9 @@ async def manifest(service: Service, request: web.Request) -> web.Response:
     return json_reply(found.result())
 
 
-async def sent(service: Service, request: web.Request) -> web.Response:
-    _source(service, request)
-    return json_reply(Sent(confirmed=service.exposure.may_resume(parameter(request, "key"))))
-
-
 async def layer(service: Service, request: web.Request) -> web.StreamResponse:
     source, number = _source(service, request), layer_number(request)
-    served = (await service.shelf.find(source)).served
+    served = (await service.snapshots.find(source)).served
     selection = Selection.of(layers=number, stack=request.query.get("stack"))
 
     def pick() -> tuple[Opened, Picked]:

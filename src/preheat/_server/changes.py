@@ -137,7 +137,7 @@ class Changes:
                 try:
                     return await in_thread(change)
                 finally:
-                    self._service.shelf.forget()
+                    self._service.snapshots.forget()
 
         return await asyncio.shield(run())
 

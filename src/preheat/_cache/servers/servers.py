@@ -55,11 +55,6 @@ class Resolved(msgspec.Struct):
     """False if the server could not ask its origin, and gives what it saw last."""
 
 
-class Sent(msgspec.Struct):
-    confirmed: bool
-    """Whether all that stock clients were sent of a file has passed its hash."""
-
-
 class Servers:
     def __init__(self, urls: Sequence[str], store: FileStore, *, own_id: str = "") -> None:
         """With `own_id`, these are a server's peers, and it is one of them."""
@@ -181,19 +176,6 @@ class Servers:
             if time.monotonic() > deadline:
                 raise RefusedError(f"{server.host} is still waiting for its origin.")
 
-    def vouch_for(self, source: Source, key: str) -> bool:
-        """Whether every peer answers, and has sent no bytes of this file that may be wrong."""
-        query, fleet = {"source": str(source), "key": key}, self._fleet
-
-        def vouches(server: Server) -> bool:
-            with contextlib.suppress(Error):
-                response = server.request("GET", "sent", query, what="what it has sent")
-                return server.decode(response, _sent.decode).confirmed
-            return False
-
-        peers = [watch.server for watch in fleet.up() if watch.server.id != self._own_id]
-        return fleet.is_whole() and all(map(vouches, peers))
-
     def tell(self, request: Request) -> None:
         """Tell every server of a use, in the background."""
         if self._urls and not request.ahead and "?~" not in request.source:
@@ -220,7 +202,7 @@ class Servers:
         return sorted(merged.values(), key=lambda wish: -wish.share)
 
 
-_wishes, _sent = msgspec.json.Decoder(Wishes), msgspec.json.Decoder(Sent)
+_wishes = msgspec.json.Decoder(Wishes)
 
 
 def _owned_key(source: Source) -> str:
