@@ -14,7 +14,7 @@ from preheat._errors import NotFoundError, OriginError, UsageError
 from preheat._formats import families, names
 from preheat._manifest import MAX_HEADER_SIZE
 from preheat._origins import Source, hub_settings, parse_source
-from preheat._origins.client import Client
+from preheat._origins.hub_client import HubClient
 from preheat._transfer import Work, retrying
 
 MAX_MATCHES = 1000
@@ -86,7 +86,7 @@ def _models(paths: list[str], pattern: re.Pattern[str]) -> Iterator[str]:
 def _repos(home: Home, owner: str, pattern: re.Pattern[str], work: Work) -> list[Source]:
     _check_online(home, Source("hf", f"hf://{owner}"))
     endpoint = hub_settings.endpoint_root()
-    client = Client(endpoint, {"Authorization": hub_settings.authorization(home.settings.hf_token)})
+    client = HubClient(endpoint, home.settings.hf_token)
     url, what = f"{endpoint}/api/models?author={quote(owner)}&limit=1000", f"the models of {owner}"
 
     def page(timeout: float) -> tuple[list[_Repo], str]:
@@ -97,9 +97,7 @@ def _repos(home: Home, owner: str, pattern: re.Pattern[str], work: Work) -> list
                 rows = msgspec.json.decode(response.read(MAX_HEADER_SIZE), type=list[_Repo])
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 raise OriginError(f"{response.host} does not list {what}. Name each.") from None
-            # A mirror may pass on the hub's own link, of which only the query is of use.
-            query = (response.next_page or "").partition("?")[2]
-            return rows, query and f"{endpoint}/api/models?{query}"
+            return rows, client.next_page(url, response)
 
     repos: set[str] = set()
     for _ in range(_MOST_PAGES):
