@@ -62,7 +62,7 @@ def preload(
     """Fetch the likeliest models before they are asked for."""
     from preheat._plans import run_plan
 
-    selection, typed = options.selection(layers, stage, names, stack), sources or []
+    selection, typed = options.selection(layers, stage, names, stack, by_layer=True), sources or []
     servers = [text for text in typed if from_server and _SERVER.fullmatch(text)]
     typed, cache = [text for text in typed if text not in servers], Cache(servers=servers or None)
     seconds = parse_age(interval + "s" if interval.replace(".", "").isdigit() else interval)

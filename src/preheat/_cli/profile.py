@@ -48,7 +48,8 @@ def profile(
     """Time each layer's load, and name the bottleneck."""
     from preheat._simulate.profile import profile as measure
 
-    selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
+    selection = options.selection(layers, stage, names, stack, by_layer=True)
+    parsed = parse_source(source)
     target, cache = Target("numpy" if device == "cpu" else "torch", device), Cache()
     with (
         _empty(cache) if cold else contextlib.nullcontext(cache) as used,

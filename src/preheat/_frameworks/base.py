@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from preheat._errors import FormatError, FrameworkError
-from preheat._formats.dtypes import BITS
+from preheat._formats import BITS
 from preheat._frameworks.ring import Link
 from preheat._manifest import TensorInfo
 from preheat._units import shown

@@ -170,7 +170,7 @@ class _PlanReader:
             value = getattr(model, key)
             chosen[key] = "/".join(value) if key == "stage" and isinstance(value, list) else value
             with self._at(path, key):
-                selection = Selection.of(**chosen)
+                selection = Selection.of(**chosen, by_layer=True)
         with self._at(path, "whole"):
             if (whole := (model.whole or "false").lower()) not in (*_TRUE, *_FALSE):
                 raise UsageError(f"Cannot read whole {shown(model.whole)}. Write true or false.")

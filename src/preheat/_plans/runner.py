@@ -212,7 +212,8 @@ class Run:
         opened, ranked, path = portion.model.opened, portion.model.ranked, None
         if ranked.whole:
             folder = folders.pulled_folder(opened.home.store, opened.record)
-            if is_new or folder is None:
+            files = filling.whole_files(opened, work)  # the folder may have been pulled with fewer
+            if is_new or folder is None or not all((folder / it.path).exists() for it in files):
                 is_new, path = True, filling.pull(opened, work.aside(), ahead=True)
             else:
                 path = folder / opened.choice.folder

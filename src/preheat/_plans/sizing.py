@@ -70,6 +70,7 @@ class SizedModel:
 
 def measure(ranked: RankedModel, opened: Opened, work: Work) -> SizedModel:
     model, selection = _OpenedToMeasure(opened.home, opened.asked, opened.supply), ranked.selection
+    model.identify(work, fetch=opened.is_local)
     path = opened.source.path.lower()
     if opened.is_local and path and model.choice.why_not and not path.endswith(BINARY_SUFFIXES):
         raise UsageError("This file is not weights. If it is a plan, end its name in .yaml.")

@@ -88,7 +88,9 @@ class Pool:
         block ends; a tensor that is kept past it stays valid, and keeps its memory.
         """
         self._check_process()
-        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        selection = Selection.of(
+            layers=layers, stage=stage, names=names, stack=stack, by_layer=True
+        )
         return Lease(self, parse_source(source), selection)
 
     def preload(
@@ -107,7 +109,9 @@ class Pool:
         It goes on past a model that fails, and `wait()` then raises the first error.
         """
         self._check_process()
-        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        selection = Selection.of(
+            layers=layers, stage=stage, names=names, stack=stack, by_layer=True
+        )
         work, ahead = Work(priority=Priority.BACKGROUND), Preloaded()
         if source is None and not from_server:
             raise UsageError("Give a source, a plan's path, or from_server=True.")

@@ -19,7 +19,6 @@ from preheat._cache import Cache
 from preheat._cache.cache import Location
 from preheat._cache.opened import Opened
 from preheat._errors import Error, FormatError, FrameworkError, NotFoundError, UsageError
-from preheat._formats.jsonfile import decode_text
 from preheat._formats.names import join, suffix
 from preheat._frameworks import Target
 from preheat._model import HEADER_THREADS
@@ -217,7 +216,6 @@ def _cleaned(path: str, data: bytes) -> bytes:
     if path.endswith("config.json"):
         if not isinstance(_formats.parse_json(path, data), dict):
             raise FormatError(f"{path} does not hold a JSON object. Copy it from the model again.")
-        return decode_text(data).encode()
     encoding = json.detect_encoding(data)
     # Only JSON's encoding can be told without a mark: a vocabulary may start with a zero byte.
     is_marked = encoding in ("utf-8-sig", "utf-16", "utf-32") and path.endswith((".jinja", ".txt"))
