@@ -1,3 +1,0 @@
-from preheat._plans.plan import Plan
-
-__all__ = ["Plan"]

@@ -1,3 +1,0 @@
-from preheat._plans.runner import Outcome, Run
-
-__all__ = ["Outcome", "Run"]
