@@ -1,6 +1,5 @@
 """A client's side of the Preheat servers."""
 
-from preheat._cache.servers.fleet import forget_old_failures
 from preheat._cache.servers.servers import Resolved, Runs, Servers, Wish, Wishes
 
-__all__ = ["Resolved", "Runs", "Servers", "Wish", "Wishes", "forget_old_failures"]
+__all__ = ["Resolved", "Runs", "Servers", "Wish", "Wishes"]

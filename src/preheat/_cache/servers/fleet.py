@@ -160,16 +160,5 @@ class Fleet:
                 self._store.records.delete(_key(server.url, server.address))
 
 
-def forget_old_failures(store: FileStore) -> None:
-    """Remove the records of servers whose rest is over."""
-    for key in list(store.records.list(_PREFIX)):
-        try:
-            rest = float(store.records.get(key) or 0) - time.time()
-        except ValueError:
-            rest = 0.0
-        if not 0 < rest < _LONGEST_REST:
-            store.records.delete(key)
-
-
 def _key(url: str, address: str) -> str:
     return _PREFIX + file_key(url, address)
