@@ -1,6 +1,7 @@
 """A bucket's own checksum is checked when the whole of a file is fetched."""
 
 import base64
+import contextlib
 import hashlib
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from awscrt import checksums
 import preheat
 from tests.origins.helpers import NAME, serve_data
 from tests.support import models
+from tests.support.preheat_server import PreheatServer
 
 FILES = models.llama(shards=1)
 WEIGHTS = FILES[NAME]
@@ -128,7 +130,7 @@ def stating(tiny, monkeypatch):
 
     def start(headers, objects):
         def answer(request):
-            if (data := objects.get(request.path)) is None:
+            if (data := objects.get(request.path.partition("?")[0])) is None:
                 return 404, {}, b""
             status, usual, body = serve_data(request, data, f'"{"0" * 32}"')
             return status, usual | headers, body
@@ -152,6 +154,36 @@ def stating(tiny, monkeypatch):
 def test_what_is_no_checksum_of_the_bytes_is_not_taken_for_one(stating, headers):
     stating(headers, {f"/b/{NAME}": WEIGHTS})
     assert pull(f"s3://b/{NAME}") == WEIGHTS
+
+
+@pytest.mark.parametrize("status", [400, 501])
+def test_a_store_may_not_know_the_question(tiny, monkeypatch, status):
+    def answer(request):
+        if "x-amz-checksum-mode" in request.headers:
+            return status, {}, b""
+        return serve_data(request, WEIGHTS) if request.path.endswith(NAME) else (404, {}, b"")
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", tiny(answer).url)
+    assert pull(f"s3://b/{NAME}") == WEIGHTS
+
+
+def test_a_checksum_is_no_part_of_a_pinned_revision(stating):
+    """Stores and scripts hold revisions that were made before checksums were read."""
+    data = b"\x02\0\0\0\0\0\0\0{}"
+    stating({"x-amz-checksum-crc32": b64(zlib.crc32(data).to_bytes(4))}, {f"/b/{NAME}": data})
+    assert preheat.Cache().pull(f"s3://b/{NAME}@3a8d33a354ca7fbb035cac343af37cb5")
+
+
+def test_a_server_checks_what_it_passes_on(minio, relay, tmp_path):
+    put = minio.server.client.put_object
+    put(Bucket=minio.name, Key=f"m/{NAME}", Body=WEIGHTS, ChecksumAlgorithm="CRC64NVME")
+    origin = relay(minio, flips=1)
+    with PreheatServer(tmp_path / "server", "--alias", f"acme={minio.url}/") as server:
+        for _ in range(2):  # A reply that has begun can only be broken off.
+            with contextlib.suppress(urllib3.exceptions.HTTPError):
+                body = server.get(f"/acme/m/resolve/main/{NAME}").data
+                break
+    assert (body == WEIGHTS, origin.flips) == (True, 0)
 
 
 def test_the_quickest_checksum_is_the_one_that_is_computed(stating):

@@ -6,6 +6,7 @@ import re
 import ssl
 import time
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -207,6 +208,17 @@ def test_googles_federated_login(store, federated):
     store.allows = only("Bearer federated")
     assert loads("gs://b")
     assert [path for _, path, _ in federated.requests] == ["/job", "/sts"]
+
+
+def test_a_login_that_is_made_after_a_refusal_is_taken_up(store, federated):
+    federated.write()
+    login = Path(os.environ.pop("GOOGLE_APPLICATION_CREDENTIALS"))
+    store.allows = only("Bearer federated")
+    with pytest.raises(preheat.AccessError, match="No credentials were used"):
+        loads("gs://b")
+    (folder := Path.home() / ".config" / "gcloud").mkdir(parents=True)
+    login.rename(folder / "application_default_credentials.json")
+    assert loads("gs://b")
 
 
 def test_googles_federated_login_as_a_service_account(store, federated, tiny, env, tmp_path):

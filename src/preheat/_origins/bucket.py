@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from urllib.parse import unquote, urlsplit
 
-from preheat._errors import AccessError, NotFoundError, OriginError, TransientError
+from preheat._errors import AccessError, NotFoundError, OriginError
 from preheat._manifest import MAX_HEADER_SIZE, File, file_key
 from preheat._origins import bucket_replies, bucket_upload, ranges
 from preheat._origins.aws import S3Access
@@ -21,6 +21,8 @@ from preheat._origins.source import Source
 _ACCESS: dict[str, type[Access]] = {"s3": S3Access, "gs": GcsAccess, "az": AzureAccess}
 # Enough of an error's body to hold its code and message.
 _ERROR_SIZE = 8 << 10
+# Some stores do not know the question. Where something else is amiss, the read will say so.
+_NO_CHECKSUM = (400, 403, 404, 405, 501)
 _UPLOAD_PROBE_TIMEOUT = 30.0
 
 
@@ -69,15 +71,10 @@ class BucketOrigin:
         if file.key not in self._checksums:
             asks = {"x-amz-checksum-mode": "ENABLED"} if self._source.scheme == "s3" else {}
             request = BucketRequest("HEAD", self._prefix + file.path, headers=asks)
-            try:
-                head = self._ask(request, self._source.join(file.path), timeout)
-            except TransientError:
-                raise
-            except (NotFoundError, AccessError, OriginError):
-                return ""  # The store does not know the question, or the read will say what is up.
-            with head:
-                if ranges.is_other_version(head, file):
-                    raise ranges.changed(head.what, self.host)
+            what = self._source.join(file.path)
+            with self._ask(request, what, timeout, passes=_NO_CHECKSUM) as head:
+                if head.status == 200 and ranges.is_other_version(head, file):
+                    raise ranges.changed(what, self.host)
                 self._checksums[file.key] = bucket_replies.stated_checksum(head)
         return self._checksums[file.key]
 
@@ -170,17 +167,20 @@ class BucketOrigin:
                 body=request.body,
                 timeout=timeout,
             )
-            if response.status < 300 or response.status in passes:
+            if response.status < 300:
                 return response
             with response:
                 body = response.peek(_ERROR_SIZE)
-            code = bucket_replies.error_code(response, body)
-            if response.status in (400, 401) or code in bucket_replies.BAD_CREDENTIALS:
+            # To one who may not list, a HEAD of an absent name is 403: that is no news of a login.
+            is_routine = request.method == "HEAD" and not access.is_anonymous
+            if response.status in (400, 401) or (response.status == 403 and not is_routine):
                 access.forget()
             if response.status in (301, 307, 400):
                 access.relocate(response, body, timeout)
             url, signed = access.sign(request, timeout)
             if _attempt(url, signed) in tried or len(tried) > 2:
+                if response.status in passes:
+                    return response
                 needs = "Writing needs credentials that allow it. " * (request.body is not None)
                 raise bucket_replies.refusal(response, body, needs + access.advice)
 

@@ -12,7 +12,7 @@ from preheat._origins.response import Response
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element
 
-BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired")
+_BAD_CREDENTIALS = ("ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired")
 # What Azure tells a stranger of a private container, and of a private account.
 _HIDDEN = ("ResourceNotFound", "PublicAccessNotPermitted")
 # Refusals that other credentials would not cure, by a mark in the reply's body.
@@ -81,7 +81,7 @@ def stated_checksum(head: Response) -> str:
     return ""
 
 
-def error_code(response: Response, body: bytes) -> str:
+def _error_code(response: Response, body: bytes) -> str:
     found = re.search(rb"<Code>([A-Za-z.]{1,64})</Code>", body)
     code = found[1].decode() if found else response.header("X-Ms-Error-Code")
     return code if re.fullmatch(r"[A-Za-z.]{1,64}", code) else ""
@@ -89,7 +89,7 @@ def error_code(response: Response, body: bytes) -> str:
 
 def refusal(response: Response, body: bytes, advice: str) -> Error:
     """The error for a status that is no success."""
-    status, code = response.status, error_code(response, body)
+    status, code = response.status, _error_code(response, body)
     said = f"{response.host} replied {f'{status} {code}'.strip()} for {response.what}"
     if status in (408, 429) or status >= 500 or code == "RequestTimeout":
         message = f"{said}. Try again later."
@@ -99,7 +99,7 @@ def refusal(response: Response, body: bytes, advice: str) -> Error:
     for mark, kind, cause in _CAUSES:
         if re.search(mark, f"<Code>{code}<{body.decode('ascii', 'replace')}"):
             return kind(f"{said}: {cause}")
-    if status in (401, 403) or code in (*BAD_CREDENTIALS, *_HIDDEN):
+    if status in (401, 403) or code in (*_BAD_CREDENTIALS, *_HIDDEN):
         return AccessError(f"{said}. {advice}")
     if code in ("NoSuchBucket", "ContainerNotFound"):
         return NotFoundError(f"{said}: there is no such bucket. Check its name and the endpoint.")
