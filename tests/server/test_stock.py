@@ -5,7 +5,10 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+import urllib3
 
+from tests.origins.conftest import tiny
+from tests.origins.test_checksums import NAME, WEIGHTS, relay
 from tests.server.helpers import (
     MIB,
     ProxyNginx,
@@ -22,10 +25,11 @@ from tests.server.helpers import (
     together,
     until,
 )
+from tests.server.test_fleet import with_peers
 from tests.support import faults, tools
 from tests.support.preheat_server import PreheatServer
 
-__all__ = ["serve"]
+__all__ = ["relay", "serve", "tiny"]
 pair, hub, server = shared_server()
 HASTY = {"wire._INTERIM": 0.1}
 
@@ -159,6 +163,26 @@ def test_no_client_completes_the_wrong_bytes_that_it_was_sent(hub, serve, crash)
     assert server.get(url, headers={"Range": "bytes=990-1009"}).data == data[990:1010]
 
 
+def test_a_peer_judges_the_blocks_that_another_sent(hub, serve):
+    first, second = with_peers(serve, [[0, 1], [0, 1]], PREHEAT_MAX_SIZE="1MB")
+    for flips, want in ((0, (206, True)), (1, (409, False))):
+        url, data = one_file(hub, 40 * MIB)
+        hub.fail(faults.flip(), at=1000, times=flips)
+        with open_stream(first, url, headers={"User-Agent": "script"}) as reply:
+            assert (reply.read(MIB) == data[:MIB]) == (not flips)
+        assert tail(second, url, data, 39 * MIB) == want
+
+
+@pytest.mark.parametrize("budget", ["1GB", "100kB"])
+def test_a_range_waits_for_a_buckets_own_checksum(minio, relay, serve, budget):
+    put = minio.server.client.put_object
+    put(Bucket=minio.name, Key=f"m/{NAME}", Body=WEIGHTS, ChecksumAlgorithm="CRC32C")
+    origin = relay(minio, flips=1)
+    server = serve("--alias", f"acme=s3://{minio.name}/", PREHEAT_MAX_SIZE=budget)
+    assert tail(server, f"/acme/m/resolve/main/{NAME}", WEIGHTS, len(WEIGHTS) - 100) == (206, True)
+    assert not origin.flips
+
+
 def test_ranges_side_by_side_share_one_pass_and_each_is_checked(hub, small):
     url, data = one_file(hub, 12 * MIB)
 
@@ -188,8 +212,10 @@ def test_a_slow_range_gets_through_nginx(hub, serve, tmp_path, version):
     hub.fail(faults.stall(0, seconds=0.5))
     directives = f'proxy_http_version {version}; proxy_set_header Connection "";'
     with ProxyNginx(tmp_path / "nginx", server.url, directives) as nginx:
-        with_hf_file_system(nginx, url, out := tmp_path / "data.bin")
-    assert out.read_bytes() == data
+        reply = urllib3.request(
+            "GET", nginx.url + url, headers={"Range": "bytes=5-9"}, retries=False, timeout=30
+        )
+    assert (reply.status, reply.data) == (206, data[5:10])
 
 
 def test_a_range_outwaits_its_clients_time_out(hub, serve):

@@ -11,8 +11,8 @@ import msgspec
 from preheat._errors import AccessError, Error, StoreError
 from preheat._manifest import MAX_HEADER_SIZE, file_key
 from preheat._origins import hub_settings
-from preheat._origins.client import Client
-from preheat._server.snapshots import FRESH, HubQuota
+from preheat._origins.hub_client import HubClient
+from preheat._server.snapshots import FRESH
 from preheat._server.threads import finishes, in_thread, remember
 from preheat._store import FileStore
 
@@ -26,8 +26,8 @@ _OF_A_COMMIT = 300.0  # seconds that a reply about a commit stands: only its cou
 class HubReplies:
     """Asks the hub once, however many clients are asking."""
 
-    def __init__(self, store: FileStore, quota: HubQuota) -> None:
-        self._store, self._quota = store, quota
+    def __init__(self, store: FileStore) -> None:
+        self._store = store
         self._asked: OrderedDict[tuple[str, ...], tuple[asyncio.Future[Json], float]]
         self._asked = OrderedDict()
 
@@ -47,7 +47,7 @@ class HubReplies:
         reply, since = self._asked.get(key, (None, 0.0))
         is_lasting = reply and reply.done() and not reply.exception() and "/revision/" in path
         if reply is None or time.monotonic() - since > (_OF_A_COMMIT if is_lasting else FRESH):
-            reply = in_thread(lambda: self._quota.spend(lambda: self._fetch(*key, record)))
+            reply = in_thread(lambda: self._fetch(path, query, record))
             remember(self._asked, key, (reply, time.monotonic()), _REMEMBERED)
         if not await finishes(reply, _WAIT if kept is None else _WAIT_IF_KEPT):
             return kept
@@ -58,9 +58,9 @@ class HubReplies:
         except Error:
             return kept
 
-    def _fetch(self, path: str, query: str, authorization: str, record: str) -> Json:
+    def _fetch(self, path: str, query: str, record: str) -> Json:
         root = hub_settings.endpoint_root()
-        client = Client(root, {"Authorization": authorization})
+        client = HubClient(root, None)
         url = f"{root}/api/{path}?{query}".removesuffix("?")
         with client.request("GET", url, what=path, timeout=_WAIT) as response:
             if response.status != 200:

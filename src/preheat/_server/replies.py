@@ -61,6 +61,8 @@ def no_entry(message: str, commit: str) -> Refusal:
 
 
 def refusal_for(error: errors.Error) -> Refusal:
+    if isinstance(error, errors.TransientError) and error.retry_after:
+        return Refusal(429, str(error), "origin", {"Retry-After": f"{error.retry_after:.0f}"})
     status, kind = next(
         ((status, kind) for cls, status, kind in _KINDS if isinstance(error, cls)),
         (500, "internal"),

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import time
-from typing import Any
 
 import msgspec
 
@@ -38,14 +37,12 @@ class Service:
         self.home = home = ServerHome(options)
         self.access = Access(options)
         self.snapshots = SnapshotCache(home)
-        self.hub_replies = HubReplies(home.store, self.snapshots.quota)
+        self.hub_replies = HubReplies(home.store)
         self.fills = Fills(self._filled)
         self.sent = SentBlocks(home.store, options)
         self.proofs = Proofs(self.fills, self.sent)
         self.learning = Learning(home)
         self.metrics = Metrics(home, lambda: len(self.transfers()))
-        self.shelf = self.snapshots
-        self.exposure: Any = None
         self.is_draining = False
         self._swept = -math.inf
         self._noted: dict[tuple[str, ...], float] = {}

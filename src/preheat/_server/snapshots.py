@@ -1,23 +1,19 @@
 """From a source to its snapshot, asking the origin once however many clients are asking."""
 
 import asyncio
-import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from preheat._errors import NoSuchRevisionError, NotCachedError, OriginError, TransientError
-from preheat._manifest import File, Snapshot
-from preheat._origins import Origin, Source, hub_settings
+from preheat._manifest import Snapshot
+from preheat._origins import Source, hub_settings
 from preheat._server.home import ServerHome
-from preheat._server.replies import Refusal
 from preheat._server.served import Served
 from preheat._server.threads import finishes, in_thread, remember
-from preheat._transfer import Work
+from preheat._transfer import Work, retry
 
-T = TypeVar("T")
 Key = tuple[str, str]
 
 FRESH = 5.0
@@ -25,7 +21,6 @@ FRESH = 5.0
 _SNAPSHOTS, _BRANCHES = 64, 256  # kept in memory; the catalog has the rest
 _WAIT = 2.0  # for the origin's word on a branch that is cached
 _REST = 5  # after a check has failed, the next waits this many times as long as it took
-_LONGEST_WAIT = 3600.0  # whatever a reply asks for
 
 
 class Found(NamedTuple):
@@ -40,41 +35,14 @@ class PendingError(Exception):
     """The origin is taking long. The work goes on, and the client is to ask again."""
 
 
-class HubQuota:
-    """Once the hub has asked for a wait, no client's request makes the server ask it sooner."""
+class _Impatient(Work):
+    """A look at the origin that leaves a long wait, such as a 429's, to the client."""
 
-    def __init__(self) -> None:
-        self._until = 0.0
-
-    @property
-    def wait(self) -> int:
-        return max(math.ceil(self._until - time.monotonic()), 0)
-
-    def spend(self, request: Callable[[], T]) -> T:
-        if wait := self.wait:
-            raise TransientError("The hub has had too many requests.", retry_after=wait, status=429)
-        try:
-            return request()
-        except TransientError as error:
-            if error.retry_after:
-                self._until = time.monotonic() + min(error.retry_after, _LONGEST_WAIT)
-            raise
-
-
-class _WithinQuota:
-    """The hub as an `Origin`."""
-
-    def __init__(self, hub: Origin, quota: HubQuota) -> None:
-        self._hub, self._quota = hub, quota
-        self.host, self.stat, self.read = hub.host, hub.stat, hub.read
-
-    def commit(self, *, timeout: float) -> str | None:
-        return self._quota.spend(lambda: self._hub.commit(timeout=timeout))
-
-    def list(self, revision: str, *, recursive: bool, timeout: float) -> Sequence[File] | None:
-        return self._quota.spend(
-            lambda: self._hub.list(revision, recursive=recursive, timeout=timeout)
-        )
+    def sleep(self, seconds: float) -> None:
+        if seconds > retry.LONGEST_DELAY:
+            message = f"The origin asks this server to wait {seconds:.0f} s. Try again then."
+            raise TransientError(message, retry_after=seconds)
+        super().sleep(seconds)
 
 
 class _Check:
@@ -107,7 +75,6 @@ class SnapshotCache:
 
     def __init__(self, home: ServerHome) -> None:
         self._home = home
-        self.quota = HubQuota()
         self._served: OrderedDict[Key, Served] = OrderedDict()
         self._checks: OrderedDict[Key, _Check] = OrderedDict()
         self._login = ""
@@ -122,7 +89,7 @@ class SnapshotCache:
         """A branch is checked unless it was within `max_age`. After `wait`: `PendingError`."""
         source = replace(source, variant="", path="" if source.is_repo else source.path)
         key = source.name, source.revision
-        if is_on_hub := self.is_on_hub(source):
+        if self.is_on_hub(source):
             max_age = FRESH
             if (login := hub_settings.authorization(None)) != self._login:
                 self.forget()
@@ -136,25 +103,23 @@ class SnapshotCache:
         if not await finishes(check.future, _WAIT):
             if cached := await in_thread(lambda: self._best_cached(source)):
                 return Found(self._serve(source, cached), False)
-            if is_on_hub and (seconds := self.quota.wait) > _WAIT:
-                message = f"The hub asks this server to wait {seconds} s. Try again then."
-                raise Refusal(429, message, "origin", {"Retry-After": str(seconds)})
             if not await finishes(check.future, None if wait is None else max(wait - _WAIT, 0)):
                 check.is_awaited = True
                 raise PendingError
         check.is_awaited = False
+        if wait is not None and isinstance(check.future.exception(), TransientError):
+            await asyncio.sleep(wait)  # Preheat's own clients wait with the server
+            raise PendingError
         snapshot, checked = check.future.result()
         return Found(self._serve(source, snapshot), checked)
 
     def _resolve(self, source: Source) -> tuple[Snapshot, bool]:
-        home, origin, insist = self._home, self._home.origin(source), False
-        if self.is_on_hub(source):
-            origin = _WithinQuota(origin, self.quota)
-            # What was listed for a login that could not read it has no hashes.
-            known = source.is_pinned and home.catalog.snapshot(source.name, source.revision)
-            insist = bool(known and known.is_masked)
+        home = self._home
+        # What was listed for a login that could not read it has no hashes.
+        known = source.is_pinned and home.catalog.snapshot(source.name, source.revision)
+        insist = bool(known and known.is_masked)
         try:
-            snapshot, older = home.resolve(source, origin, Work(), insist=insist)
+            snapshot, older = home.resolve(source, home.origin(source), _Impatient(), insist=insist)
         except OriginError as error:
             if isinstance(error, NotCachedError) and home.is_upload(source):
                 message = f"{source.name} has no revision {source.revision!r}. It was uploaded."

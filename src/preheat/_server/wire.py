@@ -44,6 +44,8 @@ class Wire:
                 await asyncio.sleep(_INTERIM)
                 if self.is_started or (transport := self.request.transport) is None:
                     return
+                # nginx takes this for the reply, and the rest for a body that ends with the line.
+                self.response.force_close()
                 transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
         speaker = asyncio.create_task(speak())

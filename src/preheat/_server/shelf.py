@@ -1,3 +1,0 @@
-from preheat._server.snapshots import PendingError
-
-__all__ = ["PendingError"]
