@@ -123,7 +123,7 @@ def test_a_folder_that_one_may_not_read_is_named(hub, folder, sources, mode, uma
     as_account(ANN, lambda: pull(sources[0], 0), umask=umask)
     hub.reset()
     for action in (lambda: load(sources[0]), lambda: pull(sources[0], 0), preheat.Cache().list):
-        with pytest.raises(preheat.StoreError, match="may not read .*\n.*2770"):
+        with pytest.raises(preheat.StoreError, match=r"may not read .*\n.*2770"):
             as_account(BOB, action)
     assert hub.sent(WEIGHTS) == 0
     local = models.write(models.checkpoint(stack()), folder.parent / "local")
@@ -148,8 +148,9 @@ def test_a_folder_that_is_opened_up_later_is_shared_once_its_owner_has_used_it(
     as_account(ANN, lambda: load(sources[0], layers=0))
     folder.chmod(0o2770)
     hub.reset()
+    as_account(BOB, lambda: load(sources[0], layers=0))
     with pytest.raises(preheat.StoreError, match="may not write in"):
-        as_account(BOB, lambda: load(sources[0]))
+        as_account(BOB, lambda: load(sources[0], layers=1))
     assert hub.sent(WEIGHTS) == 0
     as_account(ANN, lambda: load(sources[0], layers=0))
     as_account(BOB, lambda: pull(sources[0], 0))

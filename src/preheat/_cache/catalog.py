@@ -164,7 +164,8 @@ class Catalog:
         if record != known:
             with self._if_possible():
                 self._put(f"models/{record.id}", record)
-                self._save_outlines([self._outline(record, snapshot, ())], anew=False)
+                if known is None or known.paths != record.paths:
+                    self._save_outlines([self._outline(record, snapshot, ())], anew=False)
 
     def drop(self, record: ModelRecord) -> None:
         """Forget a model. Its snapshot stays until `sweep`."""
@@ -256,7 +257,7 @@ class Catalog:
         if isinstance(self._store, DiskStore):
             with contextlib.suppress(OSError):
                 lines = (self._store.root / _OUTLINES).read_bytes().count(b"\n")
-        if not _MANY <= len(rest) <= lines < 2 * len(rest):
+        if not _MANY <= len(rest) <= lines < 4 * len(rest):
             return self.sweep()
         needed = {(outline.name, outline.revision) for outline in rest}
         for record in gone:

@@ -200,7 +200,7 @@ class Eviction:
 
     def _reckon(self, key: str, model: Held) -> None:
         is_free = key in self._sizes and self._read.issuperset(self._owners.get(key, ()))
-        if not is_free or key in self._kept or self._is_in_use(key):
+        if not (is_free and key in self._files) or key in self._kept or self._is_in_use(key):
             return
         if key not in self._present:
             self._present[key] = model.present(self._files[key])[0]

@@ -75,12 +75,17 @@ class DiskStore(FileStore):
             self.why_read_only = error.strerror or str(error)
             return False
         if not os.access(self.files, os.W_OK):
+            self.why_read_only = "it is read-only"
+        elif (root := self.folder.shared) and (own := self.files.stat()).st_uid == os.geteuid():
+            if root.st_mode & ~own.st_mode & 0o77:
+                self.share_all()
+        return not self.why_read_only
+
+    def refuse_if_half_shared(self) -> None:
+        """For a store that is not `writable`: a folder that is was not meant to be read-only."""
+        with contextlib.suppress(OSError):
             if os.access(self.root, os.W_OK) and self.files.stat().st_uid != os.geteuid():
                 raise self.folder.forbidden("write in", self.files)
-            self.why_read_only = "it is read-only"
-        elif (root := self.folder.shared) and root.st_mode & ~self.files.stat().st_mode & 0o77:
-            self.share_all()
-        return not self.why_read_only
 
     def share_all(self) -> None:
         """Give the folder's permissions to what this account made before it had them."""

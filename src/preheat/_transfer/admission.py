@@ -28,6 +28,8 @@ def admit(
     """
     store, room = supply.store, supply.room
     if not store.writable:
+        if isinstance(store, DiskStore):
+            store.refuse_if_half_shared()
         return
     if room is None or spare is None:
         _check_free(supply, _need(entries))
