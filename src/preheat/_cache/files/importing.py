@@ -12,6 +12,7 @@ from preheat._cache.home import Home
 from preheat._cache.opened import Opened
 from preheat._errors import StoreError, UsageError
 from preheat._formats.names import folder_of, join, name_of
+from preheat._formats.pulling import FileFilter
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, file_key
 from preheat._model import Use, spans_of
 from preheat._origins import Origin, Reply, Source, parse_source
@@ -39,7 +40,13 @@ class _Unlisted(Opened):
         pass
 
 
-def import_files(home: Home, path: str | os.PathLike[str], source: Source, work: Work) -> Opened:
+def import_files(
+    home: Home,
+    path: str | os.PathLike[str],
+    source: Source,
+    work: Work,
+    wanted: FileFilter | None = None,
+) -> Opened:
     """Copy the model at `path` into the store. Asks no origin. Returns it, closed."""
     if source.scheme == "local":
         raise UsageError(
@@ -60,7 +67,7 @@ def import_files(home: Home, path: str | os.PathLike[str], source: Source, work:
     snapshot = Snapshot(local.name, "", tuple(files), imported=True)
     supply = Supply(home.store, snapshot, _Brought(origin, brought, work), room=home.budget)
     with _Unlisted(home, source.at(""), supply) as unlisted:
-        files = filling.whole_files(unlisted, work)
+        files = filling.whole_files(unlisted, work, wanted)
         spare = spans_of(files)
         try:
             with home.store.lease(spare):
@@ -99,7 +106,8 @@ def _record(home: Home, source: Source, files: list[File], work: Work) -> Opened
     asked = source.at(revision) if source.is_pinned else source
     home.catalog.remember(asked, snapshot)
     with Opened(home, asked, home.supply(source, snapshot, home.origin(source))) as opened:
-        filling.whole_files(opened, work)
+        opened.checkpoints(work)
+        opened.own(files)
         adoption.expect(home, source, snapshot)  # only now, or a sweep would find it no model's
         opened.used(Use(None, Progress(total=work.progress.total)), ahead=True)
         home.catalog.sync(opened.record, asked)
