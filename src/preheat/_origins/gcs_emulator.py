@@ -1,3 +1,0 @@
-from preheat._origins.bucket import BucketOrigin
-
-GcsEmulatorOrigin = BucketOrigin
