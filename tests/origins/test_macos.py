@@ -5,8 +5,11 @@ import fcntl
 import mmap
 import os
 import platform
+import shutil
 import ssl
 import sys
+import tempfile
+import warnings
 
 import pytest
 
@@ -58,6 +61,34 @@ def test_a_full_sync_falls_back_only_where_the_mount_lacks_it(monkeypatch, tmp_p
         else:
             upload(folder, NAME, [b"1"])
             assert calls == ["full", "plain"]
+
+
+@pytest.mark.parametrize("free", [0, 1 << 40])
+def test_what_the_cache_cannot_keep_needs_no_room_in_tmpdir(hub, monkeypatch, tmp_path, free):
+    def usage(path):
+        return real_usage(path)._replace(free=free) if path == folder else real_usage(path)
+
+    def pwrite(fd, data, at):
+        if not free and not os.fstat(fd).st_nlink:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_pwrite(fd, data, at)
+
+    real_usage, real_pwrite = shutil.disk_usage, os.pwrite
+    (folder := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    hub.add("org/name", models.llama(width=256))
+    cache, right = preheat.Cache(max_size="1MB"), models.llama_tensors(width=256)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", preheat.PreheatWarning)
+        for selection in ({}, {"layers": [0, 2]}):
+            tensors = cache.load("org/name", framework="numpy", **selection)
+            assert len(tensors) == (18 if selection else len(right))
+            for name, tensor in tensors.items():
+                assert (tensor == right[name]).all()
+                tensor += 1
 
 
 def test_an_authority_in_the_keychain_is_trusted(monkeypatch, tmp_path):

@@ -9,6 +9,8 @@ from preheat._manifest import BLOCK_SIZE, Block
 from preheat._spans import Spans
 from preheat._store import DiskStore, Holding, Mirror, PassingMirror, copy_blocks
 from preheat._store.ledger import runs
+from preheat._store.mirror import AnonymousMirror
+from preheat._system import disk
 from preheat._system.machine import cores
 from preheat._system.threads import parallel
 from preheat._transfer.admission import admit
@@ -58,6 +60,7 @@ class Fetch:
         self._passing = passing
         self._spare = {**{w.layout.file.key: w.spans for w in wants}, **(spare or {})}
         self._entries = [Entry(*want) for want in wants]
+        self._size = sum(want.spans.size for want in wants)
         self._parts: dict[Layout, Part] = {}
         self._transfer: Transfer | None = None
         self._stack = contextlib.ExitStack()
@@ -150,7 +153,9 @@ class Fetch:
             if self._keep:
                 raise StoreError(f"{problem}. Set PREHEAT_CACHE to a folder that can.")
             self._supply.warn_once("read-only", f"{problem}: going through memory.")
-        mirror = PassingMirror(file.key, file.size, holding)
+        # A server sends its windows, which are small, by their descriptors.
+        has_file = self._passing or disk.fits_memory_file(self._size)
+        mirror = (PassingMirror if has_file else AnonymousMirror)(file.key, file.size, holding)
         self._stack.callback(mirror.close)
         if layout.head:
             mirror.put(layout.head_blocks(), layout.head)
