@@ -76,19 +76,27 @@ def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> l
     return results
 
 
+def _pulled_files(model: Held) -> list[File]:
+    """Those that its folder was given. For a folder with no list, those that it can be seen to."""
+    folder, sizes, listed = model.folder, model.home.store.sizes(), set(model.record.pulled)
+
+    def was_pulled(file: File) -> bool:
+        if folder is not None and os.path.lexists(folder / file.path):
+            return True
+        return (
+            file.path in listed if listed else _formats.is_weights(file.path) or file.key in sizes
+        )
+
+    return list(filter(was_pulled, model.files))
+
+
 def _lost_from_folder(model: Held) -> list[File]:
     """A pulled folder's files are the store's own, unless one was deleted or replaced."""
     if (folder := model.folder) is None:
         return []
-    whole, sizes = model.whole_files(), model.home.store.sizes()
+    whole = model.whole_files()
     sound = whole.keys() - folders.stale_links(folder, whole, allow_copies=True)
-
-    def was_pulled(file: File) -> bool:
-        """A source that names the weights file takes fewer of the others than its folder does."""
-        is_weights = _formats.is_weights(file.path)
-        return is_weights or file.key in sizes or os.path.lexists(folder / file.path)
-
-    return [f for f in model.files if f.path not in sound and was_pulled(f) and folder.is_dir()]
+    return [file for file in _pulled_files(model) if file.path not in sound and folder.is_dir()]
 
 
 def level_of(model: Held) -> Level:
@@ -164,11 +172,9 @@ def _repair(model: Held, findings: dict[str, _Finding], work: Work) -> str:
         supply = home.supply(source, model.snapshot, home.origin(source))
         with Opened(home, source, supply) as opened:
             if model.folder is not None:
-                filling.pull(opened, work, ahead=True)
-                # The model may have files that the source which was first asked for does not take.
-                if rest := [file for file in spans if file.path not in opened.record.paths]:
-                    filling.fill_whole(opened, rest, work)
-                model.mend_folder()
+                filling.pull_files(opened, pulled := _pulled_files(model), work, ahead=True)
+                if rest := {file: bad for file, bad in spans.items() if file not in pulled}:
+                    opened.restarting(lambda: _refetch(opened, rest, work))
             else:
                 opened.restarting(lambda: _refetch(opened, spans, work))
                 opened.settle({})
