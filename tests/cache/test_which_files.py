@@ -69,6 +69,16 @@ REPOS = {
         "vae.pth vae.fp16.safetensors",
     ),
     "onnx with its data": ({}, "model.onnx weights.pb vad.onnx", "model_int8.onnx"),
+    "onnx with voices": (
+        {},
+        "config.json onnx/model.onnx voices/af.bin voices/am.bin scaler.pkl",
+        "onnx/model_q8f16.onnx onnx/model_uint8f16.onnx onnx/model_quantized.onnx",
+    ),
+    "exports and logs": (
+        ONE,
+        "all_results.json trainer_state.json",
+        "onnx/model.onnx onnx/model_bnb4.onnx runs/a/events.out.tfevents.1 training_args.bin",
+    ),
     "pipeline": (
         {},
         "model_index.json unet/diffusion_pytorch_model.safetensors unet/lora.safetensors "

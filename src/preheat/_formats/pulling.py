@@ -23,13 +23,13 @@ _STALE = "left over from an earlier upload"
 
 _TRAINING_FILE = re.compile(
     r"(training_args|optim(izer)?(_world_size|_state)?|extra_state_world_size|(lr_)?scheduler"
-    r"|scaler|sampler|rng_state|random_states|.*optim_states)([-_.]?(\d+|rank|of))*"
+    r"|rng_state|random_states|.*optim_states)([-_.]?(\d+|rank|of))*"
     r"\.(bin|pt|pth|pkl|safetensors|distcp)|events\.out\.tfevents\..*|.*imatrix\.(dat|gguf)",
     re.IGNORECASE,
 )
 _PRECISION = re.compile(
     r"(?<![a-z0-9])(?:(?:ud-|i1-)?[it]?q\d(?:f16|(?:_(?:\d|k|nl|x{0,2}[sml]))*)|(?:bf|fp)(?:16|32)"
-    r"|fp[48](?:_e\dm\d[a-z]*)?(?:_scaled)?|(?:mx|nv)fp[48](?:_moe)?|float(?:16|32)|q?u?int[48]"
+    r"|fp[48](?:_e\dm\d[a-z]*)?(?:_scaled)?|(?:mx|nv)fp[48](?:_moe)?|float(?:16|32)|q?u?int[48](?:f16)?"
     r"|nf4|bnb4|\d{1,2}-?bits?|quantized|imat|non_ema)(?![a-z0-9])"
 )
 _GGUF_PRECISION = re.compile(r"(?<![a-z0-9])f(16|32)(?![a-z0-9])")  # elsewhere, a VAE's factor
