@@ -213,9 +213,8 @@ def _is_wanted(name: str, globs: Iterable[str]) -> bool:
 
 def _cleaned(path: str, data: bytes) -> bytes:
     """The libraries take only UTF-8 with no byte order mark, and pass over a damaged config."""
-    if path.endswith("config.json"):
-        if not isinstance(_formats.parse_json(path, data), dict):
-            raise FormatError(f"{path} does not hold a JSON object. Copy it from the model again.")
+    if path.endswith("config.json") and not isinstance(_formats.parse_json(path, data), dict):
+        raise FormatError(f"{path} does not hold a JSON object. Copy it from the model again.")
     encoding = json.detect_encoding(data)
     # Only JSON's encoding can be told without a mark: a vocabulary may start with a zero byte.
     is_marked = encoding in ("utf-8-sig", "utf-16", "utf-32") and path.endswith((".jinja", ".txt"))
