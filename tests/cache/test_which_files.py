@@ -154,6 +154,16 @@ def test_preload_and_split_take_the_other_weights(hub, cache, cli, tmp_path):
     assert (tmp_path / "split/vae.pth").read_bytes() == vae["vae.pth"]
 
 
+def test_an_import_takes_what_a_pull_does(cli, tmp_path):
+    folder = models.write(ONE | made_up("vae.pth pytorch_model.bin optimizer.pt"), tmp_path / "m")
+    done = cli("import", folder, "--as", SOURCE, "--include", "*.bin", "--json", check=True)
+    paths = {file["path"] for file in json.loads(done.stdout)["files"]}
+    assert (paths, "optimizer.pt" in done.stderr) == ({*ONE, "vae.pth", "pytorch_model.bin"}, True)
+    assert held(preheat.Cache(offline=True).pull(SOURCE, all=True)) == paths
+    refused = cli("import", folder, "--as", "hf://org/other", "--exclude", "*.safetensors")
+    assert (refused.returncode, "needs the model's weights" in refused.stderr) == (2, True)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as hnp
 
 from preheat._errors import FormatError, OriginError
 from preheat._formats import dtype_bits, parse_header, probe_size, rules, safetensors_header
-from preheat._formats.dtypes import BITS
+from preheat._formats.rules import BITS
 from preheat._manifest import MAX_FILE_SIZE, MAX_HEADER_SIZE, TensorInfo
 
 from .helpers import Origin, bytes_of, entry, parse, safetensors_file

@@ -236,12 +236,10 @@ def test_json_files_however_they_were_saved(tmp_path, encoding):
     assert load_tokenizer(folder)("w3").input_ids == [3]
 
 
-@pytest.mark.parametrize(("encoding", "end"), [("cp1252", b""), ("utf-8", b"\x1a\0\0")])
-def test_a_config_that_only_preheat_can_read(tmp_path, encoding, end):
-    config = json.loads(models.llama()["config.json"]) | {"note": "café"}
-    saved = json.dumps(config, ensure_ascii=False).encode(encoding) + end
-    folder = models.write(models.llama() | {"config.json": saved}, tmp_path / "model")
-    assert load_config(folder).note == "café"
+def test_a_config_that_is_not_json_text_is_refused_with_the_cause(tmp_path):
+    folder = models.write(models.llama() | {"config.json": b'{"note": "caf\xe9"}'}, tmp_path / "m")
+    with pytest.raises(preheat.FormatError, match="Save it as UTF-8"):
+        load_config(folder)
 
 
 def test_a_file_that_transformers_would_load_is_not_passed_over_in_silence(tmp_path):

@@ -11,7 +11,7 @@ from preheat import _formats
 from preheat._cache.catalog import ModelRecord
 from preheat._cache.history import Request, as_runs
 from preheat._cache.servers.owned import hub_spelling
-from preheat._errors import DiscardedError, FormatError
+from preheat._errors import DiscardedError, FormatError, UsageError
 from preheat._formats import Choice, NoHeaderError
 from preheat._formats.names import join
 from preheat._formats.pulling import FileFilter, Pull, is_training_state, sort_files
@@ -126,6 +126,9 @@ class Opened:
             else self.source.path.strip("/")
         )
         found = sort_files(self.supply.files, top, choice, own, wanted)
+        is_import = self.snapshot.imported and not self.snapshot.revision
+        if is_import and wanted.exclude and not own.issubset(found.taken):
+            raise UsageError("An import stands in for its source, so it needs the model's weights.")
         if not all(path.startswith(join(choice.folder, "")) for path in found.taken):
             self.choice = replace(choice, folder=top)
         return found

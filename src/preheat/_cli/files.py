@@ -64,14 +64,18 @@ def import_(
     source: Annotated[
         str, typer.Option("--as", metavar="SOURCE", help="Where it came from: hf://org/name.")
     ],
+    all_: options.All = False,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
     quiet: options.Quiet = False,
     json: options.Json = False,
 ) -> None:
     """Copy files into the cache, so that their source loads with no network."""
     from preheat._cache.files.importing import import_files
 
+    wanted = FileFilter.of(all_, include, exclude)
     with watched(not quiet, path) as work:
-        opened = import_files(Cache()._home, path, parse_source(source), work)
+        opened = import_files(Cache()._home, path, parse_source(source), work, wanted)
     sizes = {path: opened.supply.files[path].size for path in opened.record.paths}
     size = sum(sizes.values())
     if json:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from preheat._errors import FormatError
 from preheat._formats import gguf, safetensors
 from preheat._formats.chooser import choose
-from preheat._formats.dtypes import BITS, dtype_bits
 from preheat._formats.gguf import embed_hashes
 from preheat._formats.indexes import Index, encode_index, parse_index
 from preheat._formats.jsonfile import parse_json
@@ -21,7 +20,7 @@ from preheat._formats.names import (
     split_parts,
     suffix,
 )
-from preheat._formats.rules import check_file_size
+from preheat._formats.rules import BITS, check_file_size, dtype_bits
 from preheat._formats.safetensors import safetensors_header
 from preheat._formats.sniff import SNIFF_SIZE, format_of, prefix
 from preheat._manifest import Header

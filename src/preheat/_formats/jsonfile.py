@@ -74,23 +74,6 @@ def convert(path: str, value: Any, kind: type[T], what: str) -> T:
         ) from None
 
 
-def decode_text(data: bytes) -> str:
-    """Text in any usual encoding, with plain line ends and no padding at its end."""
-    encoding: str = json.detect_encoding(data)
-    if encoding.startswith("utf-8"):
-        data = data.removeprefix(b"\xef\xbb\xbf")
-        for encoding in ("utf-8", "cp1252", "latin-1"):  # the last takes any bytes
-            try:
-                text = data.decode(encoding)
-                break
-            except UnicodeDecodeError:
-                continue
-    else:
-        text = data.decode(encoding, "replace")
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.lstrip("\ufeff").rstrip("\0\x1a \t\n")
-
-
 def _damage(path: str, text: str, error: json.JSONDecodeError) -> FormatError:
     position, advice = error.pos, "Mend that line, or download the file again."
     before, after = text[:position].rstrip(), text[position:]

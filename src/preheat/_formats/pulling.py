@@ -41,6 +41,7 @@ _THE_MODEL = re.compile(
 _EXPORTED = re.compile(r"(openvino_|diffusion_flax_)\w+|(en|de)coder_(with_past_)?model(_merged)?")
 # Formats that hold a whole model for a runtime of its own, so that none serves a torch model.
 _RUNTIME_SUFFIXES = (".tflite", ".mlmodel", ".pte", ".ggml", ".llamafile", ".litertlm")
+_MODEL_SUFFIXES = (*names.HEADER_SUFFIXES, ".pt", ".pth", ".ckpt")
 _FORMATS = (*names.HEADER_SUFFIXES, *names.PLAIN_SUFFIXES)
 
 
@@ -129,8 +130,15 @@ class _Sorter:
         listing, own, left = self.listing, self.own, self.left
         homes = {self.top, *map(names.folder_of, own)}
         found: list[Family] = []
+        by_name = {folder: _folder_reason(folder, homes) for folder in listing.folders}
+        # `onnx/` is a copy only of something: beside `voices/a.bin`, it is the model.
+        has_original = self.choice.index is not None or any(
+            family.is_main or family.suffix in _MODEL_SUFFIXES
+            for folder, why in by_name.items()
+            for family in (() if why else listing.families(folder))
+        )
         for folder, paths in listing.folders.items():
-            if why := _folder_reason(folder, homes):
+            if (why := by_name[folder]) and (has_original or why != _COPY):
                 left |= dict.fromkeys(paths, why)
                 continue
             left |= dict.fromkeys(filter(is_training_state, paths), _TRAINING)

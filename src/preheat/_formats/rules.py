@@ -7,14 +7,29 @@ from typing import Annotated
 import msgspec
 
 from preheat._errors import FormatError
-from preheat._formats.dtypes import BITS
 from preheat._manifest import MAX_FILE_SIZE, MAX_HEADER_SIZE, MAX_TENSORS, TensorInfo
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=(1 << 63) - 1)]
 
+# Element types, by their safetensors names.
+_BY_BITS = {
+    4: "F4",
+    6: "F6_E2M3 F6_E3M2",
+    8: "BOOL U8 I8 F8_E5M2 F8_E4M3 F8_E8M0 F8_E4M3FNUZ F8_E5M2FNUZ",
+    16: "U16 I16 F16 BF16",
+    32: "U32 I32 F32",
+    64: "U64 I64 F64 C64",
+}
+BITS = {name: bits for bits, names in _BY_BITS.items() for name in names.split()}
+
 MAX_AXES = 32  # the most that every supported numpy takes
 _MAX_ELEMENTS = 1 << 56  # frameworks count an array's bytes in 63 bits, even an empty array's
 _AGAIN = "Download or convert it again."
+
+
+def dtype_bits(dtype: str) -> int | None:
+    """The bits in one element, or None for a quantised or unknown type."""
+    return BITS.get(dtype)
 
 
 def quote(name: str) -> str:

@@ -7,9 +7,8 @@ import msgspec
 
 from preheat._errors import FormatError
 from preheat._formats import rules
-from preheat._formats.dtypes import BITS
 from preheat._formats.jsonfile import DECODE_ERRORS, parse_json
-from preheat._formats.rules import damaged, quote
+from preheat._formats.rules import BITS, damaged, quote
 from preheat._formats.sniff import SNIFF_SIZE, not_weights, prefix
 from preheat._manifest import MAX_HEADER_SIZE, Header, TensorInfo
 

@@ -102,22 +102,17 @@ class Selection:
                     f"Cannot use {option} {shown(value)}{why}. {_FORMS[option]}"
                 ) from None
         selection = cls(**read)
-        if not by_layer:
-            selection.refuse_lone_stack()
+        if selection.is_all and selection.stack is not None and not by_layer:
+            raise UsageError(
+                "A stack alone selects nothing: it only says where layers are counted. Give layers "
+                "or a stage too (0: is all of its layers), or leave it out for the whole model."
+            )
         return selection
 
     @property
     def is_all(self) -> bool:
         """Whether every tensor is wanted. A stack alone narrows nothing."""
         return self.layers is None and self.stage is None and self.names is None
-
-    def refuse_lone_stack(self) -> None:
-        """For calls in which a stack alone would change nothing, and so fetch more than meant."""
-        if self.is_all and self.stack is not None:
-            raise UsageError(
-                "A stack alone selects nothing: it only says where layers are counted. Give layers "
-                "or a stage too (0: is all of its layers), or leave it out for the whole model."
-            )
 
 
 class _Unreadable(Exception):
