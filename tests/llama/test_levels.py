@@ -44,6 +44,14 @@ def test_a_first_run_checks_the_whole_file(llama, hub, model, workers, name):
     assert hub.sent(".gguf") == 0
 
 
+def test_a_first_run_checks_the_header_too(llama, hub, model, workers):
+    source, key = model.publish(hub), b"llama.attention.layer_norm_rms_epsilon"
+    at = model.path.read_bytes().index(key) + len(key) + 7  # the value's exponent
+    hub.fail(faults.flip(), path="model.gguf", at=at)
+    assert llama.run(source, workers).out == model.tokens
+    assert hub.sent(".gguf") > 1.9 * model.path.stat().st_size
+
+
 def test_each_part_of_a_split_file_is_checked(llama, hub, models, workers):
     model = models(parts=3)
     assert 'level "file"' in llama.run(model.publish(hub), workers).err
@@ -74,6 +82,17 @@ def test_a_first_run_that_was_cut_short_is_checked_whole_by_the_next(
     assert is_right(workers[0], model)
 
 
+def test_a_tensor_that_is_sent_again_is_held_to_what_was_proved(llama, hub, model, workers):
+    source = model.publish(hub)
+    llama.run(source, workers)
+    (workers[0].cache / fnv1a64(model.tensors[NAME])).unlink()
+    hub.reset()
+    flip(hub, model)
+    assert llama.run(source, workers).out == model.tokens
+    assert hub.sent(".gguf") == 2 * len(model.tensors[NAME])
+    assert is_right(workers[0], model)
+
+
 def test_an_input_embedding_that_is_fetched_again_is_checked(llama, hub, model, workers):
     source = model.publish(hub)
     llama.run(source, workers)
@@ -92,6 +111,13 @@ def test_a_seed_of_every_layer_checks_the_whole_file(llama, hub, model, host):
     llama.on(host, "seed", source)
     assert held(host) == entries(model, "blk", "output")
     hub.down()
+    assert verified(llama, host)["level"] == "file"
+
+
+def test_a_buckets_own_checksum_counts_as_the_files_hash(llama, minio, model, host):
+    where = {"Bucket": minio.name, "Key": "model.gguf", "ChecksumAlgorithm": "CRC32"}
+    minio.server.client.put_object(**where, Body=model.path.read_bytes())
+    llama.on(host, "seed", minio.url)
     assert verified(llama, host)["level"] == "file"
 
 

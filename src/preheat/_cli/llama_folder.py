@@ -11,9 +11,9 @@ import typer
 from preheat._cache import Cache
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table, tell
-from preheat._errors import Error
-from preheat._llama import placement, upkeep
-from preheat._llama.folder import Claim, EntryFolder, default_path, unclaimed
+from preheat._errors import Error, NotFoundError
+from preheat._llama import placement
+from preheat._llama.folder import Claim, EntryFolder, EntryRemoval, default_path, named, unclaimed
 from preheat._llama.records import EntryHashes
 from preheat._llama.seed import Seeder, faults
 from preheat._llama.weights import GgufModel
@@ -44,18 +44,18 @@ def _claims(folder: EntryFolder, source: str | None) -> list[Claim]:
     if source is None:
         return claims
     parsed = parse_source(source)
-    keys = {claim.record.key for claim in upkeep.named(claims, parsed)}
+    keys = {claim.record.key for claim in named(claims, parsed)}
     if entries and (not keys or unclaimed(entries, claims)):
         try:
             with open_weights(parsed, Work()) as weights:
-                upkeep.adopt(folder, weights)
+                Seeder(folder, weights).adopt()
                 keys.add(weights.key)
         except Error:
             if not keys:
                 raise
     if found := [claim for claim in folder.claims(entries) if claim.record.key in keys]:
         return found
-    raise upkeep.absent(folder, parsed)
+    raise NotFoundError(f"{folder.path} has nothing of {parsed}. `preheat llama ls` lists it.")
 
 
 def _described(claim: Claim) -> dict[str, Any]:
@@ -97,9 +97,7 @@ def ls(source: OptionalSource = None, json: options.Json = False) -> None:
     tell(f"{counted(len(models), 'model')}; {format_size(total)} in {folder.path}")
 
 
-def _remove(
-    folder: EntryFolder, removal: upkeep.EntryRemoval, *, dry_run: bool, json: bool
-) -> None:
+def _remove(folder: EntryFolder, removal: EntryRemoval, *, dry_run: bool, json: bool) -> None:
     if not dry_run:
         folder.remove(removal.claims, removal.names)
     if json:
@@ -112,7 +110,7 @@ def _remove(
 def rm(source: options.Source, dry_run: options.DryRun = False, json: options.Json = False) -> None:
     """On a worker: remove a model's entries, but for those that another model has too."""
     folder = worker_folder()
-    _remove(folder, upkeep.plan(folder, _claims(folder, source)), dry_run=dry_run, json=json)
+    _remove(folder, folder.plan_removal(_claims(folder, source)), dry_run=dry_run, json=json)
 
 
 def prune(
@@ -133,7 +131,7 @@ def prune(
     folder = worker_folder()
     size = None if max_size is None else parse_size(max_size, what="--max-size")
     age = None if older_than is None else parse_age(older_than)
-    removal = upkeep.plan(folder, max_size=size, older_than=age, with_unclaimed=with_unclaimed)
+    removal = folder.plan_removal(max_size=size, older_than=age, with_unclaimed=with_unclaimed)
     if not dry_run:
         folder.sweep()
     _remove(folder, removal, dry_run=dry_run, json=json)

@@ -112,7 +112,7 @@ class CacheFill:
                     with turn:
                         if (fetched := next(source, None)) is None:
                             return
-                    entry, data = self.hashes.learn(fetched)
+                    entry, data = self.hashes.learn(fetched, is_judged_later=whole is not None)
                     if fetched.tensor in self.wanted:
                         self.write(fetched.tensor, entry, data)
                         self._done.append(entry.size)

@@ -8,16 +8,19 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import time
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from preheat._errors import FormatError, warn
+from preheat._errors import FormatError, NoSpaceError, warn
 from preheat._llama import records
 from preheat._llama.records import EntryHashes, Record
 from preheat._manifest import Level
+from preheat._origins import Source, parse_source
 from preheat._store.locks import Locks
 from preheat._system import disk
+from preheat._units import format_size
 
 _ENTRY = re.compile(r"[0-9a-f]{16}")
 
@@ -52,6 +55,15 @@ class Claim(NamedTuple):
     def level(self) -> Level:
         """The weakest among those."""
         return Level(max(min((it.rank for it in self.expected.values()), default=0), 0))
+
+
+class EntryRemoval(NamedTuple):
+    """What is to go from a folder."""
+
+    claims: list[Claim]
+    names: set[str]
+    freed: int
+    left: int
 
 
 def default_path(environ: Mapping[str, str]) -> Path:
@@ -127,6 +139,54 @@ class EntryFolder:
         for claim in claims:
             self.disown(claim.record.key)
 
+    def plan_removal(
+        self,
+        going: Sequence[Claim] = (),
+        *,
+        max_size: int | None = None,
+        older_than: float | None = None,
+        with_unclaimed: bool = False,
+    ) -> EntryRemoval:
+        """What goes: these models, old ones, and then the least recently used, down to a size."""
+        entries = self.entries()
+        claims = self.claims(entries)
+        keys = {claim.record.key for claim in going}
+        idle = [claim for claim in claims if not self.is_seeding(claim.record.key)]
+        if older_than is not None:
+            keys.update(claim.record.key for claim in idle if time.time() - claim.used > older_than)
+        spared = set() if with_unclaimed else unclaimed(entries, claims)
+        total = sum(stored.size for stored in entries.values())
+        queue = iter(idle)
+        while True:
+            names = unclaimed(entries, (c for c in claims if c.record.key not in keys)) - spared
+            freed = sum(entries[name].size for name in names)
+            if (
+                max_size is None
+                or total - freed <= max_size
+                or (claim := next(queue, None)) is None
+            ):
+                gone = [claim for claim in claims if claim.record.key in keys]
+                return EntryRemoval(gone, names, freed, total - freed)
+            keys.add(claim.record.key)
+
+    def make_room(self, need: int, max_size: int | None) -> list[Claim]:
+        """Remove nothing unless `need` more bytes then fit. Returns the models that went."""
+        removal = self.plan_removal(max_size=None if max_size is None else max_size - need)
+        if max_size is not None and removal.left + need > max_size:
+            raise NoSpaceError(
+                f"This share needs {format_size(need)} more, and {format_size(removal.left)} of "
+                f"{self.path} is unclaimed or being seeded, so it does not fit in --max-size "
+                f"{format_size(max_size)}.\nRaise that, or run `preheat llama prune --unclaimed`."
+            )
+        if (free := disk.free_space(self.path)) is not None and need > free + removal.freed:
+            raise NoSpaceError(
+                f"This share needs {format_size(need)} more, but {self.path} has "
+                f"{format_size(free)} free.\nFree some space (`preheat llama prune --max-size`), "
+                "or set LLAMA_CACHE to a larger disk, for ggml-rpc-server too."
+            )
+        self.remove(removal.claims, removal.names)
+        return removal.claims
+
     def disown(self, key: str) -> None:
         (self._own / f"{key}.json").unlink(missing_ok=True)
 
@@ -182,3 +242,17 @@ class EntryFolder:
 
 def unclaimed(entries: Collection[str], claims: Iterable[Claim]) -> set[str]:
     return set(entries).difference(*(claim.entries for claim in claims))
+
+
+def named(claims: Sequence[Claim], source: Source) -> list[Claim]:
+    """The claims that a source names as it is written. With no revision, that is all of them."""
+
+    def matches(own: Source) -> bool:
+        return (
+            own.base == source.base
+            and own.revision.startswith(source.revision)
+            and source.path in ("", own.path)
+            and source.variant.lower() in ("", own.variant.lower())
+        )
+
+    return [claim for claim in claims if matches(parse_source(claim.record.source))]

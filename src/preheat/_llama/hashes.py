@@ -81,12 +81,18 @@ class ModelHashes:
         entries = (self.get(tensor) for tensor in tensors if tensor.size)
         return min((it.level if it else Level.FIRST_USE for it in entries), default=Level.PUBLISHED)
 
-    def learn(self, fetched: FetchedTensor) -> tuple[EntryHashes, memoryview]:
-        """Take what a tensor's own bytes give. They are read again if they contradict as much."""
+    def learn(
+        self, fetched: FetchedTensor, *, is_judged_later: bool = False
+    ) -> tuple[EntryHashes, memoryview]:
+        """Take what a tensor's own bytes give. They are read again if they contradict as much.
+
+        If the file's hash is going to judge these very bytes, they overrule a first use.
+        """
         weights, tensor = self.weights, fetched.tensor
         for _ in range(retry.MISMATCHES):
             entry, old = records.entry_of(fetched.data, fetched.level), self.get(tensor)
-            if old is None or old.fnv1a64 == entry.fnv1a64 or 0 <= old.rank < entry.rank:
+            rank = max(entry.rank, Level.FILE) if is_judged_later else entry.rank
+            if old is None or old.fnv1a64 == entry.fnv1a64 or 0 <= old.rank < rank:
                 entry = replace(entry, level=Level(max(entry.rank, old.rank if old else 0)))
                 self.entries[tensor.name] = entry
                 return entry, fetched.data

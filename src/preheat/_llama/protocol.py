@@ -6,7 +6,7 @@ The parsers take the bytes that have arrived so far, and return None until there
 
 import enum
 import struct
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from preheat._errors import Error
 
@@ -39,62 +39,42 @@ class ProtocolError(Error):
 
 
 class Command(enum.IntEnum):
-    """A request's first byte."""
+    """A request's first byte, its body's size, whether that may be more, and if it is answered."""
 
-    ALLOC_BUFFER = 0
-    GET_ALIGNMENT = 1
-    GET_MAX_SIZE = 2
-    BUFFER_GET_BASE = 3
-    FREE_BUFFER = 4
-    BUFFER_CLEAR = 5
-    SET_TENSOR = 6
-    SET_TENSOR_HASH = 7
-    GET_TENSOR = 8
-    COPY_TENSOR = 9
-    GRAPH_COMPUTE = 10
-    GET_DEVICE_MEMORY = 11
-    INIT_TENSOR = 12
-    GET_ALLOC_SIZE = 13
-    HELLO = 14
-    DEVICE_COUNT = 15
-    GRAPH_RECOMPUTE = 16
-    MEMSET_TENSOR = 17
-    SET_TENSOR_2D = 18
-    GET_TENSOR_2D = 19
-    COMM_INIT = 20
-    COMM_ALLREDUCE = 21
-    COMM_FREE = 22
+    shape: tuple[int, bool, bool]
+
+    def __new__(cls, number: int, size: int = 0, longer: bool = False, reply: bool = False) -> Self:
+        command = int.__new__(cls, number)
+        command._value_, command.shape = number, (size, longer, reply)
+        return command
+
+    ALLOC_BUFFER = 0, 12, False, True
+    GET_ALIGNMENT = 1, 4, False, True
+    GET_MAX_SIZE = 2, 4, False, True
+    BUFFER_GET_BASE = 3, 8, False, True
+    FREE_BUFFER = 4, 8, False, False
+    BUFFER_CLEAR = 5, 9, False, False
+    SET_TENSOR = 6, _SETTING, True, False
+    SET_TENSOR_HASH = 7, _RECORD + 16, False, True
+    GET_TENSOR = 8, _RECORD + 16, False, True
+    COPY_TENSOR = 9, 2 * _RECORD, False, True
+    GRAPH_COMPUTE = 10, 20, True, False
+    GET_DEVICE_MEMORY = 11, 4, False, True
+    INIT_TENSOR = 12, _RECORD, False, False
+    GET_ALLOC_SIZE = 13, 4 + 11 * _RECORD, False, True
+    HELLO = 14, _CAPABILITIES, False, True
+    DEVICE_COUNT = 15, 0, False, True
+    GRAPH_RECOMPUTE = 16, 12, False, False
+    MEMSET_TENSOR = 17, _RECORD + 17, False, False
+    SET_TENSOR_2D = 18, _RECORD + 32, True, False
+    GET_TENSOR_2D = 19, _RECORD + 32, False, True
+    COMM_INIT = 20, 80, False, True
+    COMM_ALLREDUCE = 21, 4 + _RECORD, False, False
+    COMM_FREE = 22, 4, False, False
 
 
 COMPUTING = frozenset({Command.GRAPH_COMPUTE, Command.GRAPH_RECOMPUTE})
-
-# The body's size (the least, if it may be longer), whether it may, and whether a reply follows.
-_SHAPES = {
-    Command.ALLOC_BUFFER: (12, False, True),
-    Command.GET_ALIGNMENT: (4, False, True),
-    Command.GET_MAX_SIZE: (4, False, True),
-    Command.BUFFER_GET_BASE: (8, False, True),
-    Command.FREE_BUFFER: (8, False, False),
-    Command.BUFFER_CLEAR: (9, False, False),
-    Command.SET_TENSOR: (_SETTING, True, False),
-    Command.SET_TENSOR_HASH: (_RECORD + 16, False, True),
-    Command.GET_TENSOR: (_RECORD + 16, False, True),
-    Command.COPY_TENSOR: (2 * _RECORD, False, True),
-    Command.GRAPH_COMPUTE: (20, True, False),
-    Command.GET_DEVICE_MEMORY: (4, False, True),
-    Command.INIT_TENSOR: (_RECORD, False, False),
-    Command.GET_ALLOC_SIZE: (4 + 11 * _RECORD, False, True),
-    Command.HELLO: (_CAPABILITIES, False, True),
-    Command.DEVICE_COUNT: (0, False, True),
-    Command.GRAPH_RECOMPUTE: (12, False, False),
-    Command.MEMSET_TENSOR: (_RECORD + 17, False, False),
-    Command.SET_TENSOR_2D: (_RECORD + 32, True, False),
-    Command.GET_TENSOR_2D: (_RECORD + 32, False, True),
-    Command.COMM_INIT: (80, False, True),
-    Command.COMM_ALLREDUCE: (4 + _RECORD, False, False),
-    Command.COMM_FREE: (4, False, False),
-}
-_BY_NUMBER = {int(command): (command, *shape) for command, shape in _SHAPES.items()}
+_BY_NUMBER = {int(command): (command, *command.shape) for command in Command}
 
 REPLY_HEAD = _U64.size
 SETTING_HEAD = _REQUEST.size + _SETTING

@@ -8,12 +8,12 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from preheat._errors import DiscardedError, NoSpaceError, NotCachedError, OriginError
-from preheat._llama import placement, records, upkeep
+from preheat._llama import placement, records
 from preheat._llama.filling import CacheFill
 from preheat._llama.folder import Claim, EntryFolder, unclaimed
 from preheat._llama.hashes import ModelHashes
 from preheat._llama.records import EntryHashes, Record
-from preheat._llama.weights import GgufModel, Tensor
+from preheat._llama.weights import END_SIZE, GgufModel, Tensor
 from preheat._system import disk, machine
 from preheat._system.threads import parallel
 
@@ -37,7 +37,7 @@ class Seeder:
         self._earlier = folder.record(weights.key)
         self._hashes = ModelHashes(weights, [self._earlier] if self._earlier else [])
         self._claimed = dict(self._earlier.tensors if self._earlier else {})
-        self._used = {entry.fnv1a64 for entry in self._claimed.values()}
+        self._used = {entry.fnv1a64 for entry in self._claimed.values() if entry.is_bound}
         self._seeded: set[tuple[str, str]] = set()
         self._claimed_at = time.monotonic()
         self._evicted: list[Claim] | None = None
@@ -51,8 +51,9 @@ class Seeder:
             folder.sweep()
             try:
                 done = weights.restarting(lambda: self._fill(choose(), max_size))
-            finally:  # entries that turned out to be wrong
-                folder.remove((), unclaimed(self._used, folder.claims(folder.entries())))
+            finally:
+                wrong = self._used - {entry.fnv1a64 for entry in self._hashes.entries.values()}
+                folder.remove((), unclaimed(wrong, folder.claims(folder.entries())))
             disk.sync_path(folder.path)
             if ram:
                 names = [done.record.tensors[tensor.name].fnv1a64 for tensor in done.share]
@@ -71,11 +72,10 @@ class Seeder:
             stored, names = folder.entries(), {it.fnv1a64 for t in missing if (it := hashes.get(t))}
             damaged = sum(stored[name].size for name in names if name in stored)
             try:
-                self._evicted = upkeep.make_room(folder, need - damaged, max_size)
+                self._evicted = folder.make_room(need - damaged, max_size)
             except NoSpaceError:
                 if self._earlier is None:
                     folder.disown(self._weights.key)
-                    self._used.clear()
                 raise
         try:
             self._pass_over(share, held)
@@ -112,6 +112,25 @@ class Seeder:
             record.tensors[name] = replace(entry, seeded=(name, entry.fnv1a64) in self._seeded)
         before, self._claimed = self._claimed, record.tensors
         self._folder.claim(record, is_use=is_use, without=before.keys() - record.tensors.keys())
+
+    def adopt(self) -> None:
+        """Claim the entries that others wrote: by the model's hashes, or else by size and end."""
+        folder, weights, known = self._folder, self._weights, self._hashes.entries
+        stored = folder.entries()
+        nameless = [tensor for name, tensor in weights.tensors.items() if name not in known]
+        sizes = {tensor.size for tensor in nameless}
+        ends = {
+            (stored[name].size, bytes(folder.read(name, END_SIZE))): name
+            for name in unclaimed(stored, folder.claims(stored))
+            if stored[name].size in sizes
+        }
+        sizes = {size for size, _ in ends}
+        likely = [tensor for tensor in nameless if tensor.size in sizes]
+        for tensor, end in zip(likely, weights.ends(likely), strict=True):
+            if end is not None and (found := ends.get((tensor.size, end))):
+                known[tensor.name] = EntryHashes(found, tensor.size, sure=False)
+        if any(entry.fnv1a64 in stored for entry in known.values()):
+            folder.claim(self._hashes.record(), is_use=False)
 
     def overruled(self, claim: Claim) -> list[str]:
         """The tensors of a claim that fail the best that is known now. Else that is recorded."""

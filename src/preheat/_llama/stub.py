@@ -123,7 +123,7 @@ class Stub:
         return None
 
     def read(self, tensor: Tensor, start: int, size: int) -> bytes:
-        return os.pread(self._fd(tensor.layout), size, tensor.offset + start)
+        return disk.read_at(self._fd(tensor.layout), size, tensor.offset + start)
 
     def _fd(self, layout: Layout) -> int:
         return self._files[layout][0]

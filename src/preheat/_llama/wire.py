@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from preheat._llama import protocol
 from preheat._llama.protocol import Bytes, ProtocolError
+from preheat._system.disk import MOST_AT_ONCE
 
 T = TypeVar("T")
 
@@ -54,13 +55,14 @@ class RpcSocket:
         if self._aborted:
             raise Closed(self)
         try:
-            self.sock.sendall(data)
+            for at in range(0, len(data), MOST_AT_ONCE):
+                self.sock.sendall(memoryview(data)[at : at + MOST_AT_ONCE])
         except OSError as error:
             raise Closed(self, error) from None
 
     def _receive(self, into: memoryview, flags: int = 0) -> int:
         try:
-            count = self.sock.recv_into(into, 0, flags)
+            count = self.sock.recv_into(into[:MOST_AT_ONCE], 0, flags)
         except OSError as error:
             raise Closed(self, error) from None
         if not count:
