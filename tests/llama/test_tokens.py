@@ -144,6 +144,11 @@ def test_a_worker_without_a_cache_is_sent_its_share(llama, model, start_worker):
     assert "Start it again with -c" in done.err
 
 
+def test_a_file_with_no_extension_runs(llama, model, workers, tmp_path):
+    (blob := tmp_path / "sha256-0123").write_bytes(model.path.read_bytes())
+    assert llama.run(blob, workers).out == model.tokens
+
+
 def test_smollm2(llama, hub, workers, real_model, tmp_path):
     path = TOOLS / "models" / "smollm2-gguf" / "SmolLM2-135M-Instruct-Q8_0.gguf"
     if not path.exists():

@@ -10,7 +10,6 @@ from blake3 import blake3
 
 from preheat._cache import Opened
 from preheat._errors import DiscardedError, NotCachedError, OriginError, UsageError
-from preheat._formats.names import suffix
 from preheat._llama.records import joined
 from preheat._manifest import BLOCK_SIZE, File, Level, file_key
 from preheat._model import HEADER_THREADS, Piece, Use, batches, start
@@ -55,7 +54,12 @@ class GgufModel:
     """Any thread may read. `work` counts what is fetched, and cancels it."""
 
     def __init__(self, opened: Opened, work: Work) -> None:
-        if not opened.choice.weights or {suffix(p) for p in opened.choice.weights} != {".gguf"}:
+        opened.identify(work, fetch=True)
+        heads: list[bytes] = []
+        if opened.choice.weights or opened.choice.is_ambiguous:  # then it raises: "Name one"
+            shards = opened.checkpoint(work).shards
+            heads = [layout.head for layout in shards.layouts(shards.paths[:1], work).values()]
+        if not heads or not heads[0].startswith(b"GGUF"):
             raise UsageError(
                 f"{opened.asked} is not a GGUF model, and llama.cpp runs no other. Name a .gguf "
                 "file, or convert the model with llama.cpp's convert_hf_to_gguf.py."
