@@ -172,6 +172,7 @@ class _Sorter:
         in_torch = {f.folder for f in ours if f.is_main and f.is_for_torch}
         ggufs = families.models_among([f for f in found if f.suffix == ".gguf" and f.variant])
         quantised = {_identity(f)[1] for f in ours if f.suffix == ".gguf"} - {"", "model"}
+        homes = {f.folder for f in ours if f.suffix in names.HEADER_SUFFIXES}
         is_pipeline = bool(choice.parts and choice.why_not)
 
         def is_copy(family: Family) -> bool:
@@ -181,6 +182,7 @@ class _Sorter:
                 _identity(family) in taken
                 or (family.folder, family.stem) in stems
                 or (family.suffix == ".gguf" and in_torch)
+                or (name.startswith("params_shard_") and family.folder in homes)  # MLC's
                 or (name in quantised and family in ggufs)  # in whichever folder
                 or (family.folder in in_torch and (is_export or family.suffix in _RUNTIME_SUFFIXES))
                 # Beside a pipeline's folders lies the same model as one file.
