@@ -58,7 +58,8 @@ def test_a_client_needs_no_way_to_the_origin(hub, server, client, cut_off):
     models.assert_same(load(client(server.url), repo), want)
     assert not [request for request in hub.requests if request.file]
 
-    hub.add(repo, files := llama())
+    commit = hub.add(repo, files := llama())
+    until(lambda: server.get(f"/api/models/{repo}").json()["sha"] == commit)
     models.assert_same(load(cache, repo), models.reference(files))
     with pytest.raises(preheat.NotFoundError, match="org/absent"):
         load(cache, "hf://org/absent")
