@@ -76,8 +76,9 @@ class DiskStore(FileStore):
             return False
         if not os.access(self.files, os.W_OK):
             self.why_read_only = "it is read-only"
-        elif (root := self.folder.shared) and (own := self.files.stat()).st_uid == os.geteuid():
-            if root.st_mode & ~own.st_mode & 0o77:
+        elif root := self.folder.shared:
+            own = self.files.stat()
+            if own.st_uid == os.geteuid() and root.st_mode & ~own.st_mode & 0o77:
                 self.share_all()
         return not self.why_read_only
 

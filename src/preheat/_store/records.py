@@ -25,7 +25,7 @@ def sweep_records(records: Store, is_gone: Callable[[str], bool]) -> None:
 
     def is_over(key: str) -> bool:
         with contextlib.suppress(ValueError):
-            return float(records.get(key) or 0) < time.time()
+            return not 0 < float(records.get(key) or 0) - time.time() < 600  # more: a wrong clock
         return True
 
     for kind in (*_WITH_SUBJECT, *_UNTIL, *_RETIRED):
