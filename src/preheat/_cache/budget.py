@@ -2,16 +2,13 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from preheat._cache.eviction import Eviction
+from preheat._cache.opened import HomeView
 from preheat._errors import NoSpaceError, StoreError
 from preheat._spans import Spans
 from preheat._store import DiskStore
 from preheat._units import format_size
-
-if TYPE_CHECKING:
-    from preheat._cache.home import Home
 
 # Kept free on a disk for what a call writes after its blocks: records, the history, a folder.
 _MARGIN = 32 << 10
@@ -20,7 +17,7 @@ _MARGIN = 32 << 10
 class Budget:
     """The transfer engine's `Room`."""
 
-    def __init__(self, home: "Home", max_size: int) -> None:
+    def __init__(self, home: HomeView, max_size: int) -> None:
         self._home, self.max_size = home, max_size
         home.store.keep_tally()
         self._margin = _MARGIN if isinstance(home.store, DiskStore) else 0

@@ -7,19 +7,16 @@ import itertools
 import time
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from preheat._cache import folders
 from preheat._cache.catalog import Outline, kept_ids
 from preheat._cache.history import Request, counted, includes, rate_of
 from preheat._cache.inventory import Held, held_model
+from preheat._cache.opened import HomeView
 from preheat._demand import Policy, fetch_seconds, policy_named
 from preheat._manifest import BLOCK_SIZE, File
 from preheat._model import OUTSIDE, spans_of
 from preheat._spans import Spans
-
-if TYPE_CHECKING:
-    from preheat._cache.home import Home
 
 # A file shrinks by a copy of what stays, which may be at most this many times what goes.
 _MOST_COPIED = 1.5
@@ -59,7 +56,7 @@ class Eviction:
 
     def __init__(
         self,
-        home: "Home",
+        home: HomeView,
         spare: Mapping[str, Spans],
         *,
         without: Collection[str] = (),

@@ -1,7 +1,7 @@
 """What a `Cache` is made of, and the way from a source to an opened model."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from preheat._cache.budget import Budget
@@ -32,6 +32,7 @@ from preheat._origins import (
     hub_cache_file,
     open_origin,
 )
+from preheat._spans import Spans
 from preheat._store import DiskStore, FileStore, KeyedStore, Store
 from preheat._transfer import Supply, Work
 
@@ -162,12 +163,19 @@ class Home:
                     return result
             raise
 
-    def mend_folders(self) -> None:
-        """Put back into pulled folders the files that were damaged and have been fetched again."""
+    def adopt(self, opened: Opened, work: Work) -> None:
+        from preheat._cache.files.adoption import adopt
+
+        adopt(opened, work)
+
+    def settle(self, spare: Mapping[str, Spans]) -> None:
+        """After a call: put repaired files back into pulled folders, and get within the budget."""
         if isinstance(self.store, DiskStore) and self.store.unnamed:
             for model in held_models(self):
                 if not model.keys.isdisjoint(self.store.unnamed):
                     model.mend_folder()
+        if self.budget is not None:
+            self.budget.settle(spare)
 
     def note(self, request: Request) -> None:
         """Feed demand."""

@@ -4,14 +4,13 @@ import contextlib
 import functools
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
 from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.catalog import ModelRecord, is_only_copy, kept_ids
-from preheat._cache.opened import Opened, choose, model_id
+from preheat._cache.opened import HomeView, Opened, choose, model_id
 from preheat._cache.servers.owned import owned_error
 from preheat._errors import Error, NotFoundError
 from preheat._manifest import File, Level, Snapshot
@@ -20,9 +19,6 @@ from preheat._origins import FileReader, Source, parse_source
 from preheat._spans import Span, Spans
 from preheat._store import DiskMirror, DiskStore
 from preheat._transfer import Supply, Work
-
-if TYPE_CHECKING:
-    from preheat._cache.home import Home
 
 
 class CachedModel(msgspec.Struct, frozen=True):
@@ -60,7 +56,7 @@ class Held:
     """A cached model."""
 
     def __init__(
-        self, home: "Home", record: ModelRecord, snapshot: Snapshot, marks: Collection[str]
+        self, home: HomeView, record: ModelRecord, snapshot: Snapshot, marks: Collection[str]
     ) -> None:
         self.home, self.record, self.snapshot = home, record, snapshot
         self.pinned = f"pins/{record.id}" in marks
@@ -177,7 +173,7 @@ class Held:
         return str(self.folder)
 
 
-def held_models(home: "Home") -> list[Held]:
+def held_models(home: HomeView) -> list[Held]:
     marks, snapshot = home.catalog.marks(), functools.cache(home.catalog.snapshot)
     return [
         Held(home, record, found, marks)
@@ -186,18 +182,18 @@ def held_models(home: "Home") -> list[Held]:
     ]
 
 
-def held_model(home: "Home", model_id: str, marks: Collection[str]) -> Held | None:
+def held_model(home: HomeView, model_id: str, marks: Collection[str]) -> Held | None:
     record = home.catalog.model(model_id)
     snapshot = record and home.catalog.snapshot(record.name, record.revision)
     return Held(home, record, snapshot, marks) if record and snapshot else None
 
 
-def lost_ids(home: "Home", models: Iterable[Held]) -> set[str]:
+def lost_ids(home: HomeView, models: Iterable[Held]) -> set[str]:
     """Kept models whose records cannot be read. Any file with no owner may be one of theirs."""
     return kept_ids(home.catalog.marks()) - {model.record.id for model in models}
 
 
-def last_uses(home: "Home", models: Iterable[Held]) -> dict[str, float]:
+def last_uses(home: HomeView, models: Iterable[Held]) -> dict[str, float]:
     """By model id."""
     times = {model.record.id: model.record.created for model in models}
     for request in home.history.read():
@@ -206,12 +202,12 @@ def last_uses(home: "Home", models: Iterable[Held]) -> dict[str, float]:
     return times
 
 
-def describe(home: "Home", models: list[Held]) -> list[CachedModel]:
+def describe(home: HomeView, models: list[Held]) -> list[CachedModel]:
     sizes, times = home.store.sizes(), last_uses(home, models)
     return [model.describe(sizes, times[model.record.id]) for model in models]
 
 
-def matching(home: "Home", source: Source, models: list[Held]) -> list[Held]:
+def matching(home: HomeView, source: Source, models: list[Held]) -> list[Held]:
     """The models that a source names. With no revision, that is all of theirs."""
     source = home.catalog.respelt(source)
     revisions = home.catalog.revisions(source) if source.revision else ()

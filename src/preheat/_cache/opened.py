@@ -3,14 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import Protocol, Self, TypeVar
 
 from msgspec.structs import replace
 
 from preheat import _formats
-from preheat._cache.catalog import ModelRecord
-from preheat._cache.history import Request, as_runs
+from preheat._cache.catalog import Catalog, ModelRecord
+from preheat._cache.history import History, Request, as_runs
 from preheat._cache.servers.owned import hub_spelling
+from preheat._cache.settings import Settings
 from preheat._errors import DiscardedError, FormatError, UsageError
 from preheat._formats import Choice, NoHeaderError
 from preheat._formats.names import join
@@ -21,12 +22,27 @@ from preheat._model import Checkpoint, Model, Use
 from preheat._origins import Source
 from preheat._origins.source import TEMPLATE
 from preheat._spans import Spans
+from preheat._store import FileStore
 from preheat._transfer import Supply, Work, cached_layout, read_layout, restarting
 
-if TYPE_CHECKING:
-    from preheat._cache.home import Home
-
 T = TypeVar("T")
+
+
+class HomeView(Protocol):
+    """As much of a `Home` as its own parts need."""
+
+    settings: Settings
+    store: FileStore
+    catalog: Catalog
+    history: History
+
+    def is_misnamed(self, source: Source) -> bool: ...
+
+    def adopt(self, opened: "Opened", work: Work) -> None: ...
+
+    def note(self, request: Request) -> None: ...
+
+    def settle(self, spare: Mapping[str, Spans]) -> None: ...
 
 
 def choose(source: Source, snapshot: Snapshot) -> Choice:
@@ -58,7 +74,7 @@ def imports_key(source: Source) -> str:
 class Opened:
     """Close it when done. It reads an index only once something needs it."""
 
-    def __init__(self, home: "Home", source: Source, supply: Supply) -> None:
+    def __init__(self, home: HomeView, source: Source, supply: Supply) -> None:
         self.home, self.supply, self.snapshot = home, supply, supply.snapshot
         self.asked = source
         """As the user gave it."""
@@ -142,9 +158,7 @@ class Opened:
         """Before anything is fetched, look for it among the files that were imported."""
         store, may_adopt, self._may_adopt = self.home.store, self._may_adopt, False
         if may_adopt and store.records.get(imports_key(self.source)) and store.writable:
-            from preheat._cache.files.adoption import adopt
-
-            adopt(self, work)
+            self.home.adopt(self, work)
 
     def restarting(self, action: Callable[[], T]) -> T:
         """Run `action`, and again if a file fails its hash under it."""
@@ -211,6 +225,4 @@ class Opened:
             return
         if not spare and self.home.catalog.model(self.id) is None:
             self.register()  # it was removed, and a model that was still open has fetched more
-        self.home.mend_folders()
-        if self.home.budget is not None:
-            self.home.budget.settle(spare)
+        self.home.settle(spare)

@@ -57,11 +57,11 @@ def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> l
                 work.tick()
                 findings[file.key] = _check(home, file)
             if unproven := [file for file in fresh if findings[file.key].is_unproven]:
-                _judge_again(model, unproven, findings, work)
+                _judge_again(home, model, unproven, findings, work)
             found = {file.path: findings[file.key] for file in model.files}
             damaged = {file.path: [(0, file.size)] for file in _lost_from_folder(model)}
             damaged |= {path: each.damaged for path, each in found.items() if each.damaged}
-        error = _repair(model, findings, work) if damaged and repair else ""
+        error = _repair(home, model, findings, work) if damaged and repair else ""
         results.append(
             Verification(
                 model.record.source,
@@ -123,15 +123,17 @@ def _check(home: Home, file: File) -> _Finding:
         return _Finding(ledger.present.size, damaged, is_unproven)
 
 
-def _judge_again(model: Held, files: list[File], findings: dict[str, _Finding], work: Work) -> None:
+def _judge_again(
+    home: Home, model: Held, files: list[File], findings: dict[str, _Finding], work: Work
+) -> None:
     """A file may be complete by now, a manifest may have appeared, or a server may know better."""
-    home, layouts = model.home, dict[str, Layout]()
+    layouts = dict[str, Layout]()
     with contextlib.suppress(Error), model.peek() as opened:
         for checkpoint in opened.checkpoints(work):
             layouts |= checkpoint.shards.cached(checkpoint.shards.paths)
     source, snapshot = model.source, model.snapshot
     if any(_formats.is_weights(file.path) for file in files):
-        snapshot = _newest_with(model, files, work)
+        snapshot = _newest_with(home, model, files, work)
     with contextlib.closing(home.supply(source, snapshot, home.origin(source))) as supply:
         for file in files:
             if holding := home.store.peek(file.key, file.size):
@@ -142,9 +144,9 @@ def _judge_again(model: Held, files: list[File], findings: dict[str, _Finding], 
                     findings[file.key].damaged = list(spans)
 
 
-def _newest_with(model: Held, files: list[File], work: Work) -> Snapshot:
+def _newest_with(home: Home, model: Held, files: list[File], work: Work) -> Snapshot:
     """The source as it is now, if it still has these very files. Else as it was."""
-    home, source = model.home, model.source.at("")
+    source = model.source.at("")
     if not model.snapshot.imported and not home.is_offline(source):
         with contextlib.suppress(OriginError, AccessError, NotFoundError):
             origin = home.origin(source)
@@ -155,9 +157,9 @@ def _newest_with(model: Held, files: list[File], work: Work) -> Snapshot:
     return model.snapshot
 
 
-def _repair(model: Held, findings: dict[str, _Finding], work: Work) -> str:
+def _repair(home: Home, model: Held, findings: dict[str, _Finding], work: Work) -> str:
     """Fetch the damaged blocks and no others. Returns why that failed, if it did."""
-    home, source = model.home, model.source
+    source = model.source
     spans = {
         file: Spans(findings[file.key].damaged) & Spans.first(file.size)
         for file in model.files

@@ -14,7 +14,6 @@ from preheat._transfer.reads import (
     restarting,
 )
 from preheat._transfer.retry import retrying
-from preheat._transfer.staleness import forget_stale
 from preheat._transfer.supply import Room, Supply, open_files
 from preheat._transfer.work import Priority, Progress, Work
 
@@ -30,7 +29,6 @@ __all__ = [
     "Want",
     "Work",
     "cached_layout",
-    "forget_stale",
     "is_cached",
     "judge_again",
     "new_work",

@@ -8,14 +8,13 @@ is refused.
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from blake3 import blake3
 
 from preheat._errors import IntegrityError, StoreError, TransientError
-from preheat._manifest import MANIFEST_SUFFIX, Block, File, Level, Manifest, Snapshot
+from preheat._manifest import Block, File, Level, Manifest
 from preheat._origins import Reply
-from preheat._store import FileStore
 from preheat._transfer import retry
 from preheat._transfer.hashes import Known, set_aside
 from preheat._transfer.layout import Layout
@@ -88,18 +87,6 @@ class Unbound(Known):
         self.blocks, self.bound, self.doubtful, self.failure = blocks, False, True, ""
         self._is_judged = True
         set_aside(self.name, file, "the origin's hash shows that the file was rewritten")
-
-
-def forget_stale(store: FileStore, kept: Iterable[Snapshot]) -> None:
-    """Remove what was found out about the manifests of files that are in none of `kept`."""
-    unneeded = set(store.records.list(_PREFIX))
-    for snapshot in kept if unneeded else ():
-        files = {file.path: file for file in snapshot.files}
-        for file in snapshot.files:
-            beside = files.get(file.path + MANIFEST_SUFFIX)
-            unneeded -= {_record_key(file, beside), _record_key(file, None)}
-    for key in unneeded:
-        store.records.delete(key)
 
 
 def _record_key(file: File, beside: File | None) -> str:

@@ -1,7 +1,6 @@
 """Once an origin answers, the files that were imported for it take the place of a download."""
 
 import contextlib
-from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.files import matching
 from preheat._cache.inventory import Held, held_models
-from preheat._cache.opened import Opened, choose, imports_key, model_id
+from preheat._cache.opened import HomeView, Opened, choose, imports_key, model_id
 from preheat._errors import Error, FormatError, NotCachedError, StoreError, warn
 from preheat._formats.names import folder_of, is_mlc_index, join
 from preheat._manifest import BLOCK_SIZE, MANIFEST_SUFFIX, File, Level, Snapshot, file_key
@@ -21,9 +20,6 @@ from preheat._system.machine import cores
 from preheat._system.threads import parallel
 from preheat._transfer import Work, is_cached, read_file, read_known
 
-if TYPE_CHECKING:
-    from preheat._cache.home import Home
-
 
 class _Import(msgspec.Struct):
     name: str
@@ -32,21 +28,21 @@ class _Import(msgspec.Struct):
     """The origin's snapshots that it has been compared with, by name and revision."""
 
 
-def _read(home: "Home", source: Source) -> list[_Import]:
+def _read(home: HomeView, source: Source) -> list[_Import]:
     data = home.store.records.get(imports_key(source)) or b""
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
         return msgspec.msgpack.decode(data, type=list[_Import])
     return []
 
 
-def _write(home: "Home", source: Source, imports: list[_Import]) -> None:
+def _write(home: HomeView, source: Source, imports: list[_Import]) -> None:
     if imports:
         home.store.records.put(imports_key(source), msgspec.msgpack.encode(imports))
     else:
         home.store.records.delete(imports_key(source))
 
 
-def expect(home: "Home", source: Source, snapshot: Snapshot) -> None:
+def expect(home: HomeView, source: Source, snapshot: Snapshot) -> None:
     """Record that `snapshot` is to be compared with whatever the source resolves to."""
     new = _Import(snapshot.name, snapshot.revision)
     with home.store.exclusive():
@@ -56,7 +52,7 @@ def expect(home: "Home", source: Source, snapshot: Snapshot) -> None:
         _write(home, source, [*others, new])
 
 
-def release(home: "Home", key: str) -> None:
+def release(home: HomeView, key: str) -> None:
     """Remove a file, unless some model has it."""
     if not any(key in model.keys for model in held_models(home)):
         home.store.remove(key)
@@ -217,7 +213,7 @@ def _has_origin(model: Held, taken: set[str]) -> bool:
     return all(f.path in taken or f.path.endswith(MANIFEST_SUFFIX) for f in model.files if f.size)
 
 
-def _set_aside(home: "Home", model: Held) -> None:
+def _set_aside(home: HomeView, model: Held) -> None:
     """Keep an import that is not the commit which it was said to be, as a revision of its own."""
     old, catalog = model.snapshot, home.catalog
     revision = (2 * file_key("imported", old.revision, *old.files))[: len(old.revision)]
