@@ -15,7 +15,7 @@ from preheat._errors import (
     TransientError,
     UsageError,
 )
-from preheat._origins import listing
+from preheat._origins import base
 from tests.origins.helpers import (
     DATA,
     NAME,
@@ -86,7 +86,7 @@ def test_a_listing_follows_its_pages_up_to_the_limit(s3, monkeypatch, recursive)
 
     s3(pages)
     assert Opened("s3://b").paths(recursive) == ["a", "b", "c"]
-    monkeypatch.setattr(listing, "MAX_FILES", 2)
+    monkeypatch.setattr(base, "MAX_FILES", 2)
     with pytest.raises(FormatError, match="more than 2 files"):
         Opened("s3://b").list(recursive)
 

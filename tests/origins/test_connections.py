@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from preheat._errors import AccessError, OriginError, TransientError, UsageError
-from preheat._origins.client import Client
-from preheat._origins.urls import place_of
+from preheat._http import Client
+from preheat._http.urls import place_of
 from tests.origins.helpers import (
     DATA,
     NAME,
@@ -164,7 +164,7 @@ def test_where_credentials_may_go(home, other, shared):
 
 
 def test_a_discarded_body_that_comes_in_pieces_keeps_its_connection(tiny, monkeypatch):
-    monkeypatch.setattr("preheat._origins.response._DRAIN_TIME", WAIT)
+    monkeypatch.setattr("preheat._http.response._DRAIN_TIME", WAIT)
     ports = set()
 
     def answer(request):

@@ -13,7 +13,7 @@ from preheat._errors import (
     TransientError,
     UsageError,
 )
-from preheat._origins import FileReader, hub_cache_file, listing
+from preheat._origins import FileReader, base, hub_cache_file
 from tests.origins.helpers import DATA, NAME, Opened, drain, everything_in
 from tests.support import faults
 from tests.support.repos import git_id
@@ -64,7 +64,7 @@ def test_a_listing_follows_its_pages_up_to_the_limit(hub, monkeypatch):
     hub.page_size = 3
     assert Opened("org/name").paths() == paths
     hub.reset()
-    monkeypatch.setattr(listing, "MAX_FILES", 4)
+    monkeypatch.setattr(base, "MAX_FILES", 4)
     with pytest.raises(FormatError, match="more than 4 files"):
         Opened("org/name").list()
     assert len(hub.requests) == 3

@@ -11,9 +11,9 @@ import msgspec
 from preheat._cache.servers.owned import PADDING, hub_spelling, own_spelling, rightly_named
 from preheat._errors import Error, StoreError, warn
 from preheat._formats import is_weights
+from preheat._http.urls import may_misread_password
 from preheat._manifest import Snapshot, file_key, is_safe_path
 from preheat._origins import Source, parse_source
-from preheat._origins.urls import may_misread_password
 from preheat._store import DiskStore, FileStore, sweep_records
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import Self
 from preheat._demand import DEFAULT_POLICY, policy_named
 from preheat._errors import UsageError
 from preheat._origins.server import server_url
-from preheat._origins.settings import flag, path_setting, setting
+from preheat._system.settings import flag, path_setting, setting
 from preheat._units import parse_size, shown
 
 _SMALLEST_BARE = 10_000

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from preheat._errors import AccessError, UsageError
+from preheat._http import Client
+from preheat._http.response import Response
 from preheat._origins import clouds
-from preheat._origins.client import Client
 from preheat._origins.clouds import Access, BucketRequest
-from preheat._origins.response import Response
-from preheat._origins.settings import flag, path_setting, setting
+from preheat._system.settings import flag, path_setting, setting
 
 _REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
 _EXPRESS = re.compile(r".+--([a-z0-9]+(?:-[a-z0-9]+)+)--x-s3")

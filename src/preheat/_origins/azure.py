@@ -11,7 +11,7 @@ from urllib.parse import urlencode, urlsplit
 from preheat._errors import AccessError, UsageError
 from preheat._origins import clouds
 from preheat._origins.clouds import Access, BucketRequest
-from preheat._origins.settings import flag, path_setting, setting
+from preheat._system.settings import flag, path_setting, setting
 
 # Unless it names a version, a request gets that of 2009, which lacks large blobs.
 _VERSION = "2023-11-03"

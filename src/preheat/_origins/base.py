@@ -1,13 +1,15 @@
-"""The contract that every origin keeps.
+"""The contract that every origin keeps, and the checks that every listing passes.
 
 An origin makes each request once. It raises `TransientError` for what asking again may cure, and
 the engine does the asking. Every method may be called from many threads at once.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
-from preheat._manifest import File
+from preheat._errors import FormatError
+from preheat._manifest import MAX_FILE_SIZE, MAX_FILES, File, is_safe_path
 
 
 class Reply(Protocol):
@@ -76,3 +78,38 @@ class Origin(Reader, Protocol):
 
         A file that is absent or forbidden is an error if `required`, and None otherwise.
         """
+
+
+def checked(file: File, where: str) -> File:
+    if not is_safe_path(file.path):
+        raise FormatError(
+            f"{where} lists a file named {file.path[:200]!r}, which could lead outside the "
+            "model's folder. Rename or remove it."
+        )
+    if not 0 <= file.size <= MAX_FILE_SIZE:
+        raise FormatError(
+            f"{where} says that {file.path} has {file.size:,} bytes. The limit is "
+            f"{MAX_FILE_SIZE:,}."
+        )
+    return file
+
+
+def check_count(count: int, where: str) -> None:
+    if count > MAX_FILES:
+        raise FormatError(
+            f"{where} holds more than {MAX_FILES:,} files. Name the folder of one model."
+        )
+
+
+def folders_of(paths: Iterable[str]) -> set[str]:
+    """Every folder that holds one of these files, at any depth."""
+    return {path[: slash.start()] for path in paths for slash in re.finditer("/", path)}
+
+
+def collect(files: Iterable[File], where: str) -> list[File]:
+    """The files in order of path. It stops asking for more as soon as there are too many."""
+    found = {}
+    for count, file in enumerate(files, 1):
+        check_count(count, where)
+        found[file.path] = checked(file, where)
+    return [found[path] for path in sorted(found)]

@@ -6,16 +6,15 @@ from datetime import UTC, datetime
 from urllib.parse import unquote, urlsplit
 
 from preheat._errors import AccessError, NotFoundError, OriginError
+from preheat._http import Client
+from preheat._http.response import Response, parse_date
 from preheat._manifest import MAX_HEADER_SIZE, File, file_key
 from preheat._origins import bucket_replies, bucket_upload, ranges
 from preheat._origins.aws import S3Access
 from preheat._origins.azure import AzureAccess
-from preheat._origins.base import Reply
-from preheat._origins.client import Client
+from preheat._origins.base import Reply, check_count, checked, collect, folders_of
 from preheat._origins.clouds import Access, BucketRequest
 from preheat._origins.gcs import GcsAccess
-from preheat._origins.listing import check_count, checked, collect, folders_of
-from preheat._origins.response import Response, parse_date
 from preheat._origins.source import Source
 
 _ACCESS: dict[str, type[Access]] = {"s3": S3Access, "gs": GcsAccess, "az": AzureAccess}

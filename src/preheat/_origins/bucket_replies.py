@@ -5,9 +5,9 @@ import re
 from typing import TYPE_CHECKING
 
 from preheat._errors import AccessError, Error, NotFoundError, OriginError, TransientError
+from preheat._http.response import Response
 from preheat._manifest import File
 from preheat._origins.ranges import content_range
-from preheat._origins.response import Response
 
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element

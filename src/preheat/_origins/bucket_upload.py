@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterable, Iterator
 from html import escape
 
 from preheat._errors import Error, OriginError, TransientError, UsageError
+from preheat._http.response import Response
 from preheat._origins.bucket_replies import document
 from preheat._origins.clouds import BucketRequest
-from preheat._origins.response import Response
 
 # Above S3's least of 5 MiB, and small enough to have three in memory at a time.
 PART_SIZE = 32 << 20

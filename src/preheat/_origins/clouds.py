@@ -11,11 +11,11 @@ from urllib.parse import quote, urlencode, urlsplit
 import msgspec
 
 from preheat._errors import AccessError, TransientError, UsageError
-from preheat._origins.client import Client
-from preheat._origins.response import Response
-from preheat._origins.settings import flag
-from preheat._origins.urls import may_misread_password, place_of
+from preheat._http import Client
+from preheat._http.response import Response
+from preheat._http.urls import may_misread_password, place_of
 from preheat._system.forks import renewed_in_child
+from preheat._system.settings import flag
 
 T = TypeVar("T")
 

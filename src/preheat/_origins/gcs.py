@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from preheat._errors import Error, UsageError
+from preheat._http import Client
 from preheat._origins import clouds
-from preheat._origins.client import Client
 from preheat._origins.clouds import Access, BucketRequest
-from preheat._origins.settings import flag, path_setting, setting
+from preheat._system.settings import flag, path_setting, setting
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _KEY_FILES = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT")

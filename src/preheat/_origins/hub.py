@@ -19,12 +19,11 @@ from preheat._errors import (
     TransientError,
     UsageError,
 )
+from preheat._http.response import Response
 from preheat._manifest import MAX_HEADER_SIZE, File, file_key
 from preheat._origins import hub_settings, ranges
-from preheat._origins.base import Reply
+from preheat._origins.base import Reply, check_count, collect
 from preheat._origins.hub_client import HubClient, Links
-from preheat._origins.listing import check_count, collect
-from preheat._origins.response import Response
 from preheat._origins.source import COMMIT, Source
 
 _T = TypeVar("_T")

@@ -5,10 +5,10 @@ import time
 from typing import Any
 
 from preheat._errors import TransientError, warn
+from preheat._http import Client
+from preheat._http.response import Response
+from preheat._http.urls import place_of
 from preheat._origins import hub_settings
-from preheat._origins.client import Client
-from preheat._origins.response import Response
-from preheat._origins.urls import place_of
 from preheat._system.forks import renewed_in_child
 
 _REFUSALS = (400, 401, 403, 404, 410)

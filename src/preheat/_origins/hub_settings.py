@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from preheat._errors import UsageError
+from preheat._http.urls import basic_auth, may_misread_password, place_of
 from preheat._manifest import File
-from preheat._origins.settings import flag, path_setting, setting
 from preheat._origins.source import Source
-from preheat._origins.urls import basic_auth, may_misread_password, place_of
+from preheat._system.settings import flag, path_setting, setting
 
 
 def _endpoint() -> str:

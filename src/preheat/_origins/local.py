@@ -18,8 +18,7 @@ from preheat._errors import (
     warn,
 )
 from preheat._manifest import File, file_key
-from preheat._origins.base import Reply
-from preheat._origins.listing import collect
+from preheat._origins.base import Reply, collect
 from preheat._origins.source import Source
 from preheat._system import disk
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from urllib.parse import quote, unquote, urlsplit
 
 from preheat._errors import NoSuchPathError, UsageError
+from preheat._http.urls import URL_SAFE, is_credential, may_misread_password, place_of
 from preheat._manifest import file_key, is_safe_path
 from preheat._origins import hub_settings
 from preheat._origins.source import (
@@ -21,7 +22,6 @@ from preheat._origins.source import (
     split_pin,
     split_variant,
 )
-from preheat._origins.urls import URL_SAFE, is_credential, may_misread_password, place_of
 
 _FORMS = (
     "Write hf://org/name[@revision][/path], s3://bucket/prefix, gs://bucket/prefix, "

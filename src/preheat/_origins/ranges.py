@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 
 from preheat._errors import ChangedError, TransientError
+from preheat._http.response import Response, parse_date
 from preheat._manifest import File
 from preheat._origins.base import Reply
-from preheat._origins.response import Response, parse_date
 from preheat._origins.source import BINARY_SUFFIXES
 
 Send = Callable[[dict[str, str]], Response]

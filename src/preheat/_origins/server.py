@@ -20,11 +20,11 @@ from preheat._errors import (
     TransientError,
     UsageError,
 )
+from preheat._http import Client
+from preheat._http.response import Response
+from preheat._http.urls import place_of
 from preheat._manifest import MAX_HEADER_SIZE
-from preheat._origins.client import Client
-from preheat._origins.response import Response
-from preheat._origins.settings import setting
-from preheat._origins.urls import place_of
+from preheat._system.settings import setting
 
 T = TypeVar("T")
 

@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from preheat._errors import Error, OriginError, TransientError
+from preheat._http.response import Response
 from preheat._manifest import File
 from preheat._origins import ranges
 from preheat._origins.base import Reply
-from preheat._origins.response import Response
 from preheat._origins.server import CACHE_HEADER, PENDING, RefusedError, Server
 from preheat._system.threads import spawn
 

@@ -4,14 +4,13 @@ import os
 from urllib.parse import urlsplit
 
 from preheat._errors import AccessError, NotFoundError, TransientError, UsageError, warn
+from preheat._http import Client
+from preheat._http.response import Response, parse_date
+from preheat._http.urls import basic_auth, is_signed
 from preheat._manifest import MAX_FILE_SIZE, File, file_key
 from preheat._origins import ranges
-from preheat._origins.base import Reply
-from preheat._origins.client import Client
-from preheat._origins.listing import checked
-from preheat._origins.response import Response, parse_date
+from preheat._origins.base import Reply, checked
 from preheat._origins.source import Source
-from preheat._origins.urls import basic_auth, is_signed
 
 # Enough of a body to tell a web page from a file.
 _SAMPLE = "bytes=0-255"

@@ -11,9 +11,9 @@ from fnmatch import fnmatchcase
 
 from aiohttp import HttpVersion11, web
 
+from preheat._http.urls import place_of
 from preheat._origins import Source, parse_source
 from preheat._origins.source import REMOTE, TEMPLATE
-from preheat._origins.urls import place_of
 from preheat._server.aliases import aliased
 from preheat._server.options import Options, is_loopback
 from preheat._server.replies import Refusal

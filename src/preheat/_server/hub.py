@@ -12,7 +12,7 @@ from aiohttp import web
 from preheat._errors import AccessError, GatedError, OriginError
 from preheat._manifest import File
 from preheat._origins import Source, parse_source
-from preheat._origins.listing import folders_of
+from preheat._origins.base import folders_of
 from preheat._server.aliases import as_commit
 from preheat._server.delivery import Delivery, asked_span
 from preheat._server.hub_replies import Json

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Self
 
 from preheat._errors import UsageError
+from preheat._http.urls import Place, place_of
 from preheat._origins import Source, parse_source
 from preheat._origins.server import server_url, token_setting
 from preheat._origins.source import REMOTE
-from preheat._origins.urls import Place, place_of
 from preheat._units import parse_size, shown
 
 

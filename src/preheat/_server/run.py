@@ -15,8 +15,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from preheat._errors import Error, UsageError
+from preheat._http.urls import Place, place_of
 from preheat._origins import hub_settings
-from preheat._origins.urls import Place, place_of
 from preheat._server.app import App
 from preheat._server.options import Options, is_loopback
 from preheat._server.service import Service

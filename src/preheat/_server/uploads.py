@@ -18,7 +18,7 @@ from preheat._errors import FormatError, NotFoundError, UsageError
 from preheat._manifest import File, Snapshot, file_key, fingerprint, is_safe_path
 from preheat._model import Piece, fill
 from preheat._origins import FileReader, Source
-from preheat._origins.listing import folders_of
+from preheat._origins.base import folders_of
 from preheat._selection import Selection
 from preheat._server.aliases import as_commit
 from preheat._server.home import ServerHome, upload_key

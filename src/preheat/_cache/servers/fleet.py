@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from preheat._errors import Error, warn
+from preheat._http.urls import place_of
 from preheat._manifest import file_key
 from preheat._origins.server import Server
 from preheat._origins.server_reads import Watch
-from preheat._origins.urls import place_of
 from preheat._store import DiskStore, FileStore
 from preheat._system.threads import parallel, spawn, within
 

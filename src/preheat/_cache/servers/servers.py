@@ -25,7 +25,7 @@ from preheat._errors import (
 )
 from preheat._manifest import Snapshot, file_key, fingerprint
 from preheat._origins import Source
-from preheat._origins.listing import collect
+from preheat._origins.base import collect
 from preheat._origins.server import PENDING, RefusedError, Server, rank, token_setting
 from preheat._origins.server_reads import PATIENCE, Watch
 from preheat._origins.source import FINGERPRINT

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from preheat._errors import OriginError
-from preheat._origins.response import Response
-from preheat._origins.urls import Place, place_of
+from preheat._http.response import Response
+from preheat._http.urls import Place, place_of
 
 _HEADERS = {"Accept": "*/*", "Accept-Encoding": "identity", "User-Agent": "preheat"}
 # The hub needs three: a renamed repo, its cache, and the CDN.
@@ -41,7 +41,7 @@ class Client:
 
         A request with a body follows no redirect; one without `leaves_home`, none to another host.
         """
-        from preheat._origins import connections
+        from preheat._http import connections
 
         host = "the origin"
         for _ in range(_MAX_REDIRECTS + 1):

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Self
 from urllib.parse import quote, urljoin
 
 from preheat._errors import AccessError, Error, NotFoundError, OriginError, TransientError
-from preheat._origins.urls import URL_SAFE, Place
+from preheat._http.urls import URL_SAFE, Place
 
 if TYPE_CHECKING:
     from http.client import HTTPResponse
 
-    from preheat._origins.connections import Connection
+    from preheat._http.connections import Connection
 
 # A body this small is read and thrown away sooner than a new connection is made.
 _DRAIN_SIZE = 64 << 10
@@ -182,7 +182,7 @@ class Response:
         try:
             count = 0 if self._aborted else self._read_raw(buffer)
         except Exception as error:
-            from preheat._origins.connections import FAILURES, reason
+            from preheat._http.connections import FAILURES, reason
 
             if not isinstance(error, (*FAILURES, ValueError)):  # The last: a bad chunk size.
                 raise
