@@ -61,7 +61,8 @@ REPOS = {
         "model.safetensors consolidated.safetensors pytorch_model.bin tf_model.h5 rust_model.ot "
         "model.fp16.safetensors model-00001-of-00009.safetensors original/consolidated.00.pth "
         "onnx/model_q4.onnx onnx/config.json decoder_model.onnx 64-8bits.tflite m-Q8_0.gguf "
-        "params_shard_0.bin fp8/model.safetensors fp8/config.json openvino_model.bin openvino_model.xml",
+        "params_shard_0.bin fp8/model.safetensors fp8/config.json "
+        "openvino_model.bin openvino_model.xml",
     ),
     "copies of another file": (
         ONE,
