@@ -189,9 +189,9 @@ def reply_keys(server):
     ask("GET /v1/preloads/{id}", at="/v1/preloads/none")
     first, second = (safetensors.numpy.save(dict([item])) for item in stack(2, 8).items())
     staged = ask("PUT /v1/uploads", path="model.safetensors", body=first)
-    ask("POST /v1/models", json={"source": "hf://team/own", "files": [staged]})
-    ask("PUT /v1/layer", source="hf://team/own", layer=1, body=second)
-    ask("DELETE /v1/models", source="hf://team/own")
+    ask("POST /v1/models", json={"source": "preheat://team/own", "files": [staged]})
+    ask("PUT /v1/layer", source="preheat://team/own", layer=1, body=second)
+    ask("DELETE /v1/models", source="preheat://team/own")
     # These leave out a key whose value is not known.
     for path, kind in (("snapshot .snapshot.files[]", File), ("manifest ", Manifest)):
         found += (f"reply GET /v1/{path}.{key}" for key in kind.__struct_encode_fields__)

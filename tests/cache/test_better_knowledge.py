@@ -85,14 +85,14 @@ def test_a_model_that_has_given_wrong_tensors_says_so(spoilt, hub, serve, monkey
 
 KILLED_BEFORE_THE_HASH = """
 import os, sys, time, preheat
-from preheat._transfer import checks
+from preheat._transfer import transfer
 
 def step(self):
-    while not self.part.mirror.complete:
+    while not self._file.mirror.complete:
         time.sleep(0.01)
     os._exit(9)
 
-checks.Check.step = step
+transfer.FileCheck.step = step
 preheat.load(sys.argv[1], framework="numpy")
 """
 

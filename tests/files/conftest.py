@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from preheat import _cli
-from preheat._cache.files import sweep
+from preheat._transfer import scan
 
 
 class Result(NamedTuple):
@@ -37,4 +37,4 @@ def run(capsys, monkeypatch):
 @pytest.fixture
 def small_windows(monkeypatch):
     """So that a small file passes through memory in many windows."""
-    monkeypatch.setattr(sweep, "WINDOW", 100_000)
+    monkeypatch.setattr(scan, "WINDOW", 100_000)

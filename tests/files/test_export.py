@@ -7,7 +7,7 @@ import pytest
 import safetensors
 
 import preheat
-from preheat._cache.files import drafts
+from preheat._transfer import FileBytes
 from tests.files.helpers import REPO, SOURCE, flipped, load, size_of
 from tests.support import faults, models
 from tests.support.scene import damage
@@ -247,7 +247,7 @@ def test_python_replaces_a_file_only_with_force(cache, tmp_path, out):
 def test_a_local_file_that_changes_under_the_copy_leaves_no_output(
     cache, run, tmp_path, out, monkeypatch, change, how
 ):
-    folder, copy = models.write(models.llama(), tmp_path / "m"), drafts._copy
+    folder, copy = models.write(models.llama(), tmp_path / "m"), FileBytes.copy_to
     weights = folder / "model.safetensors"
     pending = [change]
 
@@ -256,7 +256,7 @@ def test_a_local_file_that_changes_under_the_copy_leaves_no_output(
             pending.pop()(weights)
         copy(mirror, *rest)
 
-    monkeypatch.setattr(drafts, "_copy", change_and_copy)
+    monkeypatch.setattr(FileBytes, "copy_to", change_and_copy)
     if how == "python":
         with pytest.raises(preheat.ChangedError, match="while it was being copied"):
             cache.export(folder, out)

@@ -9,8 +9,8 @@ import preheat
 from preheat._cache.files.importing import import_files
 from preheat._errors import PreheatWarning
 from preheat._origins import parse_source
-from preheat._transfer import Work
-from preheat._transfer.vouching import part_sizes
+from preheat._transfer import CallContext
+from preheat._transfer.filehash import part_sizes
 from tests.files.helpers import REPO, SOURCE, flipped, hashed, load, size_of
 from tests.support import models
 
@@ -62,7 +62,7 @@ def test_once_online_nothing_is_downloaded_again(hub, brought, store, pinned):
         f"{SOURCE}@{commit}" if pinned else SOURCE,
         preheat.Cache(store=store and store()),
     )
-    import_files(cache._home, brought, parse_source(source), Work())
+    import_files(cache._home, brought, parse_source(source), CallContext())
     before = cache._home.store.usage()
     models.assert_same(load(source, cache), TENSORS)
     assert not [request for request in hub.requests if request.file]

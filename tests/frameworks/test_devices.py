@@ -14,7 +14,7 @@ from preheat._frameworks import torch as adapter
 from preheat._manifest import BLOCK_SIZE
 from preheat._model import reading
 from preheat._store import PassingMirror
-from preheat._transfer import Work
+from preheat._transfer import CallContext
 from tests.support import faults, models
 
 SOURCE = "hf://org/model"
@@ -169,7 +169,7 @@ def test_an_error_while_copying_ends_the_call_and_spoils_nothing(tensors, device
 
 def test_cancelling_stops_a_warm_upload(tensors, device):
     preheat.pull(SOURCE)
-    work = Work()
+    work = CallContext()
     device.on_copy = work.cancel
     with preheat.open(SOURCE, device="meta") as opened, pytest.raises(preheat.CancelledError):
         opened._load(preheat._selection.Selection(), False, work)

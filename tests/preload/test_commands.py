@@ -15,7 +15,7 @@ from preheat._origins import parse_source
 from preheat._selection import Selection
 from preheat._simulate.profile import PHASES, _Call, _split, profile
 from preheat._simulate.trace import trace_of
-from preheat._transfer import Work
+from preheat._transfer import CallContext
 from tests.preload.traces import skewed
 from tests.support import tools
 
@@ -99,7 +99,7 @@ def test_ram_fills_the_page_cache(cli, zoo, cache):
 
 def profiled(cache, source):
     return profile(
-        cache._home, parse_source(source), Selection(), Target("numpy"), Work(), verify=False
+        cache._home, parse_source(source), Selection(), Target("numpy"), CallContext(), verify=False
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 import preheat
 from preheat._plans import run_plan
 from preheat._plans.plan import Plan
-from preheat._transfer import Priority, Work
+from preheat._transfer import CallContext, Priority
 from tests.support import faults, models
 from tests.support.routes import Reply
 
@@ -135,7 +135,7 @@ def test_it_gives_way_to_a_load(zoo, cache, monkeypatch):
 
 
 def test_cancelling_stops_the_whole_plan(zoo, cache):
-    work = Work(priority=Priority.BACKGROUND)
+    work = CallContext(priority=Priority.BACKGROUND)
     zoo.hub.fail(faults.call(work.cancel), path="/org/a/*.safetensors", at=zoo.size // 2)
     with pytest.raises(preheat.CancelledError):
         run_plan(cache, Plan.of([A, B]), work=work)

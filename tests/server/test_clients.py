@@ -12,7 +12,7 @@ from preheat._cache.servers.usage import UsageReporter
 from preheat._errors import PreheatWarning
 from preheat._origins import parse_source
 from preheat._system.fnv import fnv1a64
-from preheat._transfer import Work, read_known
+from preheat._transfer import CallContext
 from tests.server.helpers import add, llama, serve, shared_server, size_of, until
 from tests.server.proxy import Proxy
 from tests.support import faults, models
@@ -91,9 +91,9 @@ def test_a_server_learns_llama_cpps_hashes(hub, server, client):
 
     def known():
         def read(opened):
-            return read_known(opened.supply, opened.supply.files["model.gguf"], Work())
+            return opened.content.digests(opened.content.files["model.gguf"], CallContext())
 
-        return home.run(parse_source(repo), Work(), read).manifest.fnv1a64
+        return home.run(parse_source(repo), CallContext(), read).manifest.fnv1a64
 
     home = client(server.url)._home
     load(client(server.url), repo, layers=2)
@@ -111,7 +111,7 @@ def test_warm_loads_are_told_and_the_server_shares_the_demand(hub, serve, client
     cache.preload(add(hub, llama())).wait()
 
     def wishes():
-        found = cache._home.servers.demand(Work())
+        found = cache._home.servers.demand(CallContext())
         return [(wish.source, wish.layers, round(wish.share, 1)) for wish in found]
 
     until(lambda: wishes() == [(f"hf://{often}", ((1, 3),), 0.8), (f"hf://{seldom}", None, 0.2)])

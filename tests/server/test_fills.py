@@ -9,7 +9,7 @@ from tests.support import faults
 __all__ = ["serve"]
 SLOW_HASH = """
 import time
-from preheat._transfer.checks import FileHashes
+from preheat._transfer import FileHashes
 update = FileHashes.update
 FileHashes.update = lambda *given: (time.sleep(1), update(*given))
 """

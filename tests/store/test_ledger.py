@@ -14,8 +14,8 @@ from preheat._manifest import BLOCK_SIZE, Block, File, Header, Level, TensorInfo
 from preheat._spans import Spans
 from preheat._store import DiskStore, journal
 from preheat._store.ledger import ROW
-from preheat._transfer import Layout
-from preheat._transfer.entry import Entry
+from preheat._transfer import Layout, Want, admission
+from preheat._transfer.wanted_file import WantedFile
 
 KEY = "0" * 32
 span_lists = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)), max_size=6)
@@ -62,15 +62,15 @@ def test_blocks_cover_the_file_and_start_with_each_tensor(layout):
 def test_a_plan_is_whole_blocks_that_hold_what_is_wanted_and_fit_the_room(layout, data):
     offsets = st.integers(len(layout.head), layout.file.size)
     wanted = Spans(data.draw(st.lists(st.tuples(offsets, offsets), max_size=4)))
-    entry = Entry(layout, wanted, None)
+    entry = WantedFile(Want(layout, wanted), None, None)
     assert not wanted - entry.lacks
     assert {edge for span in entry.lacks for edge in span} <= set(layout.edges)
     extra = entry.lacks - Spans(layout.widen(*span) for span in wanted)
     assert layout.is_padding(extra)
     room = data.draw(st.integers(0, 2 * layout.file.size))
-    fitting = entry.fitting(room)
+    fitting = admission._fitting(entry, room)
     assert not fitting - entry.lacks
-    assert fitting.size <= entry.cost(fitting) <= room
+    assert fitting.size <= admission._cost(entry, fitting) <= room
 
 
 @settings(max_examples=60)

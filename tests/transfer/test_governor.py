@@ -1,7 +1,7 @@
 import pytest
 
 import preheat
-from preheat._transfer.governor import FEWEST, MOST, Governor
+from preheat._transfer.host_queue import FEWEST, MOST, Governor
 from tests.support.scene import MB, SOURCE, add, stack
 
 

@@ -17,8 +17,8 @@ from preheat._frameworks import Target
 from preheat._model import Model, Stream
 from preheat._origins import parse_source
 from preheat._selection import Layers, Names, Selection, Stage
-from preheat._store import Store
-from preheat._transfer import Job, Priority, ProgressOption, Work, new_work, watched
+from preheat._store import Store, wait_for_writes
+from preheat._transfer import CallContext, Job, Priority, ProgressOption, new_call, watched
 
 Location = str | os.PathLike[str]
 
@@ -78,9 +78,9 @@ class Cache:
         """
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
         parsed, target = parse_source(source), Target(framework, device)
-        with watched(progress, str(parsed)) as work:
+        with watched(progress, str(parsed)) as call:
             return self._home.run(
-                parsed, work, lambda it: it.model(target, work)._load(selection, verify, work)
+                parsed, call, lambda it: it.model(target, call)._load(selection, verify, call)
             )
 
     def stream(
@@ -105,12 +105,12 @@ class Cache:
         )
         parsed, target = parse_source(source), Target(framework, device)
 
-        def begin(opened: Opened, work: Work) -> tuple[Opened, Iterator[tuple[str, Any]]]:
-            return opened, opened.model(target, work)._stream(selection, verify, work)
+        def begin(opened: Opened, call: CallContext) -> tuple[Opened, Iterator[tuple[str, Any]]]:
+            return opened, opened.model(target, call)._stream(selection, verify, call)
 
         def items() -> Generator[tuple[str, Any], None, None]:
-            with watched(progress, str(parsed)) as work:
-                opened, rest = self._home.run(parsed, work, lambda opened: begin(opened, work))
+            with watched(progress, str(parsed)) as call:
+                opened, rest = self._home.run(parsed, call, lambda opened: begin(opened, call))
                 with opened:
                     yield from rest
 
@@ -133,9 +133,9 @@ class Cache:
         never fetched.
         """
         parsed, wanted = parse_source(source), FileFilter.of(all, include, exclude)
-        with watched(progress, str(parsed)) as work:
+        with watched(progress, str(parsed)) as call:
             return self._home.run(
-                parsed, work, lambda it: filling.pull(it, work, wanted, verify=verify)
+                parsed, call, lambda it: filling.pull(it, call, wanted, verify=verify)
             )
 
     def preload(
@@ -151,10 +151,10 @@ class Cache:
         """Start fetching a selection into the cache, and return at once. It gives way to loads."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
         parsed = parse_source(source)
-        work = new_work(progress, str(parsed), Priority.BACKGROUND)
+        call = new_call(progress, str(parsed), Priority.BACKGROUND)
         return Job(
-            work,
-            lambda: self._home.run(parsed, work, lambda it: filling.preload(it, selection, work)),
+            call,
+            lambda: self._home.run(parsed, call, lambda it: filling.preload(it, selection, call)),
         )
 
     def open(
@@ -173,15 +173,16 @@ class Cache:
 
         def read(opened: Opened) -> Model:
             if not opened.choice.layer_ids:  # a layer a file: only those that are needed
-                opened.checkpoint(work).listed_homes(work)
+                opened.checkpoint(call).listed_homes(call)
             opened.settle({})
-            return opened.model(target, work)
+            return opened.model(target, call)
 
-        with watched(False, "") as work:
-            return self._home.run(parsed, work, read)
+        with watched(False, "") as call:
+            return self._home.run(parsed, call, read)
 
     def list(self) -> builtins.list[CachedModel]:
-        """What is cached, a revision of a model each."""
+        """What is cached, a revision of a model each, once this process's writes have ended."""
+        wait_for_writes()
         return inventory.describe(self._home, inventory.held_models(self._home))
 
     def remove(self, source: Location) -> int:
@@ -195,11 +196,12 @@ class Cache:
         self, source: Location | None = None, *, repair: bool = False
     ) -> builtins.list[Verification]:
         """Hash one cached model again, or all. `repair` fetches the blocks that are wrong."""
+        wait_for_writes()
         models = inventory.held_models(self._home)
         if source is not None:
             models = inventory.matching(self._home, parse_source(source), models)
-        with watched(False, "") as work:
-            return verify(self._home, models, work, repair=repair)
+        with watched(False, "") as call:
+            return verify(self._home, models, call, repair=repair)
 
     def export(
         self,
@@ -231,7 +233,7 @@ class Cache:
         wanted.check(selection)
 
         def write(opened: Opened) -> Path:
-            return export(opened, dest, selection, wanted, work, link=link, force=force)
+            return export(opened, dest, selection, wanted, call, link=link, force=force)
 
-        with watched(progress, str(parsed)) as work:
-            return copying(self._home, parsed, work, write)
+        with watched(progress, str(parsed)) as call:
+            return copying(self._home, parsed, call, write)

@@ -11,11 +11,11 @@ from preheat import _formats
 from preheat._errors import AccessError, NotFoundError
 from preheat._formats.names import CONFIG_NAMES, folder_of, join
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, fingerprint
-from preheat._origins import LocalOrigin, Origin, Source, open_origin
+from preheat._origins import Origin, Source, open_origin
 from preheat._origins.source import TEMPLATE
 from preheat._store import FileStore
 from preheat._system.threads import parallel
-from preheat._transfer import Supply, Work, read_file
+from preheat._transfer import CallContext, SnapshotContent
 
 T = TypeVar("T")
 
@@ -34,10 +34,10 @@ def snapshot_of(source: Source, files: Iterable[File]) -> Snapshot:
 
 class Discovery:
     def __init__(
-        self, source: Source, origin: Origin, store: FileStore, ask: Ask, work: Work
+        self, source: Source, origin: Origin, store: FileStore, ask: Ask, call: CallContext
     ) -> None:
         self._source, self._origin, self._store = source, origin, store
-        self._ask, self._work = ask, work
+        self._ask, self._call = ask, call
 
     def snapshot(self) -> Snapshot:
         path = self._source.path
@@ -113,10 +113,9 @@ class Discovery:
         return found + self._stat(shards, manifests)
 
     def _shards(self, source: Source, origin: Origin, index: File) -> list[str]:
-        local = origin.path if isinstance(origin, LocalOrigin) else None
-        supply = Supply(self._store, snapshot_of(source, [index]), origin, local=local)
-        with contextlib.closing(supply):
-            parsed = read_file(supply, index, self._work, _formats.parse_index)
+        content = SnapshotContent(self._store, snapshot_of(source, [index]), origin)
+        with contextlib.closing(content):
+            parsed = content.parse(index, self._call, _formats.parse_index)
         shards = dict.fromkeys([*parsed.weight_map.values(), *parsed.sizes])
         return [join(folder_of(index.path), shard) for shard in shards]
 

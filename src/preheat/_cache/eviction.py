@@ -15,8 +15,9 @@ from preheat._cache.inventory import Held, held_model
 from preheat._cache.opened import HomeView
 from preheat._demand import Policy, fetch_seconds, policy_named
 from preheat._manifest import BLOCK_SIZE, File
-from preheat._model import OUTSIDE, spans_of
+from preheat._model import OUTSIDE
 from preheat._spans import Spans
+from preheat._transfer import spans_of
 
 # A file shrinks by a copy of what stays, which may be at most this many times what goes.
 _MOST_COPIED = 1.5
@@ -230,10 +231,10 @@ class Eviction:
             if not kept:
                 self._store.remove(key)
                 del self._sizes[key]
-            elif holding := self._store.peek(key, self._files[key].size):
-                with contextlib.closing(holding):
-                    blocks = [] if holding.ledger.condemned else holding.ledger.blocks_in(kept)
-                    holding.keep_only(blocks, evicting=True)  # which checks what it copies
+            elif stored := self._store.peek(key, self._files[key].size):
+                with contextlib.closing(stored):
+                    blocks = [] if stored.ledger.condemned else stored.ledger.blocks_in(kept)
+                    stored.keep_only(blocks, evicting=True)  # which checks what it copies
         for model in gone:
             self._home.catalog.drop(model.record)
             del self._outlines[model.record.id]

@@ -23,22 +23,20 @@ from preheat._errors import (
 from preheat._formats.names import folder_of
 from preheat._formats.pulling import FileFilter, Pull
 from preheat._manifest import File
-from preheat._model import (
-    HEADER_THREADS,
-    Picked,
-    Piece,
-    Use,
-    fill,
-    pieces_of,
+from preheat._model import Picked, Use, wants_of
+from preheat._selection import Selection
+from preheat._spans import Spans
+from preheat._store import DiskStore
+from preheat._system.threads import parallel
+from preheat._transfer import (
+    SMALL_READS,
+    CallContext,
+    Layout,
+    SnapshotContent,
+    Want,
     spans_by_key,
     spans_of,
 )
-from preheat._selection import Selection
-from preheat._spans import Spans
-from preheat._store import DiskMirror, DiskStore
-from preheat._system.threads import parallel
-from preheat._transfer import Layout, Supply, Work, is_cached, read_layout
-from preheat._transfer.admission import check_disk
 from preheat._units import format_size, printable
 
 T = TypeVar("T")
@@ -46,16 +44,18 @@ T = TypeVar("T")
 _MAX_NAMED = 8  # of the files that are left out for one reason
 
 
-def whole_files(opened: Opened, work: Work, wanted: FileFilter | None = None) -> list[File]:
+def whole_files(opened: Opened, call: CallContext, wanted: FileFilter | None = None) -> list[File]:
     """Every file that the model's folder needs.
 
     A user's own call gives `wanted`, and is told on stderr what is left out.
     """
-    found = opened.sort_files(wanted or FileFilter(), work)
+    found = opened.sort_files(wanted or FileFilter(), call)
     if wanted is not None and found.left_out and sys.stderr is not None:
         print(printable(_left_out(opened, found), lines=True), file=sys.stderr, flush=True)
-    files = [opened.supply.files[path] for path in found.taken]
-    opened.own(f for f in files if not opened.supply.offline or is_cached(opened.supply, f))
+    files = [opened.content.files[path] for path in found.taken]
+    opened.own(
+        f for f in files if not opened.content.readers.offline or opened.content.state(f).has()
+    )
     return files
 
 
@@ -67,7 +67,7 @@ def _left_out(opened: Opened, found: Pull) -> str:
             used.add(path)
     sizes: dict[str, dict[str, int]] = {}
     for path, why in sorted(found.left_out.items()):
-        name, size = path, opened.supply.files[path].size
+        name, size = path, opened.content.files[path].size
         while (path := folder_of(path)) and path not in used:
             name = f"{path}/"
         by_name = sizes.setdefault(why, {})
@@ -82,14 +82,14 @@ def _left_out(opened: Opened, found: Pull) -> str:
 
 
 def with_whole_files(
-    opened: Opened, work: Work, wanted: FileFilter | None, action: Callable[[list[File]], T]
+    opened: Opened, call: CallContext, wanted: FileFilter | None, action: Callable[[list[File]], T]
 ) -> T:
     """`action` on `whole_files`.
 
     A folder that is older than its list of files may lack some that a pull takes now. With the
     origin out of reach it stays as usable as it was.
     """
-    files = whole_files(opened, work, wanted)
+    files = whole_files(opened, call, wanted)
     try:
         return action(files)
     except (OriginError, AccessError) as error:
@@ -108,78 +108,85 @@ def with_whole_files(
         return result
 
 
-def layouts_of(opened: Opened, files: Sequence[File], work: Work) -> dict[str, Layout]:
+def layouts_of(opened: Opened, files: Sequence[File], call: CallContext) -> dict[str, Layout]:
     """Some of those files by path, each cut into blocks as a load would cut it."""
     paths, layouts = {file.path for file in files}, dict[str, Layout]()
-    if not opened.supply.offline:
+    if not opened.content.readers.offline:
         opened.own(files)
-    for checkpoint in opened.checkpoints(work):
+    for checkpoint in opened.checkpoints(call):
         shards = checkpoint.shards
-        layouts |= shards.layouts([path for path in shards.paths if path in paths], work)
+        layouts |= shards.layouts([path for path in shards.paths if path in paths], call)
     rest = [file for file in files if file.path not in layouts]
-    threads = HEADER_THREADS if any(_formats.has_header(file.path) for file in rest) else 1
-    for layout in parallel(lambda file: layout_of(opened.supply, file, work), rest, threads):
+    threads = SMALL_READS if any(_formats.has_header(file.path) for file in rest) else 1
+    for layout in parallel(lambda file: layout_of(opened.content, file, call), rest, threads):
         layouts[layout.file.path] = layout
     return layouts
 
 
-def layout_of(supply: Supply, file: File, work: Work) -> Layout:
+def layout_of(content: SnapshotContent, file: File, call: CallContext) -> Layout:
     """Any file's layout. One whose header does not parse is cut as a plain file."""
     try:
-        return read_layout(supply, file, work) if _formats.has_header(file.path) else Layout(file)
+        return content.layout(file, call) if _formats.has_header(file.path) else Layout(file)
     except FormatError:
         return Layout(file)
 
 
-def fill_whole(opened: Opened, files: Sequence[File], work: Work, *, verify: bool = False) -> None:
+def fill_whole(
+    opened: Opened, files: Sequence[File], call: CallContext, *, verify: bool = False
+) -> None:
     """Have the store keep all of these files."""
-    supply = opened.supply
-    if supply.room is not None:
-        supply.room.check(spans_of(files))
-    check_disk(supply, [(file, Spans.first(file.size)) for file in files])
+    content = opened.content
+    if content.room is not None:
+        content.room.check(spans_of(files))
+    content.check_disk(Want.whole(Layout(file)) for file in files)
 
     def attempt() -> None:
-        layouts = {layout.file.key: layout for layout in layouts_of(opened, files, work).values()}
-        fill(supply, [Piece.whole(layout) for layout in layouts.values()], work, verify=verify)
+        layouts = {layout.file.key: layout for layout in layouts_of(opened, files, call).values()}
+        content.fill([Want.whole(layout) for layout in layouts.values()], call, verify=verify)
 
     opened.restarting(attempt)
 
 
 def fill_selection(
-    opened: Opened, selection: Selection, work: Work, *, verify: bool = False, ahead: bool = True
+    opened: Opened,
+    selection: Selection,
+    call: CallContext,
+    *,
+    verify: bool = False,
+    ahead: bool = True,
 ) -> Picked:
     """Have the store keep a selection. If it is fetched `ahead`, no one has asked for it yet."""
-    checkpoint, spare = opened.checkpoint(work), dict[str, Spans]()
+    checkpoint, spare = opened.checkpoint(call), dict[str, Spans]()
 
     def attempt() -> Picked:
-        picked = checkpoint.pick(selection, work)
-        pieces = pieces_of(picked)
-        spare.update(spans_by_key(pieces))
-        fill(opened.supply, pieces, work, verify=verify)
+        picked = checkpoint.pick(selection, call)
+        wants = wants_of(picked)
+        spare.update(spans_by_key(wants))
+        opened.content.fill(wants, call, verify=verify)
         return picked
 
     try:
-        picked = checkpoint.restarting(attempt, work)
-        _kept(opened, Use(picked.layers, work.progress), ahead=ahead)
+        picked = checkpoint.restarting(attempt, call)
+        _kept(opened, Use(picked.layers, call.progress), ahead=ahead)
     finally:
         opened.settle(spare)
     return picked
 
 
-def preload(opened: Opened, selection: Selection, work: Work) -> None:
+def preload(opened: Opened, selection: Selection, call: CallContext) -> None:
     """Have the store keep a selection or, given none, all that `pull` would take."""
     if not selection.is_all:
-        fill_selection(opened, selection, work)
+        fill_selection(opened, selection, call)
         return
 
     def keep(files: list[File]) -> None:
         try:
-            fill_whole(opened, files, work)
-            _kept(opened, Use(None, work.progress), ahead=True)
+            fill_whole(opened, files, call)
+            _kept(opened, Use(None, call.progress), ahead=True)
         finally:
             opened.settle(spans_of(files))
 
-    with_whole_files(opened, work, None if opened.is_local else FileFilter(), keep)
+    with_whole_files(opened, call, None if opened.is_local else FileFilter(), keep)
 
 
 def _kept(opened: Opened, use: Use, *, ahead: bool) -> None:
@@ -190,7 +197,7 @@ def _kept(opened: Opened, use: Use, *, ahead: bool) -> None:
 
 def pull(
     opened: Opened,
-    work: Work,
+    call: CallContext,
     wanted: FileFilter | None = None,
     *,
     verify: bool = False,
@@ -199,17 +206,21 @@ def pull(
     """The model's folder, with every file whole and checked. A later pull only adds to it."""
     if opened.is_local:  # the folder is the user's own, so nothing is left out of it
         files = whole_files(
-            opened, work, FileFilter(all=True) if opened.choice.is_ambiguous else None
+            opened, call, FileFilter(all=True) if opened.choice.is_ambiguous else None
         )
-        fill_whole(opened, files, work, verify=verify)
+        fill_whole(opened, files, call, verify=verify)
         return Path(opened.source.base, opened.choice.folder)
     return with_whole_files(
-        opened, work, wanted, lambda files: pull_files(opened, files, work, verify, ahead)
+        opened, call, wanted, lambda files: pull_files(opened, files, call, verify, ahead)
     )
 
 
 def pull_files(
-    opened: Opened, files: Sequence[File], work: Work, verify: bool = False, ahead: bool = False
+    opened: Opened,
+    files: Sequence[File],
+    call: CallContext,
+    verify: bool = False,
+    ahead: bool = False,
 ) -> Path:
     """The model's folder, once it has these files."""
     store = opened.home.store
@@ -219,40 +230,27 @@ def pull_files(
     spare = spans_of(files)
     with store.lease(spare):
         try:
-            if opened.supply.room is not None and store.writable:
+            if opened.content.room is not None and store.writable:
                 copied = [file for file in files if folders.is_copied(file.path, file.size)]
-                opened.supply.room.check(spare, extra=sum(file.size for file in copied))
-                _unlink_stale(opened.supply, folder, [f for f in files if f not in copied])
-            fill_whole(opened, files, work, verify=verify)
+                opened.content.room.check(spare, extra=sum(file.size for file in copied))
+                _unlink_stale(opened, folder, [f for f in files if f not in copied])
+            fill_whole(opened, files, call, verify=verify)
             if not all((folder / file.path).exists() for file in files):
                 pulled = replace(opened.record, pulled=tuple(file.path for file in files))
                 opened.home.catalog.add(pulled, opened.asked, opened.snapshot)
-            _kept(opened, Use(None, work.progress), ahead=ahead)
-            folders.publish(store, folder, {f.path: data_of(opened.supply, f) for f in files})
+            _kept(opened, Use(None, call.progress), ahead=ahead)
+            folders.publish(store, folder, {f.path: opened.content.path(f) for f in files})
         finally:
             opened.settle(spare)
     return folder / opened.choice.folder
 
 
-def _unlink_stale(supply: Supply, folder: Path, files: Sequence[File]) -> None:
+def _unlink_stale(opened: Opened, folder: Path, files: Sequence[File]) -> None:
     """Names of files that the store no longer has would take the budget's room twice."""
     for file in files if folder.is_dir() else ():
         with contextlib.suppress(StoreError):
-            if not folders.stale_links(folder, {file.path: data_of(supply, file)}):
+            if not folders.stale_links(folder, {file.path: opened.content.path(file)}):
                 continue
         with contextlib.suppress(OSError):
             (folder / file.path).unlink()
-            supply.store.recount()
-
-
-def data_of(supply: Supply, file: File) -> Path | None:
-    """Where the disk store has a complete file, or None if it is empty."""
-    if not file.size:
-        return None
-    mirror = supply.take(file)
-    try:
-        if not isinstance(mirror, DiskMirror) or not mirror.complete:
-            raise StoreError(f"{file.path} was removed from the cache just now. Try again.")
-        return mirror.path
-    finally:
-        supply.give(mirror)
+            opened.home.store.recount()

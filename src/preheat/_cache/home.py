@@ -25,7 +25,6 @@ from preheat._errors import (
 from preheat._manifest import File, Snapshot
 from preheat._origins import (
     FileReader,
-    LocalOrigin,
     Origin,
     Reader,
     Source,
@@ -34,7 +33,7 @@ from preheat._origins import (
 )
 from preheat._spans import Spans
 from preheat._store import DiskStore, FileStore, KeyedStore, Store
-from preheat._transfer import Supply, Work
+from preheat._transfer import CallContext, SnapshotContent
 
 T = TypeVar("T")
 
@@ -76,41 +75,45 @@ class Home:
         return any(any(self.catalog.snapshots(it)) for it in {own, own.at("")})
 
     def resolve(
-        self, source: Source, origin: Origin, work: Work, *, insist: bool = False
+        self, source: Source, origin: Origin, call: CallContext, *, insist: bool = False
     ) -> Resolution:
         offline = self.is_offline(source)
-        if self.is_misnamed(source) and (offline or not self.servers.disown(source, work)):
+        if self.is_misnamed(source) and (offline or not self.servers.disown(source, call)):
             raise owned_error(source)
-        resolver = Resolver(source, origin, self.store, self.catalog, work, self.servers)
+        resolver = Resolver(source, origin, self.store, self.catalog, call, self.servers)
         resolution = resolver.resolve(offline=offline, insist=insist)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:
             self.catalog.remember(source, resolution.snapshot)
         return resolution
 
-    def supply(
+    def content(
         self, source: Source, snapshot: Snapshot, origin: Origin, *, offline: bool = False
-    ) -> Supply:
+    ) -> SnapshotContent:
         """Where a snapshot's bytes come from, and where they go."""
         pinned = source.at(snapshot.revision)
 
-        def shortcuts(file: File) -> Sequence[Reader]:
+        def copies(file: File) -> Sequence[Reader]:
             copy = hub_cache_file(pinned, file)
             return [FileReader(copy)] if copy else []
 
-        return Supply(
+        return SnapshotContent(
             self.store,
             snapshot,
             origin,
-            shortcuts,
-            local=origin.path if isinstance(origin, LocalOrigin) else None,
+            copies=copies,
             room=None if source.scheme == "local" else self.budget,
             offline=offline or snapshot.imported or self.is_offline(source),
             trust_unbound=self.settings.trust_hashes,
-            relay=self.servers.route(pinned),
+            peers=self.servers.route(pinned),
         )
 
     def run(
-        self, source: Source, work: Work, action: Callable[[Opened], T], *, once: bool = False
+        self,
+        source: Source,
+        call: CallContext,
+        action: Callable[[Opened], T],
+        *,
+        once: bool = False,
     ) -> T:
         """`action` on the source's model, and again on the new version if it is replaced meanwhile.
 
@@ -120,7 +123,7 @@ class Home:
         origin, versions = self.origin(source), 1
         while True:
             try:
-                resolution = self.resolve(source, origin, work, insist=versions > 1)
+                resolution = self.resolve(source, origin, call, insist=versions > 1)
             except OriginError:
                 # The hub ignores case, but a mirror may not: so only as a last resort, and aloud.
                 twin = self.catalog.respelt(source)
@@ -140,10 +143,10 @@ class Home:
         self, source: Source, origin: Origin, resolution: Resolution, action: Callable[[Opened], T]
     ) -> T:
         def attempt(snapshot: Snapshot, *, offline: bool) -> T:
-            supply = self.supply(source, snapshot, origin, offline=offline)
-            with Opened(self, source, supply) as opened:
+            content = self.content(source, snapshot, origin, offline=offline)
+            with Opened(self, source, content) as opened:
                 result = action(opened)
-                supply.offline = snapshot.imported or self.is_offline(source)
+                content.readers.offline = snapshot.imported or self.is_offline(source)
                 return result
 
         newest = resolution.snapshot
@@ -163,10 +166,10 @@ class Home:
                     return result
             raise
 
-    def adopt(self, opened: Opened, work: Work) -> None:
+    def adopt(self, opened: Opened, call: CallContext) -> None:
         from preheat._cache.files.adoption import adopt
 
-        adopt(opened, work)
+        adopt(opened, call)
 
     def settle(self, spare: Mapping[str, Spans]) -> None:
         """After a call: put repaired files back into pulled folders, and get within the budget."""

@@ -14,11 +14,11 @@ from preheat._cache.opened import HomeView, Opened, choose, model_id
 from preheat._cache.servers.owned import owned_error
 from preheat._errors import Error, NotFoundError
 from preheat._manifest import File, Level, Snapshot
-from preheat._model import OUTSIDE, spans_of
+from preheat._model import OUTSIDE
 from preheat._origins import FileReader, Source, parse_source
 from preheat._spans import Span, Spans
 from preheat._store import DiskMirror, DiskStore
-from preheat._transfer import Supply, Work
+from preheat._transfer import CallContext, SnapshotContent, spans_of
 
 
 class CachedModel(msgspec.Struct, frozen=True):
@@ -79,11 +79,11 @@ class Held:
 
     def present(self, file: File, within: Spans | None = None) -> tuple[Spans, Level]:
         """What is here of a file, or of these spans of it, and its weakest level."""
-        holding = self.home.store.peek(file.key, file.size)
-        if holding is None:
+        stored = self.home.store.peek(file.key, file.size)
+        if stored is None:
             return Spans(), Level.PUBLISHED
-        with contextlib.closing(holding):
-            ledger = holding.ledger
+        with contextlib.closing(stored):
+            ledger = stored.ledger
             present = ledger.present if within is None else ledger.present & within
             levels = (ledger.level(*span) for span in present)
             return Spans() if ledger.condemned else present, min(levels, default=max(Level))
@@ -105,8 +105,10 @@ class Held:
 
     def peek(self) -> Opened:
         source = self.source
-        supply = Supply(self.home.store, self.snapshot, FileReader(""), offline=True, peek=True)
-        return Opened(self.home, source, supply)
+        content = SnapshotContent(
+            self.home.store, self.snapshot, FileReader(""), offline=True, peek=True
+        )
+        return Opened(self.home, source, content)
 
     @property
     def contents(self) -> Contents:
@@ -118,7 +120,7 @@ class Held:
         contents = Contents()
         spans: dict[int, dict[str, list[Span]]] = {}
         with contextlib.suppress(Error), self.peek() as opened:
-            for checkpoint in opened.checkpoints(Work()):
+            for checkpoint in opened.checkpoints(CallContext()):
                 homes, shards = checkpoint.known_homes(), checkpoint.shards
                 is_main = checkpoint.choice is opened.choice  # a pipeline's parts have no layers
                 layer_of = checkpoint.known_architecture(homes if is_main else {}).layer_of

@@ -23,7 +23,7 @@ from preheat._origins import Source
 from preheat._origins.source import TEMPLATE
 from preheat._spans import Spans
 from preheat._store import FileStore
-from preheat._transfer import Supply, Work, cached_layout, read_layout, restarting
+from preheat._transfer import CallContext, SnapshotContent
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class HomeView(Protocol):
 
     def is_misnamed(self, source: Source) -> bool: ...
 
-    def adopt(self, opened: "Opened", work: Work) -> None: ...
+    def adopt(self, opened: "Opened", call: CallContext) -> None: ...
 
     def note(self, request: Request) -> None: ...
 
@@ -74,8 +74,8 @@ def imports_key(source: Source) -> str:
 class Opened:
     """Close it when done. It reads an index only once something needs it."""
 
-    def __init__(self, home: HomeView, source: Source, supply: Supply) -> None:
-        self.home, self.supply, self.snapshot = home, supply, supply.snapshot
+    def __init__(self, home: HomeView, source: Source, content: SnapshotContent) -> None:
+        self.home, self.content, self.snapshot = home, content, content.snapshot
         self.asked = source
         """As the user gave it."""
         self.source = source.at(self.snapshot.revision)
@@ -83,55 +83,55 @@ class Opened:
         self.id = model_id(self.snapshot, self.choice)
         self._checkpoints: dict[tuple[object, ...], Checkpoint] = {}
         self._further: dict[str, None] = {}
-        self._may_adopt = not (self.is_local or supply.peek or self.snapshot.imported)
+        self._may_adopt = not (self.is_local or content.peek or self.snapshot.imported)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.supply.close()
+        self.content.close()
 
     @property
     def is_local(self) -> bool:
-        return self.supply.local is not None
+        return self.content.local is not None
 
-    def checkpoint(self, work: Work, choice: Choice | None = None) -> Checkpoint:
+    def checkpoint(self, call: CallContext, choice: Choice | None = None) -> Checkpoint:
         """The model's tensors, or those of one of a pipeline's parts."""
         if choice is None:
-            self.identify(work, fetch=True)
+            self.identify(call, fetch=True)
         choice = choice or self.choice
         key = (choice.index, choice.weights)
         if key not in self._checkpoints:
-            self._adopt(work)
-            self._checkpoints[key] = Checkpoint(self.supply, choice, work)
+            self._adopt(call)
+            self._checkpoints[key] = Checkpoint(self.content, choice, call)
             self.register()
         return self._checkpoints[key]
 
-    def model(self, target: Target, work: Work) -> Model:
-        return Model(self.checkpoint(work), str(self.source), target, self)
+    def model(self, target: Target, call: CallContext) -> Model:
+        return Model(self.checkpoint(call), str(self.source), target, self)
 
-    def checkpoints(self, work: Work) -> list[Checkpoint]:
+    def checkpoints(self, call: CallContext) -> list[Checkpoint]:
         """One for each component that has tensors."""
-        self._adopt(work)
-        self.identify(work, fetch=False)
-        return [self.checkpoint(work, c) for c in components(self.choice) if not c.why_not]
+        self._adopt(call)
+        self.identify(call, fetch=False)
+        return [self.checkpoint(call, c) for c in components(self.choice) if not c.why_not]
 
-    def identify(self, work: Work, *, fetch: bool) -> None:
+    def identify(self, call: CallContext, *, fetch: bool) -> None:
         """A file that the source names is weights if its first bytes say so."""
         choice = self.choice
         if choice.is_named and len(choice.plain) == 1:
-            self._adopt(work)
-            file = self.supply.files[choice.plain[0]]
+            self._adopt(call)
+            file = self.content.files[choice.plain[0]]
             with contextlib.suppress(NoHeaderError if fetch else FormatError):
                 if fetch:
-                    read_layout(self.supply, file, work)
-                if fetch or cached_layout(self.supply, file):
+                    self.content.layout(file, call)
+                if fetch or self.content.cached_layout(file):
                     self.choice = replace(choice, weights=choice.plain, plain=(), why_not="")
 
-    def sort_files(self, wanted: FileFilter, work: Work) -> Pull:
+    def sort_files(self, wanted: FileFilter, call: CallContext) -> Pull:
         """The files that a pull takes, and why it leaves out the others."""
         own = {path for c in components(self.choice) for path in (c.index, *c.plain) if path}
-        for checkpoint in self.checkpoints(work):
+        for checkpoint in self.checkpoints(call):
             own.update(checkpoint.shards.paths)
             if checkpoint.shards.has_stale_index:
                 own.discard(checkpoint.choice.index or "")
@@ -141,7 +141,7 @@ class Opened:
             if choice.is_named or TEMPLATE in self.source.path
             else self.source.path.strip("/")
         )
-        found = sort_files(self.supply.files, top, choice, own, wanted)
+        found = sort_files(self.content.files, top, choice, own, wanted)
         is_import = self.snapshot.imported and not self.snapshot.revision
         if is_import and wanted.exclude and not own.issubset(found.taken):
             raise UsageError("An import stands in for its source, so it needs the model's weights.")
@@ -154,11 +154,11 @@ class Opened:
         self._further.update((file.path, None) for file in files)
         self.register()
 
-    def _adopt(self, work: Work) -> None:
+    def _adopt(self, call: CallContext) -> None:
         """Before anything is fetched, look for it among the files that were imported."""
         store, may_adopt, self._may_adopt = self.home.store, self._may_adopt, False
         if may_adopt and store.records.get(imports_key(self.source)) and store.writable:
-            self.home.adopt(self, work)
+            self.home.adopt(self, call)
 
     def restarting(self, action: Callable[[], T]) -> T:
         """Run `action`, and again if a file fails its hash under it."""
@@ -167,7 +167,7 @@ class Opened:
             for checkpoint in self._checkpoints.values():
                 checkpoint.forget(error)
 
-        return restarting(self.supply, action, forget)
+        return self.content.restarting(action, forget)
 
     @property
     def record(self) -> ModelRecord:
@@ -194,11 +194,11 @@ class Opened:
         """Those that a load of any layer may read."""
         paths = [path for c in components(self.choice) for path in (c.index, c.config) if path]
         paths += [path for path in self.record.paths if path.endswith(MANIFEST_SUFFIX)]
-        return [self.supply.files[path] for path in paths]
+        return [self.content.files[path] for path in paths]
 
     def register(self) -> None:
         """Put the model in the catalog, so that its files have an owner."""
-        if not self.is_local and not self.supply.peek:
+        if not self.is_local and not self.content.peek:
             self.home.catalog.add(self.record, self.asked, self.snapshot)
 
     def used(self, use: Use, *, ahead: bool = False, weight: float = 1.0, ago: float = 0) -> None:

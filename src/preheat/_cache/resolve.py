@@ -22,7 +22,7 @@ from preheat._manifest import Snapshot
 from preheat._origins import Origin, Source
 from preheat._store import FileStore
 from preheat._system.threads import within
-from preheat._transfer import Work, retrying
+from preheat._transfer import CallContext, retrying
 
 T = TypeVar("T")
 
@@ -45,12 +45,12 @@ class Resolver:
         origin: Origin,
         store: FileStore,
         catalog: Catalog,
-        work: Work,
+        call: CallContext,
         servers: Servers,
     ) -> None:
         self._is_servers_own = isinstance(origin, ServerOrigin)
-        self._from_servers = partial(servers.resolve, source, work, alone=self._is_servers_own)
-        self._source, self._origin, self._work = source, origin, work
+        self._from_servers = partial(servers.resolve, source, call, alone=self._is_servers_own)
+        self._source, self._origin, self._call = source, origin, call
         self._store, self._catalog = store, catalog
 
     def resolve(self, *, offline: bool, insist: bool = False) -> Resolution:
@@ -122,7 +122,7 @@ class Resolver:
         if source.is_repo:
             commit = commit or ask(lambda timeout: self._origin.commit(timeout=timeout))
             return self._at_commit(commit or "", ask)
-        snapshot = Discovery(source, self._origin, self._store, ask, self._work).snapshot()
+        snapshot = Discovery(source, self._origin, self._store, ask, self._call).snapshot()
         if source.is_pinned and snapshot.revision != source.revision:
             raise ChangedError(
                 f"{source.name} has changed since it was pinned as {source.revision}, and that "
@@ -138,7 +138,7 @@ class Resolver:
         return snapshot
 
     def _patiently(self, request: Callable[[float], T]) -> T:
-        return retrying(request, self._work)
+        return retrying(request, self._call)
 
     def _briefly(self, request: Callable[[float], T]) -> T:
         try:
@@ -146,7 +146,7 @@ class Resolver:
         except TransientError as error:
             if error.retry_after:
                 raise
-        self._work.sleep(_SECOND_TRY_AFTER)
+        self._call.sleep(_SECOND_TRY_AFTER)
         return request(_CHECK_SECONDS)
 
 

@@ -8,10 +8,10 @@ import msgspec
 from preheat._cache.opened import Opened
 from preheat._formats.pulling import FileFilter
 from preheat._manifest import File, Level, TensorInfo
-from preheat._model import Checkpoint, Piece
+from preheat._model import Checkpoint
 from preheat._selection import Rank, Selection
 from preheat._spans import Spans
-from preheat._transfer import Work
+from preheat._transfer import CallContext, Want
 
 
 class Share(msgspec.Struct):
@@ -54,15 +54,17 @@ class Survey(Share, kw_only=True):
     """Why it has no tensors to show."""
 
 
-def survey(opened: Opened, selection: Selection, worlds: Iterable[int], work: Work) -> Survey:
+def survey(
+    opened: Opened, selection: Selection, worlds: Iterable[int], call: CallContext
+) -> Survey:
     """`worlds` are the numbers of stages to try. With none, the usual ones that fit."""
-    opened.identify(work, fetch=True)
-    files = [opened.supply.files[path] for path in opened.sort_files(FileFilter(), work).taken]
+    opened.identify(call, fetch=True)
+    files = [opened.content.files[path] for path in opened.sort_files(FileFilter(), call).taken]
     opened.register()
-    for checkpoint in opened.checkpoints(work):
-        checkpoint.shards.layouts(checkpoint.shards.paths, work)
+    for checkpoint in opened.checkpoints(call):
+        checkpoint.shards.layouts(checkpoint.shards.paths, call)
     states = {file.path: _state(opened, file) for file in files}
-    weights = [path for c in opened.checkpoints(work) for path in c.shards.paths]
+    weights = [path for c in opened.checkpoints(call) for path in c.shards.paths]
     levels = [states[path][1] for path in (*weights, *opened.choice.plain) if path in states]
     level = min((level for level in levels if level is not None), default=None)
     result = Survey(
@@ -73,9 +75,9 @@ def survey(opened: Opened, selection: Selection, worlds: Iterable[int], work: Wo
     )
     if not result.note:
         present = {path: spans for path, (spans, _) in states.items()}
-        _add_tensors(result, opened.checkpoint(work), present, selection, list(worlds), work)
+        _add_tensors(result, opened.checkpoint(call), present, selection, list(worlds), call)
     elif not selection.is_all:
-        opened.checkpoint(work)  # which says why not
+        opened.checkpoint(call)  # which says why not
     opened.settle({})
     return result
 
@@ -84,22 +86,22 @@ def _state(opened: Opened, file: File) -> tuple[Spans, Level | None]:
     """What is here of a file, and the weakest level of what is here of its weights."""
     if opened.is_local:
         return Spans.first(file.size), None
-    holding = opened.home.store.peek(file.key, file.size)
-    if holding is None:
+    stored = opened.home.store.peek(file.key, file.size)
+    if stored is None:
         return Spans(), None
     try:
-        ledger = holding.ledger
+        ledger = stored.ledger
         layouts = (
-            c.shards.cached([file.path]) for c in opened.checkpoints(Work()) if _has(c, file)
+            c.shards.cached([file.path]) for c in opened.checkpoints(CallContext()) if _has(c, file)
         )
         layout = next((layout for found in layouts for layout in found.values()), None)
         weights = (
-            Spans.first(file.size) if layout is None else Piece.of(layout, layout.tensors).spans
+            Spans.first(file.size) if layout is None else Want.of(layout, layout.tensors).spans
         )
         levels = (ledger.level(*span) for span in weights & ledger.present)
         return ledger.present, min(levels, default=None)
     finally:
-        holding.close()
+        stored.close()
 
 
 def _has(checkpoint: Checkpoint, file: File) -> bool:
@@ -112,11 +114,11 @@ def _add_tensors(
     present: dict[str, Spans],
     selection: Selection,
     worlds: list[int],
-    work: Work,
+    call: CallContext,
 ) -> None:
     found: dict[str, tuple[TensorInfo, int]] = {}
     dtypes = Counter[str]()
-    for layout, infos in checkpoint.pick(Selection(), work).files.items():
+    for layout, infos in checkpoint.pick(Selection(), call).files.items():
         spans = present[layout.file.path]
         for info in infos:
             parts = spans.within(info.offset, info.offset + info.size)
@@ -130,7 +132,7 @@ def _add_tensors(
 
     result.tensors, result.size, result.cached = total(found).values()
     result.dtypes = dict(dtypes.most_common())
-    architecture = checkpoint.architecture(work).counting_in(selection.stack)
+    architecture = checkpoint.architecture(call).counting_in(selection.stack)
     result.stack, result.stacks = architecture.stack, architecture.stacks
     members: dict[int | None, list[str]] = {layer: [] for layer in (*architecture.layers, None)}
     for name in found:

@@ -160,13 +160,13 @@ def _deflate(home: Home, models: list[Held], *, dry_run: bool) -> int:
     sizes = store.sizes()
     for file in {file.key: file for model in models for file in model.files}.values():
         if file.key in sizes and not store.is_leased(file.key):
-            if (holding := store.peek(file.key, file.size)) is None:
+            if (stored := store.peek(file.key, file.size)) is None:
                 continue
-            with contextlib.closing(holding):
-                if is_bloated(sizes[file.key], holding.ledger.present.size):
-                    freed += sizes[file.key] - holding.ledger.present.size
-                    if not dry_run and not holding.ledger.condemned:
-                        holding.keep_only(holding.ledger.blocks(), evicting=True)
+            with contextlib.closing(stored):
+                if is_bloated(sizes[file.key], stored.ledger.present.size):
+                    freed += sizes[file.key] - stored.ledger.present.size
+                    if not dry_run and not stored.ledger.condemned:
+                        stored.keep_only(stored.ledger.blocks(), evicting=True)
     return freed
 
 

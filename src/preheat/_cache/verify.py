@@ -14,10 +14,9 @@ from preheat._cache.opened import Opened
 from preheat._cache.resolve import Resolver
 from preheat._errors import AccessError, Error, NotFoundError, OriginError
 from preheat._manifest import File, Level, Snapshot
-from preheat._model import Piece, fill
 from preheat._spans import Span, Spans
 from preheat._store import DiskMirror
-from preheat._transfer import Layout, Work, judge_again
+from preheat._transfer import CallContext, Layout, Want
 
 
 class Verification(msgspec.Struct, frozen=True):
@@ -47,21 +46,23 @@ class _Finding(msgspec.Struct):
     """It is as it was fetched, but no published hash has confirmed all of it."""
 
 
-def verify(home: Home, models: Iterable[Held], work: Work, *, repair: bool) -> list[Verification]:
+def verify(
+    home: Home, models: Iterable[Held], call: CallContext, *, repair: bool
+) -> list[Verification]:
     findings: dict[str, _Finding] = {}  # a file that models share is hashed once
     results = []
     for model in models:
         with home.store.lease(model.keys):
             fresh = [file for file in model.files if file.key not in findings]
             for file in fresh:
-                work.tick()
+                call.tick()
                 findings[file.key] = _check(home, file)
             if unproven := [file for file in fresh if findings[file.key].is_unproven]:
-                _judge_again(home, model, unproven, findings, work)
+                _judge_again(home, model, unproven, findings, call)
             found = {file.path: findings[file.key] for file in model.files}
             damaged = {file.path: [(0, file.size)] for file in _lost_from_folder(model)}
             damaged |= {path: each.damaged for path, each in found.items() if each.damaged}
-        error = _repair(home, model, findings, work) if damaged and repair else ""
+        error = _repair(home, model, findings, call) if damaged and repair else ""
         results.append(
             Verification(
                 model.record.source,
@@ -108,56 +109,54 @@ def level_of(model: Held) -> Level:
 
 def _check(home: Home, file: File) -> _Finding:
     # Unchecked, or opening it would hash it too, and mend it unseen.
-    holding = home.store.peek(file.key, file.size)
-    if holding is None:
+    stored = home.store.peek(file.key, file.size)
+    if stored is None:
         return _Finding()
-    with contextlib.closing(holding):
-        ledger, blocks = holding.ledger, holding.ledger.blocks()
-        wrong = blocks if ledger.condemned else holding.damaged(blocks)
-        damaged = list(Spans((b.offset, b.offset + b.size) for b in (*wrong, *holding.bad)))
+    with contextlib.closing(stored):
+        ledger, blocks = stored.ledger, stored.ledger.blocks()
+        wrong = blocks if ledger.condemned else stored.damaged(blocks)
+        damaged = list(Spans((b.offset, b.offset + b.size) for b in (*wrong, *stored.bad)))
         if wrong and not ledger.condemned:
-            holding.denounce(wrong)
-        if isinstance(holding, DiskMirror) and (size := os.fstat(holding.fd).st_size) > file.size:
+            stored.denounce(wrong)
+        if isinstance(stored, DiskMirror) and (size := os.fstat(stored.fd).st_size) > file.size:
             damaged.append((file.size, size))
         is_unproven = not damaged and bool(ledger.unproven(ledger.present))
         return _Finding(ledger.present.size, damaged, is_unproven)
 
 
 def _judge_again(
-    home: Home, model: Held, files: list[File], findings: dict[str, _Finding], work: Work
+    home: Home, model: Held, files: list[File], findings: dict[str, _Finding], call: CallContext
 ) -> None:
     """A file may be complete by now, a manifest may have appeared, or a server may know better."""
     layouts = dict[str, Layout]()
     with contextlib.suppress(Error), model.peek() as opened:
-        for checkpoint in opened.checkpoints(work):
+        for checkpoint in opened.checkpoints(call):
             layouts |= checkpoint.shards.cached(checkpoint.shards.paths)
     source, snapshot = model.source, model.snapshot
     if any(_formats.is_weights(file.path) for file in files):
-        snapshot = _newest_with(home, model, files, work)
-    with contextlib.closing(home.supply(source, snapshot, home.origin(source))) as supply:
+        snapshot = _newest_with(home, model, files, call)
+    with contextlib.closing(home.content(source, snapshot, home.origin(source))) as content:
         for file in files:
-            if holding := home.store.peek(file.key, file.size):
-                with contextlib.closing(holding), contextlib.suppress(OriginError, AccessError):
-                    layout = layouts.get(file.path) or Layout(file)
-                    wrong = judge_again(supply, layout, holding, work)
-                    spans = Spans((block.offset, block.offset + block.size) for block in wrong)
-                    findings[file.key].damaged = list(spans)
+            with contextlib.suppress(OriginError, AccessError):
+                wrong = content.judge_again(layouts.get(file.path) or Layout(file), call)
+                spans = Spans((block.offset, block.offset + block.size) for block in wrong)
+                findings[file.key].damaged = list(spans)
 
 
-def _newest_with(home: Home, model: Held, files: list[File], work: Work) -> Snapshot:
+def _newest_with(home: Home, model: Held, files: list[File], call: CallContext) -> Snapshot:
     """The source as it is now, if it still has these very files. Else as it was."""
     source = model.source.at("")
     if not model.snapshot.imported and not home.is_offline(source):
         with contextlib.suppress(OriginError, AccessError, NotFoundError):
             origin = home.origin(source)
-            resolver = Resolver(source, origin, home.store, home.catalog, work, home.servers)
+            resolver = Resolver(source, origin, home.store, home.catalog, call, home.servers)
             now = resolver.resolve(offline=False).snapshot
             if {(f.path, f.key) for f in files} <= {(f.path, f.key) for f in now.files}:
                 return now
     return model.snapshot
 
 
-def _repair(home: Home, model: Held, findings: dict[str, _Finding], work: Work) -> str:
+def _repair(home: Home, model: Held, findings: dict[str, _Finding], call: CallContext) -> str:
     """Fetch the damaged blocks and no others. Returns why that failed, if it did."""
     source = model.source
     spans = {
@@ -167,24 +166,24 @@ def _repair(home: Home, model: Held, findings: dict[str, _Finding], work: Work) 
     }
     try:
         for file, bad in spans.items():
-            if holding := home.store.hold(file.key, file.size):  # which drops what is denounced
-                with contextlib.closing(holding):
-                    if wrong := set(holding.damaged(holding.ledger.blocks_in(bad))):
-                        holding.keep_only([b for b in holding.ledger.blocks() if b not in wrong])
-        supply = home.supply(source, model.snapshot, home.origin(source))
-        with Opened(home, source, supply) as opened:
+            if stored := home.store.hold(file.key, file.size):  # which drops what is denounced
+                with contextlib.closing(stored):
+                    if wrong := set(stored.damaged(stored.ledger.blocks_in(bad))):
+                        stored.keep_only([b for b in stored.ledger.blocks() if b not in wrong])
+        content = home.content(source, model.snapshot, home.origin(source))
+        with Opened(home, source, content) as opened:
             if model.folder is not None:
-                filling.pull_files(opened, pulled := _pulled_files(model), work, ahead=True)
+                filling.pull_files(opened, pulled := _pulled_files(model), call, ahead=True)
                 if rest := {file: bad for file, bad in spans.items() if file not in pulled}:
-                    opened.restarting(lambda: _refetch(opened, rest, work))
+                    opened.restarting(lambda: _refetch(opened, rest, call))
             else:
-                opened.restarting(lambda: _refetch(opened, spans, work))
+                opened.restarting(lambda: _refetch(opened, spans, call))
                 opened.settle({})
     except Error as error:
         return str(error)
     return ""
 
 
-def _refetch(opened: Opened, spans: dict[File, Spans], work: Work) -> None:
-    layouts = filling.layouts_of(opened, list(spans), work)
-    fill(opened.supply, [Piece(layouts[file.path], bad) for file, bad in spans.items()], work)
+def _refetch(opened: Opened, spans: dict[File, Spans], call: CallContext) -> None:
+    layouts = filling.layouts_of(opened, list(spans), call)
+    opened.content.fill([Want(layouts[file.path], bad) for file, bad in spans.items()], call)

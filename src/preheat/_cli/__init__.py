@@ -99,6 +99,9 @@ def main() -> None:
         tell(f"error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
+        from preheat._transfer import abandon_writes
+
+        abandon_writes()
         sys.exit(130)
     except BrokenPipeError:  # as in `preheat ls | head -1`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -48,13 +48,13 @@ def export(
     wanted.check(selection)
 
     def write(opened: Opened) -> dict[str, object]:
-        path = export(opened, dest, selection, wanted, work, link=link, force=force)
+        path = export(opened, dest, selection, wanted, call, link=link, force=force)
         return {"source": str(opened.source), "path": path}
 
-    with watched(not quiet, str(parsed)) as work:
-        result = copying(Cache()._home, parsed, work, write)
+    with watched(not quiet, str(parsed)) as call:
+        result = copying(Cache()._home, parsed, call, write)
     if json:
-        say_json(result | {"fetched": work.progress.fetched})
+        say_json(result | {"fetched": call.progress.fetched})
     else:
         say_path(result["path"])
 
@@ -74,9 +74,9 @@ def import_(
     from preheat._cache.files.importing import import_files
 
     wanted = FileFilter.of(all_, include, exclude)
-    with watched(not quiet, path) as work:
-        opened = import_files(Cache()._home, path, parse_source(source), work, wanted)
-    sizes = {path: opened.supply.files[path].size for path in opened.record.paths}
+    with watched(not quiet, path) as call:
+        opened = import_files(Cache()._home, path, parse_source(source), call, wanted)
+    sizes = {path: opened.content.files[path].size for path in opened.record.paths}
     size = sum(sizes.values())
     if json:
         say_json({"source": str(opened.source), "files": _listed(sizes), "size": size})
@@ -121,8 +121,8 @@ def hash_(
     if odd := {name.lower() for name in kind or ()} - set(KINDS):
         raise UsageError(f"There is no hash {shown(min(odd))}. Choose from {', '.join(KINDS)}.")
     parsed = parse_source(path)
-    with watched(not quiet, str(parsed)) as work:
-        weights = Weights(Cache()._home.settings, parsed, work)
+    with watched(not quiet, str(parsed)) as call:
+        weights = Weights(Cache()._home.settings, parsed, call)
         if list_:
             kinds = [name for name in KINDS if not kind or name in map(str.lower, kind)]
             # llama-gguf-hash --check finds a line by the file's name as it was typed.
@@ -164,9 +164,9 @@ def split(
     from preheat._cache.files.split import split
 
     parsed, place = parse_source(source), parse_destination(dest)
-    with watched(not quiet, str(parsed)) as work:
+    with watched(not quiet, str(parsed)) as call:
         result = copying(
-            Cache()._home, parsed, work, lambda it: split(it, place, work, force=force)
+            Cache()._home, parsed, call, lambda it: split(it, place, call, force=force)
         )
     if json:
         say_json({"source": result.source, "layers": result.layers, "files": _listed(result.sizes)})

@@ -29,9 +29,9 @@ def inspect(
     """Show a model's layers, dtypes and stages, and what is cached, from its headers alone."""
     selection = options.selection(layers, stage, names, stack, by_layer=True)
     parsed = parse_source(source)
-    with watched(False, "") as work:
+    with watched(False, "") as call:
         found = Cache()._home.run(
-            parsed, work, lambda it: survey(it, selection, stages or (), work)
+            parsed, call, lambda it: survey(it, selection, stages or (), call)
         )
     if json:
         return say_json(found)

@@ -21,7 +21,7 @@ from preheat._llama.seed import Seeder
 from preheat._origins import parse_source
 from preheat._selection import Selection
 from preheat._system import disk
-from preheat._transfer import Work, watched
+from preheat._transfer import CallContext, watched
 from preheat._units import format_ranges, format_size, parse_size, shown
 
 app = typer.Typer(
@@ -75,7 +75,7 @@ def run(
     if has_program:
         program.require(command)
     found = running.survey(addresses, dry_run=dry_run)
-    with open_weights(parsed, Work()) as weights:
+    with open_weights(parsed, CallContext()) as weights:
         # Free memory means something only if every worker has told its own.
         told = all(worker and worker.free for worker in found)
         memory = {
@@ -188,7 +188,7 @@ def seed(
     if write_hashes is not None:
         records.to_replace(write_hashes)
     folder = worker_folder()
-    with watched(not quiet, str(parsed)) as work, open_weights(parsed, work) as weights:
+    with watched(not quiet, str(parsed)) as call, open_weights(parsed, call) as weights:
         choose = functools.partial(share_of, weights, selection, read, places, address)
         done = Seeder(folder, weights).seed(choose, limit, ram)
     count, size = len(done.share), sum(tensor.size for tensor in done.share)

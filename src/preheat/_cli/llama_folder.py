@@ -19,7 +19,7 @@ from preheat._llama.seed import Seeder, faults
 from preheat._llama.weights import GgufModel
 from preheat._manifest import Level
 from preheat._origins import Source, parse_source
-from preheat._transfer import Work, watched
+from preheat._transfer import CallContext, watched
 from preheat._units import format_age, format_ranges, format_size, parse_age, parse_size
 
 OptionalSource = Annotated[
@@ -33,8 +33,8 @@ def worker_folder() -> EntryFolder:
     return EntryFolder(default_path(os.environ))
 
 
-def open_weights(source: Source, work: Work) -> contextlib.closing[GgufModel]:
-    return contextlib.closing(Cache()._home.run(source, work, lambda it: GgufModel(it, work)))
+def open_weights(source: Source, call: CallContext) -> contextlib.closing[GgufModel]:
+    return contextlib.closing(Cache()._home.run(source, call, lambda it: GgufModel(it, call)))
 
 
 def _claims(folder: EntryFolder, source: str | None) -> list[Claim]:
@@ -47,7 +47,7 @@ def _claims(folder: EntryFolder, source: str | None) -> list[Claim]:
     keys = {claim.record.key for claim in named(claims, parsed)}
     if entries and (not keys or unclaimed(entries, claims)):
         try:
-            with open_weights(parsed, Work()) as weights:
+            with open_weights(parsed, CallContext()) as weights:
                 Seeder(folder, weights).adopt()
                 keys.add(weights.key)
         except Error:
@@ -196,12 +196,12 @@ def _result(
 def _seeded_from(claim: Claim, *, progress: bool) -> Iterator[GgufModel]:
     """A later revision may have the same files and a manifest, so that is tried first."""
     pinned = parse_source(claim.record.source)
-    with watched(progress, str(pinned)) as work, contextlib.ExitStack() as stack:
+    with watched(progress, str(pinned)) as call, contextlib.ExitStack() as stack:
         weights = None
         with contextlib.suppress(Error):
-            weights = stack.enter_context(open_weights(pinned.at(""), work))
+            weights = stack.enter_context(open_weights(pinned.at(""), call))
         if weights is None or weights.key != claim.record.key:
-            weights = stack.enter_context(open_weights(pinned, work))
+            weights = stack.enter_context(open_weights(pinned, call))
         if weights.key != claim.record.key:
             raise Error(f"{pinned} has changed since it was seeded. Seed it again.")
         yield weights

@@ -53,9 +53,9 @@ def profile(
     target, cache = Target("numpy" if device == "cpu" else "torch", device), Cache()
     with (
         _empty(cache) if cold else contextlib.nullcontext(cache) as used,
-        watched(None, str(parsed)) as work,
+        watched(None, str(parsed)) as call,
     ):
-        result = measure(used._home, parsed, selection, target, work, verify=verify)
+        result = measure(used._home, parsed, selection, target, call, verify=verify)
     (say_json if json else _say)(result)
 
 

@@ -36,9 +36,9 @@ def pull(
         if selection.is_all:
             return {
                 "source": str(opened.source),
-                "path": filling.pull(opened, work, wanted, verify=verify),
+                "path": filling.pull(opened, call, wanted, verify=verify),
             }
-        picked = filling.fill_selection(opened, selection, work, verify=verify, ahead=False)
+        picked = filling.fill_selection(opened, selection, call, verify=verify, ahead=False)
         return {
             "source": str(opened.source),
             "path": None,
@@ -46,9 +46,9 @@ def pull(
             "layers": [layer for layer in picked.layers or () if layer != OUTSIDE],
         }
 
-    with watched(not quiet, str(parsed)) as work:
-        result = Cache()._home.run(parsed, work, fetch)
-    progress = work.progress
+    with watched(not quiet, str(parsed)) as call:
+        result = Cache()._home.run(parsed, call, fetch)
+    progress = call.progress
     if json:
         say_json(result | {"size": progress.total, "fetched": progress.fetched})
     elif selection.is_all:

@@ -92,12 +92,12 @@ def _announce(service: "Service", url: str) -> None:
 
 def _preload(service: "Service", plan: "Plan") -> None:
     from preheat._plans.runner import Outcome, Run
-    from preheat._transfer import Priority, Work
+    from preheat._transfer import CallContext, Priority
 
     def each(outcome: Outcome, _: object) -> None:
         tell(f"plan: {outcome.source}: {outcome.error or outcome.status}")
 
-    run = Run(service.home, Work(priority=Priority.BACKGROUND))
+    run = Run(service.home, CallContext(priority=Priority.BACKGROUND))
     try:
         run.carry_out(plan, from_server=False, each=each)
     except Error as error:

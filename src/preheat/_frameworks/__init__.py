@@ -75,6 +75,11 @@ class Target:
         return self._device is None or str(self._device).lower().startswith("cpu")
 
     @property
+    def maps(self) -> bool:
+        """Whether tensors will be views of the bytes, and not copies. It imports nothing."""
+        return self.is_host and _adapter(self._name).package != "mlx"
+
+    @property
     def lends_at_once(self) -> bool:
         """Whether resident bytes become tensors with no copy and no wait for a device."""
         made = self._framework

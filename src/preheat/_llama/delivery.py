@@ -17,7 +17,7 @@ from preheat._llama.weights import Tensor
 from preheat._llama.wire import Closed
 from preheat._llama.workers import LoadedEntry, WorkerConnection
 from preheat._system.threads import spawn
-from preheat._transfer import Work, restarting
+from preheat._transfer import CallContext
 
 _ROUND = 32  # tensors whose checksums' parts are in memory at once
 
@@ -43,7 +43,7 @@ class TensorDelivery:
     sent: set[str] = field(default_factory=set)
     """Those that a worker's cache lacked."""
 
-    def prepare(self, plan: RunPlan, work: Work, *, verify: bool) -> None:
+    def prepare(self, plan: RunPlan, call: CallContext, *, verify: bool) -> None:
         """Before the program starts, see the bytes of each tensor that has no checksum yet.
 
         They come from its worker if that has them. If not, the worker is given them.
@@ -63,10 +63,13 @@ class TensorDelivery:
                 record = worker.reserve(free.index(max(free)), max(it.size for it in share))
                 places |= dict.fromkeys(share, (worker, record))
             if places:
-                self._fill(places, plan.placement.local, work)
+                self._fill(places, plan.placement.local, call)
 
     def _fill(
-        self, places: Mapping[Tensor, tuple[WorkerConnection, bytes]], local: set[str], work: Work
+        self,
+        places: Mapping[Tensor, tuple[WorkerConnection, bytes]],
+        local: set[str],
+        call: CallContext,
     ) -> None:
         hashes, sent = self.hashes, self.sent
 
@@ -96,7 +99,7 @@ class TensorDelivery:
                 "The hashes that were found are not bound to this file, so its tensors are read "
                 "once to prove them. PREHEAT_TRUST_HASHES=1 takes them as they are."
             )
-        CacheFill(hashes, places, local, held, read, write, work).run()
+        CacheFill(hashes, places, local, held, read, write, call).run()
 
 
 def _has_loaded(
@@ -142,7 +145,7 @@ class TensorSender:
             self._orders.append(order)
             if not self.busy and not self._broken:
                 self.busy = True
-                spawn(self._work, "courier")
+                spawn(self._call, "courier")
 
     def drain(self) -> None:
         """Returns only if every order has been delivered."""
@@ -152,7 +155,7 @@ class TensorSender:
         if self._broken:
             raise Closed(self._worker.wire)
 
-    def _work(self) -> None:
+    def _call(self) -> None:
         missed: list[Order] = []
         try:
             while True:
@@ -164,7 +167,7 @@ class TensorSender:
                     missed += self._offer(orders)
                 else:
                     stream = functools.partial(self._stream, missed)
-                    restarting(self._hashes.weights.supply, stream, lambda error: None)
+                    self._hashes.weights.content.restarting(stream, lambda error: None)
                     missed.clear()
         except BaseException as error:
             self._failed(error)

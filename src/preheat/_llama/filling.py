@@ -14,8 +14,7 @@ from preheat._llama.weights import FetchedTensor, Tensor
 from preheat._manifest import Level
 from preheat._system import machine
 from preheat._system.threads import parallel
-from preheat._transfer import Layout, Work
-from preheat._transfer.checks import FileHashes
+from preheat._transfer import CallContext, FileHashes, Layout
 
 _MOST_THREADS = 16  # FNV takes a core for each 0.8 GB/s, and each thread holds a tensor
 
@@ -34,15 +33,15 @@ class CacheFill:
     read: Callable[[Tensor], memoryview | None]
     """One that is held, or None if it is damaged."""
     write: Callable[[Tensor, EntryHashes, memoryview], object]
-    work: Work
+    call: CallContext
     checked: Collection[Tensor] = ()
     """Those that are held and known to be intact, which only a whole file's hash needs."""
 
     def run(self) -> None:
         """Raises `DiscardedError`, having forgotten what may be wrong, if a file fails its hash."""
         self._done: list[int] = []
-        self.work.expect(sum(tensor.size for tensor in self.wanted if tensor not in self.checked))
-        self.work.track(lambda: sum(self._done), 0)
+        self.call.expect(sum(tensor.size for tensor in self.wanted if tensor not in self.checked))
+        self.call.track(lambda: sum(self._done), 0)
         for layout in self.hashes.weights.files:
             contents = self.hashes.weights.contents(layout)
             own = [tensor for tensor in contents if tensor in self.wanted]
@@ -59,7 +58,7 @@ class CacheFill:
         """False if the file has no hash, or if only the proof needs an origin that is down."""
         layout, hashes = contents[0].layout, self.hashes
         try:
-            hashes.weights.supply.ask_checksums([layout], self.work)
+            hashes.weights.content.readers.ask_checksums([layout], self.call)
             if not layout.checksums:
                 return False
             whole = FileHashes(layout.file, layout.checksums)
@@ -89,7 +88,7 @@ class CacheFill:
         weights = self.hashes.weights
         with contextlib.closing(weights.stream(t for t in tensors if t not in self.held)) as stream:
             for tensor in tensors:
-                self.work.tick()
+                self.call.tick()
                 fetched = None
                 if tensor not in self.held or (data := self.read(tensor)) is None:
                     fetched = weights.read(tensor) if tensor in self.held else next(stream)
@@ -116,7 +115,7 @@ class CacheFill:
                     if fetched.tensor in self.wanted:
                         self.write(fetched.tensor, entry, data)
                         self._done.append(entry.size)
-                        self.work.count(entry.size)
+                        self.call.count(entry.size)
             finally:
                 stopped.set()
 

@@ -17,11 +17,9 @@ from preheat._llama import records
 from preheat._llama.records import EntryHashes, Record
 from preheat._llama.weights import FetchedTensor, GgufModel, Tensor
 from preheat._manifest import BLOCK_SIZE, Level
-from preheat._model import HEADER_THREADS
 from preheat._system.fnv import checksum
 from preheat._system.threads import parallel
-from preheat._transfer import Layout, read_known, retry
-from preheat._transfer.hashes import Known
+from preheat._transfer import SMALL_READS, Digests, Layout, retry
 
 
 class ModelHashes:
@@ -31,7 +29,7 @@ class ModelHashes:
         self.weights = weights
         self.entries: dict[str, EntryHashes] = {}
         self._key, self._saved = f"llama/{weights.files[0].file.key}-{weights.key}", b""
-        stored = weights.supply.store.records
+        stored = weights.opened.home.store.records
         with contextlib.suppress(StoreError, FormatError):
             if data := stored.get(self._key) or stored.get(f"llama/{weights.key}"):
                 self._saved, given = data, [records.parse(self._key, data), *given]
@@ -40,7 +38,7 @@ class ModelHashes:
                 is_bound = entry.is_bound and record.key == weights.key
                 self._add(name, replace(entry, sure=is_bound, bound=True, seeded=False))
         if not self.level(weights.tensors.values()):
-            parallel(self._add_published, weights.files, HEADER_THREADS)
+            parallel(self._add_published, weights.files, SMALL_READS)
 
     def _add(self, name: str, entry: EntryHashes) -> None:
         if (tensor := self.weights.tensors.get(name)) and tensor.size == entry.size:
@@ -48,13 +46,13 @@ class ModelHashes:
 
     def _add_published(self, layout: Layout) -> None:
         weights, header = self.weights, layout.header
-        self._add_known(layout, read_known(weights.supply, layout.file, weights.work))
+        self._add_known(layout, weights.content.digests(layout.file, weights.call))
         if header is not None and header.embedded:
-            self._add_known(layout, Known("", header.embedded, bound=False))
+            self._add_known(layout, Digests("", header.embedded, bound=False))
         if self.entries and not self.level(weights.tensors.values()):
-            self._add_known(layout, weights.supply.proved(layout.file))
+            self._add_known(layout, weights.content.proved(layout.file))
 
-    def _add_known(self, layout: Layout, known: Known | None) -> None:
+    def _add_known(self, layout: Layout, known: Digests | None) -> None:
         """Take its hashes, and by its digests judge again those that were taken at first use."""
         if known is None or (known.doubtful and not known.bound):
             return  # it is likely to be of another version
@@ -74,7 +72,7 @@ class ModelHashes:
     def get(self, tensor: Tensor) -> EntryHashes | None:
         """The entry that may stand in for a tensor's bytes."""
         entry = self.entries.get(tensor.name)
-        return entry if entry and (entry.is_bound or self.weights.supply.trust_unbound) else None
+        return entry if entry and (entry.is_bound or self.weights.content.trust_unbound) else None
 
     def level(self, tensors: Iterable[Tensor]) -> Level:
         """The weakest among these."""
@@ -145,7 +143,7 @@ class ModelHashes:
 
     def save(self) -> None:
         """Keep what was learnt for this host's next run, if its cache can be written."""
-        store, data = self.weights.supply.store, records.encode(self.record())
+        store, data = self.weights.opened.home.store, records.encode(self.record())
         if data != self._saved and store.writable:
             with contextlib.suppress(StoreError):
                 store.records.put(self._key, data)
@@ -163,7 +161,7 @@ def read_file(path: Path, weights: GgufModel) -> Record:
     return record
 
 
-def _digest(known: Known, start: int, end: int) -> tuple[str, Level]:
+def _digest(known: Digests, start: int, end: int) -> tuple[str, Level]:
     found = [known.get(at, min(BLOCK_SIZE, end - at)) for at in range(start, end, BLOCK_SIZE)]
     if not (blocks := [block for block in found if block]) or len(blocks) < len(found):
         return "", Level.FIRST_USE

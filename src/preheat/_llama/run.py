@@ -80,11 +80,11 @@ def run(
         stack.close()  # the stub of an attempt whose file failed its hash
         plan = make_plan()
         stub = stack.enter_context(contextlib.closing(Stub(weights, plan.stubbed)))
-        with watched(not quiet, weights.source) as work:
-            unproven = stub.fill(folder, work)
+        with watched(not quiet, weights.source) as call:
+            unproven = stub.fill(folder, call)
         if _NO_MODEL.isdisjoint(plan.options.command):
-            with watched(not quiet, "The workers' shares") as work:
-                delivery.prepare(plan, work, verify=verify)
+            with watched(not quiet, "The workers' shares") as call:
+                delivery.prepare(plan, call, verify=verify)
         hashes.check_copies(unproven)
         return plan, stub
 

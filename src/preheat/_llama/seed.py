@@ -93,7 +93,7 @@ class Seeder:
         layers = placement.count_layers(weights.metadata, weights.source)
         besides = {name for name in weights.tensors if placement.layer_of(name, layers) is None}
         CacheFill(
-            self._hashes, set(share), besides, held, self._read, self._write, weights.work, held
+            self._hashes, set(share), besides, held, self._read, self._write, weights.call, held
         ).run()
 
     def _read(self, tensor: Tensor) -> memoryview:

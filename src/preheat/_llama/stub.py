@@ -20,7 +20,7 @@ from preheat._formats.names import name_of
 from preheat._llama.protocol import PEEK_SIZE
 from preheat._llama.weights import GgufModel, Tensor
 from preheat._system import disk
-from preheat._transfer import Layout, Work
+from preheat._transfer import CallContext, Layout
 from preheat._units import format_size
 
 TAG_SIZE = PEEK_SIZE
@@ -70,7 +70,7 @@ class Stub:
     def close(self) -> None:
         self._stack.close()
 
-    def fill(self, parent: Path, work: Work) -> dict[Tensor, str]:
+    def fill(self, parent: Path, call: CallContext) -> dict[Tensor, str]:
         """Make the files in a folder, with the real tensors, as `GgufModel.copy` does."""
         self._parent = parent
         with disk.explained(parent):
@@ -83,7 +83,7 @@ class Stub:
             for index, tensor in enumerate(self._stubbed):
                 tag = self._secret + b"%08x" % index
                 disk.write_at(self._fd(tensor.layout), tag, tensor.offset)
-            return self._weights.copy(self.real.values(), self._fd, work)
+            return self._weights.copy(self.real.values(), self._fd, call)
 
     def _create(self) -> tuple[int, Path]:
         """A new file, and a path that opens it."""

@@ -1,30 +1,24 @@
 """A GGUF model as the llama.cpp tools use it: tensors by name, and their bytes."""
 
 import contextlib
-import functools
-import os
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
 from preheat._cache import Opened
-from preheat._errors import DiscardedError, NotCachedError, OriginError, UsageError
+from preheat._errors import DiscardedError, UsageError
 from preheat._llama.records import joined
-from preheat._manifest import BLOCK_SIZE, File, Level, file_key
-from preheat._model import HEADER_THREADS, Piece, Use, batches, start
-from preheat._origins import Reader
+from preheat._manifest import Level, file_key
+from preheat._model import Use
 from preheat._spans import Spans
-from preheat._store import LocalMirror, Mirror
-from preheat._system import disk
 from preheat._system.threads import parallel
-from preheat._transfer import Fetch, Layout, Work, retrying
+from preheat._transfer import SMALL_READS, CallContext, Fetch, Keep, Layout, Want, batches
 
 T = TypeVar("T")
 
 # Bytes that pass through memory in one fetch. Two are open at once, so the link never rests.
 _WINDOW = 128 << 20
-_CLONE_EDGE = 1 << 20  # file systems share only whole blocks of their own, none larger than this
 
 END_SIZE = 512
 
@@ -51,28 +45,28 @@ class FetchedTensor(NamedTuple):
 
 
 class GgufModel:
-    """Any thread may read. `work` counts what is fetched, and cancels it."""
+    """Any thread may read. `call` counts what is fetched, and cancels it."""
 
-    def __init__(self, opened: Opened, work: Work) -> None:
-        opened.identify(work, fetch=True)
+    def __init__(self, opened: Opened, call: CallContext) -> None:
+        opened.identify(call, fetch=True)
         heads: list[bytes] = []
         if opened.choice.weights or opened.choice.is_ambiguous:  # then it raises: "Name one"
-            shards = opened.checkpoint(work).shards
-            heads = [layout.head for layout in shards.layouts(shards.paths[:1], work).values()]
+            shards = opened.checkpoint(call).shards
+            heads = [layout.head for layout in shards.layouts(shards.paths[:1], call).values()]
         if not heads or not heads[0].startswith(b"GGUF"):
             raise UsageError(
                 f"{opened.asked} is not a GGUF model, and llama.cpp runs no other. Name a .gguf "
                 "file, or convert the model with llama.cpp's convert_hf_to_gguf.py."
             )
-        self.opened, self.supply, self.work = opened, opened.supply, work
+        self.opened, self.content, self.call = opened, opened.content, call
         self.source = str(opened.source.at("") if opened.is_local else opened.source)
         self._read_headers()
 
     def _read_headers(self) -> None:
-        work = self.work
-        checkpoint = self.opened.checkpoint(work)
-        checkpoint.homes(work)  # no name may be in two parts
-        self.files = list(checkpoint.shards.layouts(sorted(checkpoint.shards.paths), work).values())
+        call = self.call
+        checkpoint = self.opened.checkpoint(call)
+        checkpoint.homes(call)  # no name may be in two parts
+        self.files = list(checkpoint.shards.layouts(sorted(checkpoint.shards.paths), call).values())
         self.tensors = {
             info.name: Tensor(info.name, layout, info.offset, info.size)
             for layout in self.files
@@ -84,10 +78,10 @@ class GgufModel:
         """Equal keys mean equal bytes."""
 
     def close(self) -> None:
-        self.supply.close()
+        self.content.close()
 
     def cancel(self) -> None:
-        self.work.cancel()
+        self.call.cancel()
 
     @property
     def header_digest(self) -> str:
@@ -104,13 +98,10 @@ class GgufModel:
 
     def distrust(self, layout: Layout, start: int, end: int) -> None:
         """These bytes may be wrong, so the cache is not to give them again unless it has proof."""
-        supply = self.supply
-        holding = None if supply.local or supply.offline else supply.take(layout.file)
-        try:
-            if holding is not None and holding.ledger.unproven(Spans([(start, end)])):
-                holding.discard(condemn=True)
-        finally:
-            supply.give(holding)
+        content = self.content
+        is_kept = not (content.local or content.readers.offline)
+        if is_kept and content.state(layout.file).unproven(Spans([(start, end)])):
+            content.condemn(layout.file)
 
     def discard(self, layout: Layout, problem: str) -> DiscardedError:
         """The error that makes `restarting` fetch a file again."""
@@ -159,93 +150,58 @@ class GgufModel:
 
     def _fetch(self, window: Sequence[Tensor]) -> Fetch:
         order = [(tensor.layout, tensor.offset, tensor.end) for tensor in window]
-        return start(self.supply, _pieces(window), self.work.aside(), order=order, passing=True)
+        return self.content.fetch(_wants(window), self.call.aside(), order=order, keep=Keep.NOTHING)
 
     def copy(
-        self, tensors: Collection[Tensor], into: Callable[[Layout], int], work: Work
+        self, tensors: Collection[Tensor], into: Callable[[Layout], int], call: CallContext
     ) -> dict[Tensor, str]:
         """Write tensors at their own offsets into other files. The cache keeps them too.
 
         Returns the digests of those that were taken at first use.
         """
         unproven = {}
-        pieces = _pieces(tensors)
-        spare = {piece.layout.file.key: piece.spans for piece in pieces}
-        work.expect(sum(piece.spans.size for piece in pieces))
-        for batch in batches(pieces):
-            with start(self.supply, batch, work, spare=spare) as fetch:
+        wants = _wants(tensors)
+        spare = {want.layout.file.key: want.spans for want in wants}
+        call.expect(sum(want.spans.size for want in wants))
+        for batch in batches(wants):
+            with self.content.fetch(batch, call, spare=spare) as fetch:
                 fetch.wait()
                 for layout, spans, _ in batch:
-                    for span in spans:
-                        _copy(fetch.mirror(layout), into(layout), *span)
-                    ledger = fetch.mirror(layout).ledger
-                    for it in () if self.supply.local else tensors:
-                        if it.layout is layout and not ledger.level(it.offset, it.end):
-                            blocks = ledger.blocks(it.offset, it.end)
+                    data = fetch[layout]
+                    for start, end in spans:
+                        data.copy_to(into(layout), start, start, end)
+                    for it in () if data.is_local else tensors:
+                        if it.layout is layout and not data.level(it.offset, it.end):
+                            blocks = data.blocks(it.offset, it.end)
                             unproven[it] = joined([block.digest for block in blocks])
-        self.opened.used(Use(None, work.progress))
+        self.opened.used(Use(None, call.progress))
         self.opened.settle(spare)
         return unproven
 
     def ends(self, tensors: Sequence[Tensor]) -> list[bytes | None]:
         """The last bytes of each, unchecked, or None where they cannot be had by themselves."""
-        return parallel(self._end, tensors, 1 if self.supply.local else HEADER_THREADS)
+        return parallel(self._end, tensors, 1 if self.content.local else SMALL_READS)
 
     def _end(self, tensor: Tensor) -> bytes | None:
-        file, first = tensor.layout.file, tensor.end - min(tensor.size, END_SIZE)
-        if file.key in self.supply.sequential:
-            return None
-        with contextlib.suppress(NotCachedError):
-            for reader in self.supply.readers(file):
-                read = functools.partial(self._read, reader, file, first, tensor.end)
-                with contextlib.suppress(OriginError):
-                    return retrying(read, self.work)
-        return None
-
-    def _read(
-        self, reader: Reader, file: File, first: int, end: int, timeout: float
-    ) -> bytes | None:
-        reply = reader.read(self.supply.snapshot.revision, file, first, end, timeout=timeout)
-        with contextlib.closing(reply):
-            if first - reply.start > BLOCK_SIZE or reply.end < end or not reply.sized:
-                return None
-            data = rest = memoryview(bytearray(end - reply.start))
-            while rest:
-                rest = rest[reply.readinto(rest) :]
-        return bytes(data[first - reply.start :])
+        first = tensor.end - min(tensor.size, END_SIZE)
+        return self.content.sample(tensor.layout.file, first, tensor.end, self.call)
 
 
-def _pieces(tensors: Iterable[Tensor]) -> list[Piece]:
+def _wants(tensors: Iterable[Tensor]) -> list[Want]:
     spans: dict[Layout, list[tuple[int, int]]] = {}
     for tensor in tensors:
         spans.setdefault(tensor.layout, []).append((tensor.offset, tensor.end))
-    return [Piece(layout, Spans(own)) for layout, own in spans.items()]
+    return [Want(layout, Spans(own)) for layout, own in spans.items()]
 
 
 def _arriving(fetch: Fetch, window: Sequence[Tensor]) -> Iterator[FetchedTensor]:
     for tensor in window:
         fetch.wait_for(tensor.layout, tensor.offset, tensor.end)
-        mirror = fetch.mirror(tensor.layout)
-        if isinstance(mirror, LocalMirror):  # its owner may cut it short under a mapping
-            mirror.read_into(data := memoryview(bytearray(tensor.size)), tensor.offset)
+        readable = fetch[tensor.layout]
+        if readable.is_local:  # its owner may cut it short under a mapping
+            data = readable.read(tensor.offset, tensor.end)
         else:
-            view, base = mirror.view(tensor.offset, tensor.end)
+            view, base = readable.view(tensor.offset, tensor.end)
             data = view[tensor.offset - base : tensor.end - base]
-        yield FetchedTensor(tensor, data, mirror.ledger.level(tensor.offset, tensor.end))
+        yield FetchedTensor(tensor, data, readable.level(tensor.offset, tensor.end))
     fetch.wait()
-
-
-def _copy(mirror: Mirror, fd: int, first: int, end: int) -> None:
-    """Where the file system can share blocks between files, this takes neither time nor room."""
-    inner = min(first + -first % _CLONE_EDGE, end)
-    for at, stop in ((first, inner), (inner, max(end - end % _CLONE_EDGE, inner))):
-        with contextlib.suppress(OSError, AttributeError):  # another file system, or not Linux
-            while at < stop and (count := os.copy_file_range(mirror.fd, fd, stop - at, at, at)):
-                at += count
-        first = at
-        if at < stop:
-            break
-    buffer = memoryview(bytearray(min(end - first, BLOCK_SIZE)))
-    for at in range(first, end, BLOCK_SIZE):
-        mirror.read_into(piece := buffer[: end - at], at)
-        disk.write_at(fd, piece, at)

@@ -24,7 +24,7 @@ from preheat._manifest import TensorInfo
 from preheat._model.shards import Shards
 from preheat._model.use import OUTSIDE
 from preheat._selection import Architecture, Selection
-from preheat._transfer import Layout, Supply, Work, restarting
+from preheat._transfer import CallContext, Layout, SnapshotContent
 from preheat._units import shown
 
 T = TypeVar("T")
@@ -52,12 +52,12 @@ class Picked(NamedTuple):
 class Checkpoint:
     """Reads only the headers that a question needs. Any thread may ask."""
 
-    def __init__(self, supply: Supply, choice: Choice, work: Work) -> None:
+    def __init__(self, content: SnapshotContent, choice: Choice, call: CallContext) -> None:
         if choice.why_not:
             raise (UsageError if choice.is_ambiguous else FormatError)(choice.why_not)
-        self.supply, self.choice = supply, choice
-        self.shards = Shards(supply, choice, work)
-        self.given = supply.given
+        self.content, self.choice = content, choice
+        self.shards = Shards(content, choice, call)
+        self.given = content.given
         self._local = threading.local()  # the call's work, for the architecture's questions
         self._forget_derived()
 
@@ -68,7 +68,7 @@ class Checkpoint:
         self._infos: dict[Layout, dict[str, TensorInfo]] = {}
         self._architectures: dict[bool | None, Architecture] = {}
 
-    def restarting(self, action: Callable[[], T], work: Work) -> T:
+    def restarting(self, action: Callable[[], T], call: CallContext) -> T:
         """Run `action`, and again if a file fails its hash under it."""
 
         # Only the first attempt tells: a later one finds what that one fetched.
@@ -76,11 +76,11 @@ class Checkpoint:
 
         def forget(error: DiscardedError) -> None:
             self.forget(error)
-            was_cached.append(work.progress.cached > 0)
+            was_cached.append(call.progress.cached > 0)
             if was_cached == [True]:
                 warn(f"{error}\nFetching it again. Tensors loaded from it earlier may be wrong.")
 
-        return restarting(self.supply, action, forget)
+        return self.content.restarting(action, forget)
 
     def forget(self, error: DiscardedError) -> None:
         """Raises if tensors that were handed out may be wrong."""
@@ -92,22 +92,22 @@ class Checkpoint:
                 f"{error}\nThe tensors already taken from it may be wrong: load them again."
             ) from None
 
-    def listed_homes(self, work: Work) -> Mapping[str, str]:
+    def listed_homes(self, call: CallContext) -> Mapping[str, str]:
         """The file that holds each tensor, as far as an index says it with no header read."""
         if self._homes is None:
             if self.shards.listed is not None:
                 listed = self.shards.listed
                 self._homes = {name: path for path in self.shards.paths for name in listed[path]}
             else:
-                self._homes = self._homes_in(self.shards.layouts(self.shards.paths, work))
+                self._homes = self._homes_in(self.shards.layouts(self.shards.paths, call))
         return self._homes
 
-    def homes(self, work: Work) -> Mapping[str, str]:
+    def homes(self, call: CallContext) -> Mapping[str, str]:
         """The file that holds each tensor. It takes every header: an index may leave some out."""
-        homes, shards = self.listed_homes(work), self.shards
+        homes, shards = self.listed_homes(call), self.shards
         if shards.listed is not None and not self._has_unlisted:
             try:
-                layouts = shards.layouts(shards.paths, work)
+                layouts = shards.layouts(shards.paths, call)
             except (OriginError, AccessError) as error:
                 # What is cached loads with the origin down, unless its index is known to be short.
                 layouts = shards.cached(shards.paths)
@@ -116,7 +116,7 @@ class Checkpoint:
             if longer := {path: it for path, it in layouts.items() if self._exceeds(it)}:
                 self._homes, self._architectures = {**homes, **self._homes_in(longer)}, {}
             self._has_unlisted = True
-        return self.listed_homes(work)
+        return self.listed_homes(call)
 
     def _exceeds(self, layout: Layout) -> bool:
         """Whether a shard holds a tensor that the index gives to no file."""
@@ -135,15 +135,15 @@ class Checkpoint:
                     )
         return homes
 
-    def find(self, name: str, work: Work) -> tuple[Layout, TensorInfo]:
-        homes = self.listed_homes(work)
+    def find(self, name: str, call: CallContext) -> tuple[Layout, TensorInfo]:
+        homes = self.listed_homes(call)
         if isinstance(name, str) and name not in homes:
-            homes = self.homes(work)
+            homes = self.homes(call)
         if not isinstance(name, str) or name not in homes:
             raise NotFoundError(
-                f"{self.supply.snapshot.name} has no tensor {shown(name)}. `keys()` lists them."
+                f"{self.content.snapshot.name} has no tensor {shown(name)}. `keys()` lists them."
             )
-        [layout] = self.shards.layouts([homes[name]], work).values()
+        [layout] = self.shards.layouts([homes[name]], call).values()
         return layout, self._by_name(layout)[name]
 
     def _by_name(self, layout: Layout) -> dict[str, TensorInfo]:
@@ -156,34 +156,34 @@ class Checkpoint:
         listed, path = self.shards.listed, layout.file.path
         if listed is None or len(listed[path]) == len(layout.tensors):
             return layout.tensors
-        homes = self.listed_homes(Work())
+        homes = self.listed_homes(CallContext())
         others = {name for name in homes.keys() & self._by_name(layout) if homes[name] != path}
         return [info for info in layout.tensors if info.name not in others]
 
-    def pick(self, selection: Selection, work: Work, *, ordered: bool = False) -> Picked:
+    def pick(self, selection: Selection, call: CallContext, *, ordered: bool = False) -> Picked:
         """The whole model is put in layer order only if it has to be `ordered`."""
         if selection.is_all:
-            layouts = self.shards.layouts(self.shards.paths, work)
+            layouts = self.shards.layouts(self.shards.paths, call)
             is_unindexed = self.shards.listed is None and len(layouts) > 1
             if is_unindexed or any(map(self._exceeds, layouts.values())):
-                self.homes(work)  # no name may be in two files
+                self.homes(call)  # no name may be in two files
             if not ordered:
                 return Picked({it: self.tensors_of(it) for it in layouts.values()}, None, None)
         if selection.layers is not None or selection.stage is not None:
             self._refuse_lone_shard()
         if self.shards.listed is None or self._has_unlisted or selection.is_all:
-            return self._select(selection, work)
+            return self._select(selection, call)
         # Layers and names go by the index until it looks incomplete. A stage's ends lie anywhere.
         if selection.stage is None or self.choice.layer_ids:
             with contextlib.suppress(NotFoundError, UsageError):
-                picked = self._select(selection, work)
-                architecture = self._architecture(self.listed_homes(work), None, work)
+                picked = self._select(selection, call)
+                architecture = self._architecture(self.listed_homes(call), None, call)
                 if not any(map(self._exceeds, picked.files)) and (
                     selection.layers is None or not architecture.has_short_layer(selection)
                 ):
                     return picked
-        self.homes(work)
-        return self._select(selection, work)
+        self.homes(call)
+        return self._select(selection, call)
 
     def _refuse_lone_shard(self) -> None:
         path, *others = self.shards.paths
@@ -194,12 +194,12 @@ class Checkpoint:
                 f"folder or their index ({index}) as the source, or select by names."
             )
 
-    def _select(self, selection: Selection, work: Work) -> Picked:
-        homes = self._homes_for(selection, work)
-        tied = self._tied(work) if selection.stage is not None else None
-        architecture = self._architecture(homes, tied, work)
+    def _select(self, selection: Selection, call: CallContext) -> Picked:
+        homes = self._homes_for(selection, call)
+        tied = self._tied(call) if selection.stage is not None else None
+        architecture = self._architecture(homes, tied, call)
         names = architecture.select(selection)
-        layouts = self.shards.layouts(list(dict.fromkeys(homes[name] for name in names)), work)
+        layouts = self.shards.layouts(list(dict.fromkeys(homes[name] for name in names)), call)
         files: dict[Layout, list[TensorInfo]] = {layout: [] for layout in layouts.values()}
         tables = {path: (files[it], self._by_name(it)) for path, it in layouts.items()}
         for name in names:
@@ -211,25 +211,25 @@ class Checkpoint:
         layer_of = self.known_architecture(homes).layer_of
         return tuple(sorted({OUTSIDE if (n := layer_of(name)) is None else n for name in names}))
 
-    def architecture(self, work: Work) -> Architecture:
-        return self._architecture(self.homes(work), self._tied(work), work)
+    def architecture(self, call: CallContext) -> Architecture:
+        return self._architecture(self.homes(call), self._tied(call), call)
 
-    def layers(self, work: Work) -> list[int]:
+    def layers(self, call: CallContext) -> list[int]:
         if self.choice.layer_ids:
             return sorted(self.choice.layer_ids.values())
-        return self._architecture(self.homes(work), None, work).layers
+        return self._architecture(self.homes(call), None, call).layers
 
-    def _tied(self, work: Work) -> bool | None:
-        config = self.shards.config(work)
+    def _tied(self, call: CallContext) -> bool | None:
+        config = self.shards.config(call)
         for part in (config, config.get("text_config")):
             if isinstance(part, dict) and isinstance(tied := part.get("tie_word_embeddings"), bool):
                 return tied
         return None
 
     def _architecture(
-        self, homes: Mapping[str, str], tied: bool | None, work: Work
+        self, homes: Mapping[str, str], tied: bool | None, call: CallContext
     ) -> Architecture:
-        self._local.work = work
+        self._local.call = call
         if homes is not self._homes:
             return self._new_architecture(homes, tied, self._sizes)
         if tied not in self._architectures:
@@ -265,7 +265,7 @@ class Checkpoint:
         )
 
     def _sizes(self) -> dict[str, int]:
-        layouts = self.shards.layouts(self.shards.paths, self._local.work)
+        layouts = self.shards.layouts(self.shards.paths, self._local.call)
         return {i.name: i.size for layout in layouts.values() for i in self.tensors_of(layout)}
 
     def _bounds(self, homes: Mapping[str, str]) -> Callable[[Sequence[str]], tuple[int, int]]:
@@ -274,7 +274,7 @@ class Checkpoint:
             counts: dict[str, int] = {}
             for name in names:
                 counts[homes[name]] = counts.get(homes[name], 0) + 1
-            listed, files = self.shards.listed or {}, self.supply.files
+            listed, files = self.shards.listed or {}, self.content.files
             filled = [path for path, count in counts.items() if count == len(listed.get(path, ()))]
             # A header takes far under 1 kB a tensor.
             least = sum(max(files[path].size - 1000 * counts[path], 0) for path in filled)
@@ -284,7 +284,7 @@ class Checkpoint:
 
     def _layer_sizes(self) -> dict[int, int]:
         """A template's bytes by layer, from the listing, with the other files at their ends."""
-        ids, files = self.choice.layer_ids, self.supply.files
+        ids, files = self.choice.layer_ids, self.content.files
         sizes = {layer: files[path].size for path, layer in ids.items()}
         for path in self.choice.weights:
             if path not in ids:
@@ -295,24 +295,24 @@ class Checkpoint:
                     sizes[max(sizes)] += files[path].size
         return sizes
 
-    def _homes_for(self, selection: Selection, work: Work) -> Mapping[str, str]:
+    def _homes_for(self, selection: Selection, call: CallContext) -> Mapping[str, str]:
         """With a layer a file and no index, only the files that the selection needs are opened."""
         ids = self.choice.layer_ids
         by_layer = selection.layers is not None or selection.stage is not None
         if not (ids and by_layer) or self.shards.listed is not None or selection.stack is not None:
-            return self.listed_homes(work)
+            return self.listed_homes(call)
         layers = set(self._new_architecture({}, None, dict).layers_for(selection))
         if selection.stage is not None:
             # What every stage needs lies in the first layer, or outside the stack.
             layers |= {min(ids.values()), OUTSIDE}
         paths = [path for path in self.shards.paths if ids.get(path, OUTSIDE) in layers]
-        return self._homes_in(self.shards.layouts(paths, work))
+        return self._homes_in(self.shards.layouts(paths, call))
 
     def known_homes(self) -> Mapping[str, str]:
         """`homes`, as far as it can be told without fetching."""
         if self.shards.listed is not None:
             layouts = self.shards.cached(self.shards.paths)
             longer = {path: layout for path, layout in layouts.items() if self._exceeds(layout)}
-            homes = self.listed_homes(Work())
+            homes = self.listed_homes(CallContext())
             return {**homes, **self._homes_in(longer)} if longer else homes
         return self._homes_in(self.shards.cached(self.shards.paths))

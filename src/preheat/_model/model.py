@@ -15,7 +15,7 @@ from preheat._model.streams import Stream
 from preheat._model.use import Observer, Use
 from preheat._selection import Layers, Names, Selection, Stage
 from preheat._spans import Spans
-from preheat._transfer import ProgressOption, Work, watched
+from preheat._transfer import CallContext, ProgressOption, Want, spans_by_key, spans_of, watched
 
 
 class Model:
@@ -43,7 +43,7 @@ class Model:
 
     def close(self) -> None:
         """Let go of open files. Tensors that were handed out stay valid."""
-        self._checkpoint.supply.close()
+        self._checkpoint.content.close()
 
     @property
     def source(self) -> str:
@@ -53,39 +53,39 @@ class Model:
     @property
     def layers(self) -> list[int]:
         """The numbers of the main stack's layers."""
-        return self._checkpoint.layers(Work())
+        return self._checkpoint.layers(CallContext())
 
     def keys(self) -> list[str]:
         """Every tensor's name, sorted."""
-        return sorted(self._checkpoint.homes(Work()))
+        return sorted(self._checkpoint.homes(CallContext()))
 
     def offset_keys(self) -> list[str]:
         """Every tensor's name, in the order of the files."""
-        files = self._checkpoint.pick(Selection(), Work()).files
+        files = self._checkpoint.pick(Selection(), CallContext()).files
         return [info.name for infos in files.values() for info in infos]
 
     def metadata(self) -> dict[str, Any] | None:
         """The first weights file's metadata."""
         shards = self._checkpoint.shards
-        for layout in shards.layouts(shards.paths[:1], Work()).values():
+        for layout in shards.layouts(shards.paths[:1], CallContext()).values():
             if layout.header is not None and layout.header.metadata is not None:
                 return dict(layout.header.metadata)
         return None
 
     def info(self, name: str) -> TensorInfo:
         """A tensor's dtype, shape and size, from its header alone."""
-        return self._checkpoint.find(name, Work())[1]
+        return self._checkpoint.find(name, CallContext())[1]
 
     def get_tensor(self, name: str) -> Any:
         checkpoint = self._checkpoint
 
         def get() -> Any:
-            layout, info = checkpoint.find(name, work)
-            pieces = [reading.Piece.of(layout, [info])]
-            return reading.load(checkpoint, pieces, self._target, work, spare=self._spare())[name]
+            layout, info = checkpoint.find(name, call)
+            wants = [Want.of(layout, [info])]
+            return reading.load(checkpoint, wants, self._target, call, spare=self._spare())[name]
 
-        with self._small_call() as work:
-            return checkpoint.restarting(get, work)
+        with self._small_call() as call:
+            return checkpoint.restarting(get, call)
 
     def get_tensors(self) -> dict[str, Any]:
         """Every tensor, by name."""
@@ -102,9 +102,9 @@ class Model:
         if not isinstance(indexes, Mapping):
             raise UsageError("Give a dict of indexes by tensor name: {'w': slice(0, 128)}.")
         checkpoint, target = self._checkpoint, self._target
-        with self._small_call(progress) as work:
+        with self._small_call(progress) as call:
             return checkpoint.restarting(
-                lambda: load_slices(checkpoint, indexes, target, work, self._spare()), work
+                lambda: load_slices(checkpoint, indexes, target, call, self._spare()), call
             )
 
     def load(
@@ -119,8 +119,8 @@ class Model:
     ) -> dict[str, Any]:
         """The selected tensors, by name. See `preheat.load`."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
-        with watched(progress, self._source) as work:
-            return self._load(selection, verify, work)
+        with watched(progress, self._source) as call:
+            return self._load(selection, verify, call)
 
     def stream(
         self,
@@ -138,69 +138,71 @@ class Model:
         )
 
         def items() -> Generator[tuple[str, Any], None, None]:
-            with watched(progress, self._source) as work:
-                yield from self._stream(selection, verify, work)
+            with watched(progress, self._source) as call:
+                yield from self._stream(selection, verify, call)
 
         return Stream(items())
 
-    def _load(self, selection: Selection, verify: bool, work: Work) -> dict[str, Any]:
+    def _load(self, selection: Selection, verify: bool, call: CallContext) -> dict[str, Any]:
         checkpoint, spare = self._checkpoint, dict[str, Spans]()
 
         def load() -> dict[str, Any]:
-            picked = checkpoint.pick(selection, work)
-            pieces = reading.pieces_of(picked)
-            spare.update(reading.spans_by_key(pieces))
+            picked = checkpoint.pick(selection, call)
+            wants = reading.wants_of(picked)
+            spare.update(spans_by_key(wants))
             tensors = reading.load(
-                checkpoint, pieces, self._target, work, verify=verify, spare=spare
+                checkpoint, wants, self._target, call, verify=verify, spare=spare
             )
-            self._observer.used(Use(picked.layers, work.progress))
+            self._observer.used(Use(picked.layers, call.progress))
             return tensors if picked.names is None else {n: tensors[n] for n in picked.names}
 
         try:
-            return checkpoint.restarting(load, work)
+            return checkpoint.restarting(load, call)
         finally:
             self._observer.settle(spare)
 
-    def _stream(self, selection: Selection, verify: bool, work: Work) -> Iterator[tuple[str, Any]]:
+    def _stream(
+        self, selection: Selection, verify: bool, call: CallContext
+    ) -> Iterator[tuple[str, Any]]:
         """Returns once the first tensor is there: until then, it can start again unseen."""
         checkpoint = self._checkpoint
 
         def items(picked: Picked) -> Iterator[tuple[str, Any]]:
             began = False
             try:
-                for item in reading.stream(checkpoint, picked, self._target, work, verify=verify):
+                for item in reading.stream(checkpoint, picked, self._target, call, verify=verify):
                     began = True
                     yield item
             finally:
                 if began:
-                    self._observer.used(Use(picked.layers, work.progress))
-                self._observer.settle(reading.spans_by_key(reading.pieces_of(picked)))
+                    self._observer.used(Use(picked.layers, call.progress))
+                self._observer.settle(spans_by_key(reading.wants_of(picked)))
 
         def begin() -> Iterator[tuple[str, Any]]:
-            rest = items(checkpoint.pick(selection, work, ordered=True))
+            rest = items(checkpoint.pick(selection, call, ordered=True))
             return reading.rest_of_stream(checkpoint, list(itertools.islice(rest, 1)), rest)
 
-        return checkpoint.restarting(begin, work)
+        return checkpoint.restarting(begin, call)
 
     def _spare(self) -> dict[str, Spans]:
         """A loop over tensors must not evict its own earlier ones, or no pass would ever hit."""
         if self._everything is None:
-            supply, paths = self._checkpoint.supply, self._checkpoint.shards.paths
-            files = [supply.files[path] for path in paths] if supply.room else []
-            self._everything = reading.spans_of(files)
+            content, paths = self._checkpoint.content, self._checkpoint.shards.paths
+            files = [content.files[path] for path in paths] if content.room else []
+            self._everything = spans_of(files)
         return self._everything
 
     @contextlib.contextmanager
-    def _small_call(self, progress: ProgressOption = None) -> Iterator[Work]:
+    def _small_call(self, progress: ProgressOption = None) -> Iterator[CallContext]:
         """All of one model's small calls count as one request."""
-        with watched(progress, self._source) as work:
+        with watched(progress, self._source) as call:
             try:
-                yield work
+                yield call
                 if not self._counted:
                     self._counted = True
-                    self._observer.used(Use(None, work.progress))
+                    self._observer.used(Use(None, call.progress))
             finally:
-                if work.progress.fetched:
+                if call.progress.fetched:
                     self._observer.settle(self._spare())
 
 

@@ -9,26 +9,18 @@ from preheat._formats import Choice, Index
 from preheat._formats.names import folder_of, join
 from preheat._manifest import MAX_TENSORS, File, Header
 from preheat._system.threads import parallel
-from preheat._transfer import (
-    Layout,
-    Supply,
-    Work,
-    cached_layout,
-    is_cached,
-    read_file,
-    read_layout,
-)
+from preheat._transfer import CallContext, Layout, SnapshotContent
 from preheat._units import shown
 
 # Headers are small, so round trips are all they cost. Hubs and buckets take this many calmly.
-HEADER_THREADS = 16
+SMALL_READS = 16
 
 
 class Shards:
     """Reads the index when it is made, and each header when it is first asked for."""
 
-    def __init__(self, supply: Supply, choice: Choice, work: Work) -> None:
-        self.supply, self.choice = supply, choice
+    def __init__(self, content: SnapshotContent, choice: Choice, call: CallContext) -> None:
+        self.content, self.choice = content, choice
         self._layouts: dict[str, Layout] = {}
         self._index: Index | None = None
         self.listed: dict[str, list[str]] | None = None
@@ -36,13 +28,13 @@ class Shards:
         self.paths: Sequence[str] = choice.weights
         self.has_stale_index = False
         if choice.index is not None:
-            self._read_index(supply.files[choice.index], work)
+            self._read_index(content.files[choice.index], call)
 
-    def _read_index(self, file: File, work: Work) -> None:
+    def _read_index(self, file: File, call: CallContext) -> None:
         try:
-            if not is_cached(self.supply, file):
-                parallel(lambda small: self._prefetch(small, work), [file, *self._config()], 2)
-            index = read_file(self.supply, file, work, _formats.parse_index)
+            if not self.content.state(file).has():
+                parallel(lambda small: self._prefetch(small, call), [file, *self._config()], 2)
+            index = self.content.parse(file, call, _formats.parse_index)
         except (FormatError, NotCachedError):
             if not self.choice.weights:
                 raise
@@ -54,19 +46,19 @@ class Shards:
         listed = {join(folder, shard): names for shard, names in by_shard.items()}
         if self.choice.weights and listed.keys() != set(self.choice.weights):
             return  # it describes another copy of the weights than the template does
-        absent = [path for path in listed if path not in self.supply.files]
+        absent = [path for path in listed if path not in self.content.files]
         if len(absent) == len(listed) and self.choice.unindexed:
             self.paths, self.has_stale_index = self.choice.unindexed, True
-            if not self.supply.peek:
+            if not self.content.peek:
                 warn(
-                    f"{file.path} names shards of which none is in {self.supply.snapshot.name}, so "
-                    f"it is probably left from an earlier upload. Going on with {self.paths[0]}."
+                    f"{file.path} names shards of which none is in {self.content.snapshot.name}, "
+                    f"so it is probably left from an earlier upload. Going on with {self.paths[0]}."
                 )
             return
         if absent:
             more = f" (and {len(absent) - 1} more)" if len(absent) > 1 else ""
             raise NotFoundError(
-                f"{absent[0]}{more} is missing from {self.supply.snapshot.name}, though "
+                f"{absent[0]}{more} is missing from {self.content.snapshot.name}, though "
                 f"{file.path} names it. Upload or copy it beside the others."
             )
         self._index, self.listed = index, listed
@@ -74,21 +66,21 @@ class Shards:
 
     def _config(self) -> list[File]:
         """The config, if it should be fetched along with something else that is."""
-        if self.choice.config is None or self.supply.offline:
+        if self.choice.config is None or self.content.readers.offline:
             return []
-        file = self.supply.files[self.choice.config]
-        return [] if is_cached(self.supply, file) else [file]
+        file = self.content.files[self.choice.config]
+        return [] if self.content.state(file).has() else [file]
 
-    def _prefetch(self, file: File, work: Work) -> None:
+    def _prefetch(self, file: File, call: CallContext) -> None:
         with contextlib.suppress(FormatError):  # whoever parses it will say
-            read_file(self.supply, file, work, lambda path, data: None)
+            self.content.parse(file, call, lambda path, data: None)
 
-    def config(self, work: Work) -> dict[str, object]:
+    def config(self, call: CallContext) -> dict[str, object]:
         if self.choice.config is None:
             return {}
         try:
-            file = self.supply.files[self.choice.config]
-            config = read_file(self.supply, file, work, _formats.parse_json)
+            file = self.content.files[self.choice.config]
+            config = self.content.parse(file, call, _formats.parse_json)
         except FormatError as error:
             warn(f"{error}\nGoing on without it.")
             return {}
@@ -99,29 +91,29 @@ class Shards:
         found = {}
         for path in paths:
             layout = self._layouts.get(path) or self._headless(path)
-            if layout is None and (layout := cached_layout(self.supply, self.supply.files[path])):
+            if layout is None and (layout := self.content.cached_layout(self.content.files[path])):
                 self._check(path, layout.header)
             if layout is not None:
                 found[path] = self._layouts.setdefault(path, layout)
         return found
 
-    def layouts(self, paths: Sequence[str], work: Work) -> dict[str, Layout]:
+    def layouts(self, paths: Sequence[str], call: CallContext) -> dict[str, Layout]:
         """The layouts of these files, in this order. Missing headers are fetched together."""
         found = self.cached(paths)
-        if missing := [self.supply.files[path] for path in paths if path not in found]:
+        if missing := [self.content.files[path] for path in paths if path not in found]:
             beside = self._config() if self.choice.index is None else []
 
             def read(file: File) -> None:
                 if file in beside:
-                    return self._prefetch(file, work)
-                layout = read_layout(self.supply, file, work, lambda h: self._check(file.path, h))
+                    return self._prefetch(file, call)
+                layout = self.content.layout(file, call, lambda h: self._check(file.path, h))
                 found[file.path] = self._layouts.setdefault(file.path, layout)
 
-            parallel(read, [*missing, *beside], HEADER_THREADS)
+            parallel(read, [*missing, *beside], SMALL_READS)
         count = sum(len(layout.tensors) for layout in found.values())
         if count > MAX_TENSORS:
             raise FormatError(
-                f"{self.supply.snapshot.name} has {count:,} tensors. The limit is {MAX_TENSORS:,}."
+                f"{self.content.snapshot.name} has {count:,} tensors. The limit is {MAX_TENSORS:,}."
             )
         return {path: found[path] for path in paths}
 
@@ -129,7 +121,7 @@ class Shards:
         """The layout of a shard that only its index describes."""
         if self._index is None or not self._index.headers:
             return None
-        file, index_path = self.supply.files[path], self.choice.index or ""
+        file, index_path = self.content.files[path], self.choice.index or ""
         shard = path.removeprefix(join(folder_of(index_path), ""))
         if file.size != self._index.sizes[shard]:
             raise FormatError(

@@ -12,11 +12,9 @@ from preheat._errors import SliceError
 from preheat._frameworks import Framework, Target
 from preheat._manifest import BLOCK_SIZE, TensorInfo
 from preheat._model.checkpoint import Checkpoint
-from preheat._model.reading import Piece, batches, start
 from preheat._model.upload import upload
 from preheat._spans import Spans
-from preheat._store import Mirror
-from preheat._transfer import Layout, Work
+from preheat._transfer import CallContext, FileBytes, Layout, Want, batches
 from preheat._units import shown
 
 _MOST_SPANS = 100_000
@@ -138,12 +136,12 @@ class TensorIndex:
             self.info, dtype=dtype, shape=(*shape[:-1], *last), raw=False
         )
 
-    def make(self, framework: Framework, mirror: Mirror) -> Any:
+    def make(self, framework: Framework, readable: FileBytes) -> Any:
         import numpy as np
 
         shape = self._lengths
         if edges := list(self.spans):
-            buffer, base = mirror.view(edges[0][0], edges[-1][1])
+            buffer, base = readable.view(edges[0][0], edges[-1][1])
             steps = [r.step * stride for r, stride in zip(self._ranges, self._strides, strict=True)]
             first = sum(r[0] * step for r, step in zip(self._ranges, self._strides, strict=True))
             strides = [0 if axis is None else steps[axis] for axis in self._axes]
@@ -194,36 +192,36 @@ def load_slices(
     checkpoint: Checkpoint,
     indexes: Mapping[str, Any],
     target: Target,
-    work: Work,
+    call: CallContext,
     spare: Mapping[str, Spans],
 ) -> dict[str, Any]:
     """The slices, by tensor name, from one parallel fetch."""
-    homes = checkpoint.listed_homes(work)
-    checkpoint.shards.layouts(list({homes[name]: 0 for name in indexes if name in homes}), work)
+    homes = checkpoint.listed_homes(call)
+    checkpoint.shards.layouts(list({homes[name]: 0 for name in indexes if name in homes}), call)
     parts: dict[Layout, list[TensorIndex]] = {}
     for name, index in indexes.items():
-        layout, info = checkpoint.find(name, work)
+        layout, info = checkpoint.find(name, call)
         parts.setdefault(layout, []).append(TensorIndex(info, index))
     target.check(part.info for some in parts.values() for part in some)
-    pieces = [
-        Piece(layout, Spans(span for part in some for span in part.spans))
+    wants = [
+        Want(layout, Spans(span for part in some for span in part.spans))
         for layout, some in parts.items()
     ]
-    work.expect(sum(piece.spans.size for piece in pieces))
+    checkpoint.content.expect(wants, call)
     tensors: dict[str, Any] = {}
     try:
-        for batch in batches(pieces):
-            with start(checkpoint.supply, batch, work, spare=spare) as fetch:
+        for batch in batches(wants):
+            with checkpoint.content.fetch(batch, call, spare=spare) as fetch:
                 framework = target.framework()
-                wanted = {piece.layout: parts[piece.layout] for piece in batch}
+                wanted = {want.layout: parts[want.layout] for want in batch}
                 if link := framework.link():
                     runs = {it: [r for part in wanted[it] if (r := part.run)] for it in wanted}
-                    tensors.update(upload(link, fetch, runs, work))
+                    tensors.update(upload(link, fetch, runs, call))
                 fetch.wait()
                 for layout, some in wanted.items():
                     for part in some:
                         if part.info.name not in tensors:
-                            tensors[part.info.name] = part.make(framework, fetch.mirror(layout))
+                            tensors[part.info.name] = part.make(framework, fetch[layout])
     except BaseException:
         tensors.clear()  # or the traceback would hold a device's memory through a second try
         raise

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from preheat._frameworks import Link, Ring
 from preheat._manifest import BLOCK_SIZE, TensorInfo
-from preheat._transfer import Fetch, Layout, Work
+from preheat._transfer import CallContext, Fetch, Layout
 
 
 class _Step(NamedTuple):
@@ -17,7 +17,7 @@ class _Step(NamedTuple):
 
 
 def upload(
-    link: Link, fetch: Fetch, wanted: Mapping[Layout, Sequence[TensorInfo]], work: Work
+    link: Link, fetch: Fetch, wanted: Mapping[Layout, Sequence[TensorInfo]], call: CallContext
 ) -> dict[str, Any]:
     """The tensors, on the device. They are provisional until `fetch.wait()` returns.
 
@@ -28,13 +28,13 @@ def upload(
     try:
         with Ring(link, sum(info.size for info in infos)) as ring:
             for _, layout, info, at in _steps(wanted):
-                work.tick()
-                mirror, start = fetch.mirror(layout), info.offset + at
+                call.tick()
+                data, start = fetch[layout], info.offset + at
                 size = min(info.size - at, BLOCK_SIZE)
-                if not mirror.ledger.present.covers(start, start + size):
+                if not data.has(start, start + size):
                     ring.flush()  # the device works while this waits
                     fetch.wait_for(layout, start, start + size)
-                ring.send(mirror.read_into, start, size, tensors[info.name], at)
+                ring.send(data.read_into, start, size, tensors[info.name], at)
     except BaseException:
         tensors.clear()  # or the traceback would hold the device's memory through a second try
         raise

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from preheat._frameworks import Framework
 from preheat._manifest import TensorInfo
-from preheat._model import OUTSIDE, Checkpoint, Piece
+from preheat._model import OUTSIDE, Checkpoint
 from preheat._selection import Selection
 from preheat._spans import Spans
-from preheat._store import Mirror
-from preheat._transfer import Layout, Work
+from preheat._transfer import CallContext, FileBytes, Layout, Want
 
 Located = tuple[Layout, TensorInfo]
 
@@ -31,9 +30,9 @@ class Layer(NamedTuple):
         return [info.name for _, info in self.tensors]
 
 
-def layers_of(checkpoint: Checkpoint, selection: Selection, work: Work) -> list[Layer]:
+def layers_of(checkpoint: Checkpoint, selection: Selection, call: CallContext) -> list[Layer]:
     """In the order in which a model runs."""
-    picked = checkpoint.pick(selection, work, ordered=True)
+    picked = checkpoint.pick(selection, call, ordered=True)
     located = {i.name: (layout, i) for layout, infos in picked.files.items() for i in infos}
     layer_of = checkpoint.known_architecture(checkpoint.known_homes()).layer_of
     return [
@@ -42,13 +41,13 @@ def layers_of(checkpoint: Checkpoint, selection: Selection, work: Work) -> list[
     ]
 
 
-def pieces_in(layers: Iterable[Layer]) -> list[Piece]:
+def wants_in(layers: Iterable[Layer]) -> list[Want]:
     """One for each file."""
     files: dict[Layout, list[TensorInfo]] = {}
     for layer in layers:
         for layout, info in layer.tensors:
             files.setdefault(layout, []).append(info)
-    return [Piece.of(layout, infos) for layout, infos in files.items()]
+    return [Want.of(layout, infos) for layout, infos in files.items()]
 
 
 def warm_up(framework: Framework, dtypes: Iterable[str]) -> None:
@@ -57,12 +56,12 @@ def warm_up(framework: Framework, dtypes: Iterable[str]) -> None:
     framework.tensors(memoryview(bytearray(1)), 0, empty)
 
 
-def touched(mirror: Mirror, spans: Spans) -> tuple[memoryview, int]:
-    """Like `Mirror.view`, for bytes that are present, with each of their pages read in."""
+def touched(readable: FileBytes, spans: Spans) -> tuple[memoryview, int]:
+    """Like `FileBytes.view`, for bytes that are present, with each of their pages read in."""
     import numpy as np
 
     edges = [edge for span in spans for edge in span] or [0]
-    buffer, base = mirror.view(edges[0], edges[-1])
+    buffer, base = readable.view(edges[0], edges[-1])
     data = np.frombuffer(buffer, np.uint8)
     for start, end in spans:
         first = start - base

@@ -14,7 +14,7 @@ from preheat._origins.source import REMOTE
 from preheat._plans import wildcards
 from preheat._plans.plan import Plan, PlannedModel
 from preheat._selection import Selection, Span
-from preheat._transfer import Work
+from preheat._transfer import CallContext
 
 _LEAST_WEIGHT = 1e-4  # a model with no share still outranks what no one ever asked for
 
@@ -38,11 +38,11 @@ class RankedModel:
         return max(self.share, _LEAST_WEIGHT)
 
 
-def rank(home: Home, plan: Plan, work: Work, *, from_server: bool) -> list[RankedModel]:
+def rank(home: Home, plan: Plan, call: CallContext, *, from_server: bool) -> list[RankedModel]:
     """By the server's shares if asked; then by written shares, this cache's demand, and order."""
     if from_server and not plan.models:
-        return _from_server(home, work)
-    listed = [(planned, _expanded(home, planned, work)) for planned in plan.models]
+        return _from_server(home, call)
+    listed = [(planned, _expanded(home, planned, call)) for planned in plan.models]
     # A wildcard's share is split among its matches, and what is not written among all the rest.
     unwritten = sum(len(matches) for planned, matches in listed if planned.share is None)
     rest = max(1 - sum(planned.share or 0 for planned in plan.models), 0) / max(unwritten, 1)
@@ -56,16 +56,16 @@ def rank(home: Home, plan: Plan, work: Work, *, from_server: bool) -> list[Ranke
     own = _own_demand(home)
     models.sort(key=lambda model: (-model.share, -own.share([_key(model.source)], time.time())))
     if from_server:
-        shares = _server_shares(home, work)
+        shares = _server_shares(home, call)
         if shares:
             models = [replace(model, share=shares.get(_key(model.source), 0.0)) for model in models]
             models.sort(key=lambda model: -model.share)
     return models
 
 
-def _expanded(home: Home, planned: PlannedModel, work: Work) -> list[RankedModel]:
+def _expanded(home: Home, planned: PlannedModel, call: CallContext) -> list[RankedModel]:
     try:
-        sources = wildcards.expand(home, planned.source, work)
+        sources = wildcards.expand(home, planned.source, call)
     except CancelledError:
         raise
     except Error as error:
@@ -103,10 +103,10 @@ def _own_demand(home: Home) -> Demand:
     return demand
 
 
-def _server_shares(home: Home, work: Work) -> dict[str, float]:
+def _server_shares(home: Home, call: CallContext) -> dict[str, float]:
     shares: dict[str, float] = {}
     try:
-        for model in _from_server(home, work):
+        for model in _from_server(home, call):
             shares[_key(model.source)] = shares.get(_key(model.source), 0) + model.share
     except CancelledError:
         raise
@@ -115,9 +115,9 @@ def _server_shares(home: Home, work: Work) -> dict[str, float]:
     return shares
 
 
-def _from_server(home: Home, work: Work) -> list[RankedModel]:
+def _from_server(home: Home, call: CallContext) -> list[RankedModel]:
     models = []
-    for wanted in home.servers.demand(work):
+    for wanted in home.servers.demand(call):
         # Another machine's word must not make this one read its own files.
         if REMOTE.match(wanted.source):
             try:

@@ -11,8 +11,8 @@ import msgspec
 
 from preheat._cache import Cache, Home, filling, folders
 from preheat._errors import Error, warn
-from preheat._model import OUTSIDE, Piece, Use, batches, fill, start
-from preheat._plans.layers import layers_of, pieces_in, touched
+from preheat._model import OUTSIDE, Use
+from preheat._plans.layers import layers_of, touched, wants_in
 from preheat._plans.plan import Plan
 from preheat._plans.ranking import RankedModel, rank
 from preheat._plans.sizing import (
@@ -28,7 +28,7 @@ from preheat._plans.sizing import (
 from preheat._spans import Spans
 from preheat._system import machine
 from preheat._system.threads import parallel
-from preheat._transfer import Priority, ProgressOption, Work, new_work
+from preheat._transfer import CallContext, Priority, ProgressOption, Want, batches, new_call
 from preheat._units import format_size
 
 _MEASURED_AT_ONCE = 8  # each reads its headers on threads of its own
@@ -76,14 +76,16 @@ def run_plan(
     from_server: bool = False,
     ram: bool = False,
     progress: ProgressOption = False,
-    work: Work | None = None,
+    call: CallContext | None = None,
     each: Callable[[Outcome], object] = lambda outcome: None,
 ) -> Report:
     """Fill the cache from a plan or a plan's path, giving way to loads. `work.cancel()` stops it.
 
     A plan that cannot be read raises. A model that fails is reported, and its room goes to others.
     """
-    run = Run(cache._home, work or Work(priority=Priority.BACKGROUND), dry_run, ram, progress)
+    run = Run(
+        cache._home, call or CallContext(priority=Priority.BACKGROUND), dry_run, ram, progress
+    )
     return run.carry_out(as_plan(plan), from_server, lambda outcome, _: each(outcome))
 
 
@@ -98,7 +100,7 @@ class Run:
     """One round of a plan."""
 
     home: Home
-    work: Work
+    call: CallContext
     dry_run: bool = False
     ram: bool = False
     progress: ProgressOption = False
@@ -111,16 +113,16 @@ class Run:
     def carry_out(
         self, plan: Plan, from_server: bool, each: Callable[[Outcome, Portion | None], object]
     ) -> Report:
-        ranking = rank(self.home, plan, self.work, from_server=from_server)
+        ranking = rank(self.home, plan, self.call, from_server=from_server)
         measured = parallel(self._measure, ranking, _MEASURED_AT_ONCE)
         models = [model for model in measured if isinstance(model, SizedModel)]
         budget = plan.budget(total_of(models))
         portions = {portion.model: portion for portion in allot(self.home, models, budget)}
         spare = union(portion.spans for portion in portions.values())
-        self.work.expect(sum(size_of(portion.spans) for portion in portions.values()))
+        self.call.expect(sum(size_of(portion.spans) for portion in portions.values()))
         outcomes = []
         for ranked, model in zip(ranking, measured, strict=True):
-            self.work.check()
+            self.call.check()
             result = self._take(portions[model], spare) if isinstance(model, SizedModel) else model
             portion = portions[model] if isinstance(model, SizedModel) else None
             if isinstance(result, Error):
@@ -141,11 +143,11 @@ class Run:
     def _measure(self, ranked: RankedModel) -> SizedModel | Error:
         if ranked.source is None:
             return ranked.error or Error()
-        work = self.work.aside()
+        call = self.call.aside()
         try:
-            return self.home.run(ranked.source, work, lambda it: measure(ranked, it, work))
+            return self.home.run(ranked.source, call, lambda it: measure(ranked, it, call))
         except Error as error:
-            self.work.check()
+            self.call.check()
             return error
 
     def _take(self, portion: Portion, spare: Bytes) -> Outcome | Error:
@@ -155,7 +157,7 @@ class Run:
             if portion.spans and not self.dry_run:
                 fetched, path = self._fetch(portion, spare, is_new=fetched > 0)
         except Error as error:
-            self.work.check()
+            self.call.check()
             return error
         return Outcome(
             str(model.opened.source),
@@ -171,50 +173,50 @@ class Run:
     def _fetch(self, portion: Portion, spare: Bytes, *, is_new: bool) -> tuple[int, str | None]:
         """Returns the bytes fetched, and the folder of a model that is wanted `whole`."""
         opened = portion.model.opened
-        work = new_work(self.progress, portion.model.ranked.name, Priority.BACKGROUND)
-        self.work.track(lambda: work.progress.done, 0)
+        call = new_call(self.progress, portion.model.ranked.name, Priority.BACKGROUND)
+        self.call.track(lambda: call.progress.done, 0)
 
-        def attempt() -> list[Piece]:
-            pieces = _pieces(portion, work)
-            fill(opened.supply, pieces, work, sparing=spare)
-            return pieces
+        def attempt() -> list[Want]:
+            wants = _wants(portion, call)
+            opened.content.fill(wants, call, sparing=spare)
+            return wants
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(opened)
             stack.callback(opened.settle, spare)
-            stack.callback(work.end)
-            stack.callback(self.work.detach, work.cancel)
-            self.work.attach(work.cancel)
-            pieces = opened.restarting(attempt)
-            progress = work.progress
-            self.work.count(progress.fetched)
-            path = self._record(portion, work, is_new=is_new)
+            stack.callback(call.end)
+            stack.callback(self.call.detach, call.cancel)
+            self.call.attach(call.cancel)
+            wants = opened.restarting(attempt)
+            progress = call.progress
+            self.call.count(progress.fetched)
+            path = self._record(portion, call, is_new=is_new)
             if self.ram:
-                self._bring_in(portion, pieces)
+                self._bring_in(portion, wants)
         return progress.fetched, path
 
-    def _bring_in(self, portion: Portion, pieces: list[Piece]) -> None:
-        size = sum(piece.spans.size for piece in pieces)
+    def _bring_in(self, portion: Portion, wants: list[Want]) -> None:
+        size = sum(want.spans.size for want in wants)
         if size > self._ram_left:
             name = portion.model.ranked.name
             return warn(f"{name} ({format_size(size)}) does not fit in RAM too. It stays on disk.")
         self._ram_left -= size
-        for batch in batches(pieces):
-            with start(portion.model.opened.supply, batch, self.work.aside()) as fetch:
+        for batch in batches(wants):
+            with portion.model.opened.content.fetch(batch, self.call.aside()) as fetch:
                 fetch.wait()
                 for layout, spans, _ in batch:
                     for at in range(0, layout.file.size, _RAM_STEP):
-                        self.work.check()
-                        touched(fetch.mirror(layout), Spans(spans.within(at, at + _RAM_STEP)))
+                        self.call.check()
+                        touched(fetch[layout], Spans(spans.within(at, at + _RAM_STEP)))
 
-    def _record(self, portion: Portion, work: Work, *, is_new: bool) -> str | None:
+    def _record(self, portion: Portion, call: CallContext, *, is_new: bool) -> str | None:
         """Publish a `whole` model's folder. Only news is noted: a repeated plan is not demand."""
         opened, ranked, path = portion.model.opened, portion.model.ranked, None
         if ranked.whole:
             folder = folders.pulled_folder(opened.home.store, opened.record)
-            files = filling.whole_files(opened, work)  # the folder may have been pulled with fewer
+            files = filling.whole_files(opened, call)  # the folder may have been pulled with fewer
             if is_new or folder is None or not all((folder / it.path).exists() for it in files):
-                is_new, path = True, filling.pull(opened, work.aside(), ahead=True)
+                is_new, path = True, filling.pull(opened, call.aside(), ahead=True)
             else:
                 path = folder / opened.choice.folder
         if is_new and not opened.is_local:
@@ -222,7 +224,7 @@ class Run:
             # The clock runs backwards, so that LRU too evicts the least likely model first.
             self._noted_at -= 0.01
             ago = time.time() - self._noted_at
-            opened.used(Use(layers, work.progress), ahead=True, weight=ranked.weight, ago=ago)
+            opened.used(Use(layers, call.progress), ahead=True, weight=ranked.weight, ago=ago)
             opened.home.catalog.sync(opened.record, opened.asked)
         return None if path is None else str(path)
 
@@ -231,10 +233,10 @@ def _is_all(portion: Portion) -> bool:
     return portion.count is None and portion.model.ranked.selection.is_all
 
 
-def _pieces(portion: Portion, work: Work) -> list[Piece]:
+def _wants(portion: Portion, call: CallContext) -> list[Want]:
     """From headers as they are now: a file that fails its hash takes its header with it."""
     opened, selection = portion.model.opened, portion.model.ranked.selection
     if not _is_all(portion):
-        return pieces_in(layers_of(opened.checkpoint(work), selection, work)[: portion.count])
-    layouts = filling.layouts_of(opened, filling.whole_files(opened, work), work).values()
-    return list({it.file.key: Piece.whole(it) for it in layouts}.values())
+        return wants_in(layers_of(opened.checkpoint(call), selection, call)[: portion.count])
+    layouts = filling.layouts_of(opened, filling.whole_files(opened, call), call).values()
+    return list({it.file.key: Want.whole(it) for it in layouts}.values())

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from preheat._cache import Home, Opened, filling
 from preheat._errors import UsageError
-from preheat._model import OUTSIDE, spans_by_key, spans_of
+from preheat._model import OUTSIDE
 from preheat._origins.source import BINARY_SUFFIXES
-from preheat._plans.layers import Layer, layers_of, pieces_in
+from preheat._plans.layers import Layer, layers_of, wants_in
 from preheat._plans.ranking import RankedModel
 from preheat._spans import Spans
-from preheat._transfer import Work
+from preheat._transfer import CallContext, spans_by_key, spans_of
 
 Bytes = Mapping[str, Spans]
 """Spans by file key."""
@@ -54,7 +54,7 @@ class SizedModel:
     """What any of its layers needs: headers, the index and the config."""
 
     def first(self, count: int) -> Bytes:
-        return union([self.heads, spans_by_key(pieces_in(self.layers[:count]))])
+        return union([self.heads, spans_by_key(wants_in(self.layers[:count]))])
 
     def present(self) -> Bytes:
         if self.opened.is_local:
@@ -62,24 +62,24 @@ class SizedModel:
         found = {}
         for file in self.opened.snapshot.files:
             store = self.opened.home.store
-            if file.key in self.everything and (holding := store.peek(file.key, file.size)):
-                with contextlib.closing(holding):
-                    found[file.key] = holding.ledger.present
+            if file.key in self.everything and (stored := store.peek(file.key, file.size)):
+                with contextlib.closing(stored):
+                    found[file.key] = stored.ledger.present
         return found
 
 
-def measure(ranked: RankedModel, opened: Opened, work: Work) -> SizedModel:
-    model, selection = _OpenedToMeasure(opened.home, opened.asked, opened.supply), ranked.selection
-    model.identify(work, fetch=opened.is_local)
+def measure(ranked: RankedModel, opened: Opened, call: CallContext) -> SizedModel:
+    model, selection = _OpenedToMeasure(opened.home, opened.asked, opened.content), ranked.selection
+    model.identify(call, fetch=opened.is_local)
     path = opened.source.path.lower()
     if opened.is_local and path and model.choice.why_not and not path.endswith(BINARY_SUFFIXES):
         raise UsageError("This file is not weights. If it is a plan, end its name in .yaml.")
-    files = filling.whole_files(model, work)
+    files = filling.whole_files(model, call)
     sized = SizedModel(ranked, opened, spans_of(files))
     if selection.is_all and (model.choice.why_not or model.choice.parts):
         return sized
-    sized.layers = layers_of(model.checkpoint(work), selection, work)
-    layouts = {piece.layout for piece in pieces_in(sized.layers)}
+    sized.layers = layers_of(model.checkpoint(call), selection, call)
+    layouts = {want.layout for want in wants_in(sized.layers)}
     sized.heads = {layout.file.key: Spans.first(len(layout.head)) for layout in layouts}
     sized.heads |= spans_of(model.small_files)
     if not selection.is_all:

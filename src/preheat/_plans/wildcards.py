@@ -15,7 +15,7 @@ from preheat._formats import families, names
 from preheat._manifest import MAX_HEADER_SIZE
 from preheat._origins import Source, hub_settings, parse_source
 from preheat._origins.hub_client import HubClient
-from preheat._transfer import Work, retrying
+from preheat._transfer import CallContext, retrying
 
 MAX_MATCHES = 1000
 _OWNER = re.compile(r"(?:hf://)?(\w[\w.-]*)", re.IGNORECASE)
@@ -33,7 +33,7 @@ def is_wildcard(text: str) -> bool:
     return "*" in text.partition("?")[0]
 
 
-def expand(home: Home, text: str, work: Work) -> list[Source]:
+def expand(home: Home, text: str, call: CallContext) -> list[Source]:
     """The sources that `text` names, in order of name. Without a wildcard, that is itself."""
     if not is_wildcard(text):
         return [parse_source(text)]
@@ -43,9 +43,9 @@ def expand(home: Home, text: str, work: Work) -> list[Source]:
     pattern = re.compile(fnmatch.translate(last))
     owner = _OWNER.fullmatch(above)
     if owner and (above != owner[1] or not os.path.isdir(above)):
-        found = _repos(home, owner[1], re.compile(pattern.pattern, re.IGNORECASE), work)
+        found = _repos(home, owner[1], re.compile(pattern.pattern, re.IGNORECASE), call)
     else:
-        found = _inside(home, parse_source(above + "/" if slash else "./"), pattern, work)
+        found = _inside(home, parse_source(above + "/" if slash else "./"), pattern, call)
     if not found:
         raise NotFoundError("No model matches the wildcard. Check the path and the letter case.")
     if len(found) > MAX_MATCHES:
@@ -58,10 +58,12 @@ def _check_online(home: Home, source: Source) -> None:
         raise OriginError("A wildcard cannot be listed offline. Name each model.")
 
 
-def _inside(home: Home, folder: Source, pattern: re.Pattern[str], work: Work) -> list[Source]:
+def _inside(
+    home: Home, folder: Source, pattern: re.Pattern[str], call: CallContext
+) -> list[Source]:
     _check_online(home, folder)
     origin = home.origin(folder)
-    files = retrying(lambda timeout: origin.list("", recursive=True, timeout=timeout), work)
+    files = retrying(lambda timeout: origin.list("", recursive=True, timeout=timeout), call)
     if files is None:
         raise UsageError("A web server's folder cannot be listed for a wildcard. Name each model.")
     prefix = names.join(folder.path, "")
@@ -83,7 +85,7 @@ def _models(paths: list[str], pattern: re.Pattern[str]) -> Iterator[str]:
             yield next(f for f in map(str, PurePosixPath(path).parents[-2::-1]) if f in homes)
 
 
-def _repos(home: Home, owner: str, pattern: re.Pattern[str], work: Work) -> list[Source]:
+def _repos(home: Home, owner: str, pattern: re.Pattern[str], call: CallContext) -> list[Source]:
     _check_online(home, Source("hf", f"hf://{owner}"))
     endpoint = hub_settings.endpoint_root()
     client = HubClient(endpoint, home.settings.hf_token)
@@ -101,7 +103,7 @@ def _repos(home: Home, owner: str, pattern: re.Pattern[str], work: Work) -> list
 
     repos: set[str] = set()
     for _ in range(_MOST_PAGES):
-        rows, url = retrying(page, work)
+        rows, url = retrying(page, call)
         for row in rows:
             author, _slash, name = row.id.partition("/")
             if author.lower() == owner.lower() and pattern.fullmatch(name):

@@ -14,9 +14,8 @@ from preheat._cache import Opened
 from preheat._cache.history import Request, as_runs
 from preheat._errors import NoSpaceError
 from preheat._frameworks import Framework
-from preheat._model import Piece, batches, spans_by_key, start
 from preheat._origins import Source
-from preheat._plans.layers import Layer, layers_of, pieces_in
+from preheat._plans.layers import Layer, layers_of, wants_in
 from preheat._pool import memory
 from preheat._pool.residents import (
     LayerClaim,
@@ -27,8 +26,7 @@ from preheat._pool.residents import (
 )
 from preheat._pool.tier import MemoryTier
 from preheat._selection import Selection
-from preheat._store import Mirror
-from preheat._transfer import Layout, Work
+from preheat._transfer import CallContext, FileBytes, Lag, Layout, Want, batches, spans_by_key
 from preheat._units import format_size
 
 _TICK = 0.1  # between looks at whether a wait was cancelled
@@ -61,19 +59,19 @@ class PoolLoad:
     source: Source
     selection: Selection
     user: Hashable
-    work: Work
+    call: CallContext
     ahead: Preloaded | None = None
     """For a preload, which takes the first layers that fit and waits for no room."""
 
     def claim(self) -> LayerClaim:
         tier, turn = self.tier, self.tier.turn((self.source, self.selection, not self.ahead))
         while not turn.acquire(timeout=_TICK):
-            self.work.check()
+            self.call.check()
         try:
             if claim := tier.find(self.source, self.selection, self.user):
                 claim.is_hit = False  # it waited for the request before it
                 return claim
-            return self._among_residents() or tier.home.run(self.source, self.work, self._load)
+            return self._among_residents() or tier.home.run(self.source, self.call, self._load)
         finally:
             turn.release()
 
@@ -83,11 +81,11 @@ class PoolLoad:
         if model is None:
             return None
         with model.opened as opened:
-            checkpoint = opened.checkpoint(self.work)
+            checkpoint = opened.checkpoint(self.call)
             shards = checkpoint.shards
             if len(shards.cached(shards.paths)) < len(shards.paths):
                 return None
-            wanted = self._resolved(opened, layers_of(checkpoint, self.selection, self.work))
+            wanted = self._resolved(opened, layers_of(checkpoint, self.selection, self.call))
         model.selections[self.selection] = wanted
         return self.tier.find(self.source, self.selection, self.user)
 
@@ -98,7 +96,7 @@ class PoolLoad:
         return ResolvedSelection(tuple(name for layer in layers for name in layer.names), request)
 
     def _load(self, opened: Opened) -> LayerClaim:
-        checkpoint, attempts = opened.checkpoint(self.work), itertools.count()
+        checkpoint, attempts = opened.checkpoint(self.call), itertools.count()
 
         def attempt() -> LayerClaim:
             with self.tier.changed:
@@ -107,7 +105,7 @@ class PoolLoad:
             if next(attempts):  # a file failed its hash, and the wrong byte may be resident
                 self.tier.retire(resident)
             self.tier.retire_overruled(known)
-            layers = layers_of(checkpoint, self.selection, self.work)
+            layers = layers_of(checkpoint, self.selection, self.call)
             self.tier.target.check(info for layer in layers for _, info in layer.tensors)
             fitting = self._fitting(opened, layers)
             wanted = self._resolved(opened, fitting)
@@ -123,7 +121,7 @@ class PoolLoad:
                 model.selections[self.selection] = wanted
             return claim
 
-        return checkpoint.restarting(attempt, self.work)
+        return checkpoint.restarting(attempt, self.call)
 
     def _fitting(self, opened: Opened, layers: list[Layer]) -> list[Layer]:
         residents, sizes = self.tier.residents, [layer.size for layer in layers]
@@ -146,20 +144,20 @@ class PoolLoad:
         self, opened: Opened, layers: list[Layer], here: set[str], wanted: ResolvedSelection
     ) -> tuple[LayerClaim, ResidentModel]:
         """Fetch all that is not `here`, take room for what is not resident by then, and keep it."""
-        tier, work = self.tier, self.work
-        pieces = pieces_in(_without(layers, here))
-        spare = spans_by_key(pieces)
-        work.expect(sum(piece.spans.size for piece in pieces))
+        tier, call = self.tier, self.call
+        wants = wants_in(_without(layers, here))
+        spare = spans_by_key(wants)
+        call.expect(sum(want.spans.size for want in wants))
         with contextlib.ExitStack() as stack, contextlib.ExitStack() as reserved:
             stack.callback(opened.settle, spare)
             room = None
-            for batch in list(batches(pieces)) or [[]]:
-                with start(opened.supply, batch, work, spare=spare) as fetch:
+            for batch in list(batches(wants)) or [[]]:
+                with opened.content.fetch(batch, call, spare=spare, lag=Lag.NONE) as fetch:
                     framework = tier.target.framework()  # imported while the download runs
                     fetch.wait()
                     room = room or reserved.enter_context(self._room(opened, layers, here, wanted))
                     for layout, parts in _by_file(room[1], batch).items():
-                        _keep(framework, fetch.mirror(layout), parts)
+                        _keep(framework, fetch[layout], parts)
             assert room is not None
             model, arriving = room
             now, weight = (self.ahead.time, self.ahead.weight) if self.ahead else (time.time(), 1)
@@ -209,7 +207,7 @@ class PoolLoad:
         """Has the lock, except while it waits. It claims nothing meanwhile, so it blocks no one."""
         residents, deadline = self.tier.residents, time.monotonic() + self.tier.timeout
         while True:
-            self.work.check()
+            self.call.check()
             model = residents.model(opened)
             lacking, kept = _without(layers, set(model.layers)), model.layers_with(wanted.names)
             need = sum(layer.size for layer in lacking)
@@ -234,20 +232,20 @@ def _without(layers: list[Layer], names: set[str]) -> list[Layer]:
 
 
 def _by_file(
-    layers: dict[ResidentLayer, Layer], batch: list[Piece]
-) -> dict[Layout, dict[ResidentLayer, Piece]]:
+    layers: dict[ResidentLayer, Layer], batch: list[Want]
+) -> dict[Layout, dict[ResidentLayer, Want]]:
     """For each file of the batch, each layer's piece of it."""
-    files: dict[Layout, dict[ResidentLayer, Piece]] = {piece.layout: {} for piece in batch}
+    files: dict[Layout, dict[ResidentLayer, Want]] = {want.layout: {} for want in batch}
     for resident, layer in layers.items():
-        for piece in pieces_in([layer]):
-            if piece.layout in files:
-                files[piece.layout][resident] = piece
+        for want in wants_in([layer]):
+            if want.layout in files:
+                files[want.layout][resident] = want
     return files
 
 
-def _keep(framework: Framework, mirror: Mirror, pieces: dict[ResidentLayer, Piece]) -> None:
-    kept = memory.keep(framework, mirror, pieces.values())
-    for (layer, piece), contents in zip(pieces.items(), kept, strict=True):
-        blocks = mirror.ledger.blocks_in(piece.spans)
+def _keep(framework: Framework, readable: FileBytes, wants: dict[ResidentLayer, Want]) -> None:
+    kept = memory.keep(framework, readable, wants.values())
+    for (layer, want), contents in zip(wants.items(), kept, strict=True):
+        blocks = readable.blocks_in(want.spans)
         layer.contents.append(contents)
-        layer.stored_as.append(StoredAs(piece.layout.file, mirror.generation, blocks))
+        layer.stored_as.append(StoredAs(want.layout.file, readable.generation, blocks))

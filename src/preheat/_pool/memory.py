@@ -16,12 +16,11 @@ import msgspec
 from preheat._frameworks import Framework
 from preheat._frameworks.base import WIDTHS
 from preheat._manifest import TensorInfo
-from preheat._model import Piece
 from preheat._plans.layers import touched
 from preheat._spans import Spans
-from preheat._store import LocalMirror, Mirror, PassingMirror
 from preheat._system import disk
 from preheat._system.mapping import map_private
+from preheat._transfer import FileBytes, Want
 
 _ALIGNMENT = 64  # suits every framework
 _DESCRIPTOR_SHARE = 4  # pools take one in so many, and past that copy for each request
@@ -68,24 +67,23 @@ class DeviceTensors(NamedTuple):
 Contents = HostBytes | DeviceTensors
 
 
-def keep(framework: Framework, mirror: Mirror, pieces: Iterable[Piece]) -> list[Contents]:
+def keep(framework: Framework, readable: FileBytes, wants: Iterable[Want]) -> list[Contents]:
     """Make resident these pieces of one file, each so that it can be freed alone."""
     kept: list[Contents] = []
     file = None
-    for piece in pieces:
+    for want in wants:
         has_room = len(_open_files) < disk.descriptor_limit() // _DESCRIPTOR_SHARE
         # A view of a passing file would keep the whole of it in memory.
-        in_place = not isinstance(mirror, PassingMirror) and _is_aligned(framework, piece.infos)
+        fd = readable.descriptor(0, readable.size) if _is_aligned(framework, want.infos) else None
         if framework.on_device:
-            made = framework.tensors(*touched(mirror, piece.spans), piece.infos)
-            kept.append(DeviceTensors(_by_name(piece.infos, made), framework.fingerprint(made)))
-        elif in_place and (file or has_room):
-            with disk.explained(mirror.place):
-                is_users = isinstance(mirror, LocalMirror)
-                file = file or _OpenFile(os.dup(mirror.fd), is_users=is_users)
-            kept.append(HostBytes(piece.infos, touched(mirror, piece.spans)[0], file))
+            made = framework.tensors(*touched(readable, want.spans), want.infos)
+            kept.append(DeviceTensors(_by_name(want.infos, made), framework.fingerprint(made)))
+        elif fd is not None and (file or has_room):
+            with disk.explained("the cache"):
+                file = file or _OpenFile(os.dup(fd), is_users=readable.is_local)
+            kept.append(HostBytes(want.infos, touched(readable, want.spans)[0], file))
         else:
-            kept.append(_copied(mirror, piece.infos, as_file=has_room))
+            kept.append(_copied(readable, want.infos, as_file=has_room))
     return kept
 
 
@@ -93,7 +91,7 @@ def _is_aligned(framework: Framework, infos: Iterable[TensorInfo]) -> bool:
     return not any(i.offset % max(WIDTHS.get(i.dtype, 1), framework.alignment) for i in infos)
 
 
-def _copied(mirror: Mirror, infos: Sequence[TensorInfo], *, as_file: bool) -> HostBytes:
+def _copied(readable: FileBytes, infos: Sequence[TensorInfo], *, as_file: bool) -> HostBytes:
     moved, size = [], 0
     for info in infos:
         moved.append(msgspec.structs.replace(info, offset=size))
@@ -106,7 +104,7 @@ def _copied(mirror: Mirror, infos: Sequence[TensorInfo], *, as_file: bool) -> Ho
             os.ftruncate(file.fd, size)
             pages = memoryview(mmap.mmap(file.fd, size))
     for info, there in zip(infos, moved, strict=True):
-        mirror.read_into(pages[there.offset : there.offset + info.size], info.offset)
+        readable.read_into(pages[there.offset : there.offset + info.size], info.offset)
     return HostBytes(moved, pages if file is None else memoryview(b""), file)
 
 

@@ -28,7 +28,7 @@ from preheat._pool.residents import LayerClaim, Residents
 from preheat._pool.tier import MemoryTier
 from preheat._selection import Layers, Names, Selection, Stage
 from preheat._system.threads import spawn
-from preheat._transfer import Job, Priority, Work
+from preheat._transfer import CallContext, Job, Priority
 from preheat._units import parse_size, shown
 
 
@@ -112,7 +112,7 @@ class Pool:
         selection = Selection.of(
             layers=layers, stage=stage, names=names, stack=stack, by_layer=True
         )
-        work, ahead = Work(priority=Priority.BACKGROUND), Preloaded()
+        call, ahead = CallContext(priority=Priority.BACKGROUND), Preloaded()
         if source is None and not from_server:
             raise UsageError("Give a source, a plan's path, or from_server=True.")
         if source is None or (isinstance(source, str | os.PathLike) and is_plan(source)):
@@ -123,7 +123,7 @@ class Pool:
             plan = Plan.of([source], selection)
         else:
             parsed = parse_source(source)
-            return Job(work, lambda: self._preload(parsed, selection, work, ahead))
+            return Job(call, lambda: self._preload(parsed, selection, call, ahead))
 
         if source is None:
             plan = plan.sized(self._tier.residents.max_size)  # not all that the cluster ever used
@@ -134,9 +134,9 @@ class Pool:
                 if portion.count is not None:
                     chosen = Selection(names=tuple(n for it in portion.layers for n in it.names))
                 try:
-                    self._preload(portion.model.opened.asked, chosen, work.aside(), ahead)
+                    self._preload(portion.model.opened.asked, chosen, call.aside(), ahead)
                 except Error as error:
-                    work.check()
+                    call.check()
                     run.errors.append(error)
 
         def carry_out() -> None:
@@ -144,13 +144,15 @@ class Pool:
             if run.errors:
                 raise run.errors[0]
 
-        run = Run(self._tier.home, work)
-        return Job(work, carry_out)
+        run = Run(self._tier.home, call)
+        return Job(call, carry_out)
 
-    def _preload(self, source: Source, selection: Selection, work: Work, ahead: Preloaded) -> None:
+    def _preload(
+        self, source: Source, selection: Selection, call: CallContext, ahead: Preloaded
+    ) -> None:
         ahead.time -= 1e-3
         with contextlib.suppress(CrowdedError):  # requests took the room meanwhile
-            claim = PoolLoad(self._tier, source, selection, work, work, ahead).claim()
+            claim = PoolLoad(self._tier, source, selection, call, call, ahead).claim()
             ahead.layers |= claim.layers
             self._tier.release(claim)
 
@@ -208,9 +210,9 @@ class Lease:
         self._claim: LayerClaim | None = None
 
     def __enter__(self) -> dict[str, Any]:
-        user, began, work = threading.get_ident(), time.monotonic(), Work()
+        user, began, call = threading.get_ident(), time.monotonic(), CallContext()
         self._check_unused()
-        return self._begin(self._take(user, work), began, work)
+        return self._begin(self._take(user, call), began, call)
 
     def __exit__(self, *_: object) -> None:
         claim, self._claim = self._claim, None
@@ -220,28 +222,28 @@ class Lease:
     async def __aenter__(self) -> dict[str, Any]:
         import asyncio
 
-        user, began, work = asyncio.current_task(), time.monotonic(), Work()
+        user, began, call = asyncio.current_task(), time.monotonic(), CallContext()
         self._check_unused()
         if self._tier.target.lends_at_once and (claim := self._find(user)):
-            return self._begin(claim, began, work, in_loop=True)
+            return self._begin(claim, began, call, in_loop=True)
         future: Future[LayerClaim] = Future()
         future.set_running_or_notify_cancel()
 
         def load() -> None:
             try:
-                future.set_result(self._take(user, work))
+                future.set_result(self._take(user, call))
             except BaseException as error:
                 future.set_exception(error)
 
         def abandon() -> None:
-            work.cancel()
+            call.cancel()
             if future.exception() is None:
                 self._tier.release(future.result())
 
         # A thread of its own: cold loads must not use up the loop's executor.
         spawn(load, "pool")
         try:
-            return self._begin(await asyncio.wrap_future(future), began, work, in_loop=True)
+            return self._begin(await asyncio.wrap_future(future), began, call, in_loop=True)
         except asyncio.CancelledError:
             spawn(abandon, "cancel")
             raise
@@ -258,17 +260,17 @@ class Lease:
         claim = self._tier.find(self._source, self._selection, user)
         return claim if claim and self._tier.lend(claim) else None
 
-    def _take(self, user: Hashable, work: Work) -> LayerClaim:
+    def _take(self, user: Hashable, call: CallContext) -> LayerClaim:
         if claim := self._find(user):
             return claim
         while True:
-            claim = PoolLoad(self._tier, self._source, self._selection, user, work).claim()
+            claim = PoolLoad(self._tier, self._source, self._selection, user, call).claim()
             if self._tier.lend(claim):
                 return claim
 
     def _begin(
-        self, claim: LayerClaim, began: float, work: Work, *, in_loop: bool = False
+        self, claim: LayerClaim, began: float, call: CallContext, *, in_loop: bool = False
     ) -> dict[str, Any]:
         self._claim = claim
-        self._pool._count(claim, began, work.progress.fetched, in_loop=in_loop)
+        self._pool._count(claim, began, call.progress.fetched, in_loop=in_loop)
         return claim.tensors

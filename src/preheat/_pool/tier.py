@@ -13,15 +13,14 @@ from preheat._cache.history import counted
 from preheat._errors import Error, NoSpaceError, NotFoundError, StoreError, UsageError, warn
 from preheat._frameworks import Target
 from preheat._manifest import File
-from preheat._model import fill, spans_by_key
 from preheat._origins import Source
-from preheat._plans.layers import layers_of, pieces_in
+from preheat._plans.layers import layers_of, wants_in
 from preheat._pool import memory
 from preheat._pool.residents import LayerClaim, ResidentLayer, ResidentModel, Residents, StoredAs
 from preheat._selection import Selection
 from preheat._system.forks import renewed_in_child
 from preheat._system.threads import spawn
-from preheat._transfer import Priority, Work
+from preheat._transfer import CallContext, Priority, spans_by_key
 
 
 class MemoryTier:
@@ -102,10 +101,10 @@ class MemoryTier:
             parts = [(it, was) for it in set(model.layers.values()) for was in it.stored_as]
         now: dict[File, tuple[bytes, dict[int, bytes]]] = {}
         for file in {was.file for _, was in parts if was.blocks}:
-            if holding := self.home.store.peek(file.key, file.size):
-                with contextlib.closing(holding):
-                    digests = {block.offset: block.digest for block in holding.ledger.blocks()}
-                    now[file] = holding.generation, digests
+            if stored := self.home.store.peek(file.key, file.size):
+                with contextlib.closing(stored):
+                    digests = {block.offset: block.digest for block in stored.ledger.blocks()}
+                    now[file] = stored.generation, digests
         self.retire([it for it, was in parts if was.file in now and _differs(was, *now[was.file])])
 
     def supersede(self, source: Source, opened: Opened) -> None:
@@ -127,12 +126,12 @@ class MemoryTier:
 
     def _check(self, source: Source, model: ResidentModel) -> None:
         """Take up mended bytes at once, and a new revision once it is on this machine."""
-        work = Work(priority=Priority.BACKGROUND)
+        call = CallContext(priority=Priority.BACKGROUND)
 
         def fetch(opened: Opened, selection: Selection) -> None:
-            pieces = pieces_in(layers_of(opened.checkpoint(work), selection, work))
-            fill(opened.supply, pieces, work)
-            opened.settle(spans_by_key(pieces))
+            wants = wants_in(layers_of(opened.checkpoint(call), selection, call))
+            opened.content.fill(wants, call)
+            opened.settle(spans_by_key(wants))
 
         def switch(opened: Opened) -> None:
             for selection in list(model.selections):
@@ -145,9 +144,9 @@ class MemoryTier:
             self.retire_overruled(model)
             if source.is_pinned:
                 return
-            now = self.home.resolve(source, self.home.origin(source), work)
+            now = self.home.resolve(source, self.home.origin(source), call)
             if now.older is None and now.snapshot.revision != model.opened.snapshot.revision:
-                self.home.run(source, work, switch)
+                self.home.run(source, call, switch)
         except Error as error:
             warn(f"The pool goes on with {model.opened.source}. {error}")
         finally:

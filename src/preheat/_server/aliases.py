@@ -9,7 +9,7 @@ from preheat._manifest import File, Snapshot
 from preheat._origins import Reply, Source, open_origin
 from preheat._origins.base import own_checksum
 from preheat._store import FileStore
-from preheat._transfer import Work
+from preheat._transfer import CallContext
 
 
 def aliased(aliases: Mapping[str, Source], source: Source) -> Source | None:
@@ -37,7 +37,7 @@ class AliasOrigin:
 
     def _look(self, timeout: float) -> Snapshot:
         discovery = Discovery(
-            self._folder, self._origin, self._store, lambda request: request(timeout), Work()
+            self._folder, self._origin, self._store, lambda request: request(timeout), CallContext()
         )
         self._seen = discovery.snapshot()
         return self._seen

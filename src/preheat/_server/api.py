@@ -28,7 +28,7 @@ from preheat._server.snapshots import PendingError
 from preheat._server.threads import finishes, in_thread
 from preheat._server.view import View
 from preheat._spans import Span
-from preheat._transfer import Priority, Work
+from preheat._transfer import CallContext, Priority
 
 _WAIT = 2.0  # for an origin, before the client is told to ask again
 _LEARNING_WAIT = 0.5  # a manifest waits this long for hashes that are being worked out
@@ -69,7 +69,7 @@ async def _file(service: Service, request: web.Request) -> tuple[Served, File]:
 
 async def _settled(service: Service, served: Served, file: File) -> None:
     """Until a copy that is all here has passed its hash, or has been discarded."""
-    view = await in_thread(lambda: View.of(served.home.store, file))
+    view = await in_thread(lambda: View.of(served.direct, file))
     if view is not None and view.awaits_hash:
         whole = 0, file.size
         fill = service.fills.join(served, served.direct, file, whole, Priority.READ_AHEAD, 0)
@@ -96,8 +96,10 @@ async def manifest(service: Service, request: web.Request) -> web.Response:
 
     def read() -> Manifest:
         with contextlib.closing(served):
-            served.register(file, Work())
-            return service.learning.manifest(file, served.layout(file, served.direct, Work()))
+            served.register(file, CallContext())
+            return service.learning.manifest(
+                file, served.layout(file, served.direct, CallContext())
+            )
 
     if job := service.learning.schedule(served, file):
         await finishes(job, _LEARNING_WAIT)
@@ -113,8 +115,8 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
 
     def pick() -> tuple[Opened, Picked]:
         with contextlib.closing(served):
-            opened, work = Opened(served.home, source, served.direct), Work()
-            return opened, opened.restarting(lambda: opened.checkpoint(work).pick(selection, work))
+            opened, call = Opened(served.home, source, served.direct), CallContext()
+            return opened, opened.restarting(lambda: opened.checkpoint(call).pick(selection, call))
 
     opened, picked = await in_thread(pick)
     tensors, runs = [], list[tuple[File, Span]]()

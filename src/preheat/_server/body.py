@@ -14,9 +14,8 @@ from preheat._server.served import Served
 from preheat._server.threads import in_thread
 from preheat._server.view import View
 from preheat._spans import Span
-from preheat._transfer import Priority, Supply, retry
-from preheat._transfer.checks import FileHashes
-from preheat._transfer.lane import CHUNK
+from preheat._transfer import FileHashes, Priority, SnapshotContent, retry
+from preheat._transfer.host_queue import CHUNK
 
 _URGENT_AFTER = 0.25  # a reader that has waited this long is behind other files' read-ahead
 _URGENT_SPAN = 2 * BLOCK_SIZE
@@ -51,10 +50,17 @@ class StoredBody:
     """From the store, as a shared fill puts the bytes there."""
 
     def __init__(
-        self, fills: Fills, served: Served, supply: Supply, file: File, span: Span, *, hashed: bool
+        self,
+        fills: Fills,
+        served: Served,
+        content: SnapshotContent,
+        file: File,
+        span: Span,
+        *,
+        hashed: bool,
     ) -> None:
         """A `hashed` one is of a whole file, and is not confirmed until that passes its hash."""
-        self._fills, self._of, self._file = fills, (served, supply, file), file
+        self._fills, self._of, self._file = fills, (served, content, file), file
         self._span, self._hashed = span, hashed
         self._at, self._end = span
         is_long = self._end - self._at > _WINDOW
@@ -74,20 +80,20 @@ class StoredBody:
             fill.future.result()
         if (view := fill.view) is not None:
             self._copy, self.checksums = self._copy or view.generation, fill.checksums
-            if view.ledger.condemned and not fill.future.done():
+            if view.data.is_condemned and not fill.future.done():
                 return None  # the fill is about to say why
-            if view.generation != self._copy or view.ledger.condemned:
+            if view.generation != self._copy or view.data.is_condemned:
                 key = self._file.key
                 raise DiscardedError(f"The cached {self._file.path} was discarded.", key=key)
         return view
 
     def poll(self, at: int) -> tuple[View, int] | None:
         view, now = self._view(), time.monotonic()
-        if view is not None and (reach := view.ledger.present.reach(at)) > at:
+        if view is not None and (reach := view.data.present.reach(at)) > at:
             self._at, self._waiting_since = at, 0.0
             return view, min(reach, self._end)
         self._waiting_since = self._waiting_since or now
-        is_behind = self._fill.work.priority != Priority.FOREGROUND and view is not None
+        is_behind = self._fill.call.priority != Priority.FOREGROUND and view is not None
         if self._urgent is not None and not self._urgent.future.done():
             self._urgent.wanted_at = now
         elif is_behind and now - self._waiting_since > _URGENT_AFTER:
@@ -110,7 +116,7 @@ class StoredBody:
 
     def is_moving(self) -> bool:
         fills = filter(None, (self._fill, self._urgent))
-        return any(fill.work.progress.fetched for fill in fills)
+        return any(fill.call.progress.fetched for fill in fills)
 
     def close(self) -> None:
         pass
@@ -123,7 +129,7 @@ class PassingBody:
         self,
         fills: Fills,
         served: Served,
-        supply: Supply,
+        content: SnapshotContent,
         file: File,
         span: Span,
         *,
@@ -131,11 +137,11 @@ class PassingBody:
         truth: TrueDigests | None = None,
     ) -> None:
         """With `truth`, it gives no block that differs from that, and so needs no hash."""
-        self._fills, self._served, self._supply, self._file = fills, served, supply, file
+        self._fills, self._served, self._content, self._file = fills, served, content, file
         self._at, self._end = span
         self._next = self._at
         self._windows: deque[Fill] = deque()
-        self._queue = fills.window_queues[supply.relay is not None]
+        self._queue = fills.window_queues[content.readers.peers is not None]
         self._truth, self._seen = truth, dict[int, bytes]()
         self._accepted: Fill | None = None
         self._mismatches = 0
@@ -146,7 +152,7 @@ class PassingBody:
         self._top_up()
 
     def _fill(self, span: Span, *, afresh: bool = False) -> Fill:
-        window = Fill(self._served, self._supply, self._file, span, passing=True, afresh=afresh)
+        window = Fill(self._served, self._content, self._file, span, passing=True, afresh=afresh)
         self._queue.windows[window] = self._give_way
         return self._fills.add(window)
 
@@ -219,7 +225,7 @@ class PassingBody:
             self._hashes.update(memoryview(view.read(at, min(at + CHUNK, end))))
         if end == file.size:
             if mismatch := self._hashes.mismatch():
-                self._served.discard(file, self._supply)
+                self._served.discard(file, self._content)
                 error = DiscardedError(f"{mismatch}\n{_DAMAGED}", key=file.key)
                 self._fills.failed_hash(file, error)
                 raise error
@@ -235,7 +241,7 @@ class PassingBody:
         return self._seen
 
     def is_moving(self) -> bool:
-        return bool(self._seen) or any(window.work.progress.fetched for window in self._windows)
+        return bool(self._seen) or any(window.call.progress.fetched for window in self._windows)
 
     def retry(self) -> None:
         for index, window in enumerate(list(self._windows)):
@@ -256,5 +262,5 @@ class PassingBody:
         for window in self._windows:
             del self._queue.windows[window]
             if not window.future.done():
-                in_thread(window.work.cancel)
+                in_thread(window.call.cancel)
         self._windows.clear()

@@ -25,7 +25,7 @@ from preheat._server.replies import Handler, Refusal, json_reply, small_body
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
 from preheat._system import disk
-from preheat._transfer import Job, Layout, Priority, Work
+from preheat._transfer import CallContext, Job, Layout, Priority
 from preheat._units import format_size
 
 T = TypeVar("T")
@@ -177,9 +177,13 @@ class Changes:
             raise Refusal(429, f"{_RUNNING} preloads are running. Wait for one.", "request")
         for name in done[:-_REMEMBERED]:
             del self._jobs[name]
-        name, work, home = os.urandom(8).hex(), Work(priority=Priority.BACKGROUND), self._home
+        name, call, home = (
+            os.urandom(8).hex(),
+            CallContext(priority=Priority.BACKGROUND),
+            self._home,
+        )
         job = Job(
-            work, lambda: home.run(source, work, lambda it: filling.preload(it, selection, work))
+            call, lambda: home.run(source, call, lambda it: filling.preload(it, selection, call))
         )
         self._jobs[name] = str(source), job
         return json_reply(self._describe(name), status=201)

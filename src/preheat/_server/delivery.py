@@ -28,7 +28,7 @@ from preheat._server.threads import finishes, in_thread
 from preheat._server.view import View
 from preheat._server.wire import Wire
 from preheat._spans import Span, Spans
-from preheat._transfer import Work, retry
+from preheat._transfer import CallContext, retry
 
 # How long the headers wait for a first byte or an error. An origin that refuses connections is
 # given up in about 2 s, and Preheat's own clients wait 6.
@@ -125,7 +125,7 @@ class Delivery:
         headers = self.wire.response.headers
         if not self._stock:
             view = await self._view(served, file)
-            headers[CACHE_HEADER] = "hit" if view and view.ledger.present.covers(*span) else "miss"
+            headers[CACHE_HEADER] = "hit" if view and view.data.has(*span) else "miss"
         elif file.key in self._service.sent.wrong and "llama" in self._agent:
             # Older llama.cpp never gets past a 200 to a resume, but on this it starts afresh.
             headers["Accept-Ranges"] = "none"
@@ -166,8 +166,8 @@ class Delivery:
         def look() -> bool:
             with contextlib.closing(served):
                 if is_cached:  # it is served with its origin down
-                    return bool(served.layout(file, served.direct, Work()).checksums)
-                return bool(served.checksums(file, served.peered, Work()))
+                    return bool(served.layout(file, served.direct, CallContext()).checksums)
+                return bool(served.checksums(file, served.peered, CallContext()))
 
         return bool(file.checksum) or await in_thread(look)
 
@@ -205,7 +205,7 @@ class Delivery:
         sent = self._service.sent
 
         def look() -> View | None:
-            view = View.of(served.home.store, file)
+            view = View.of(served.direct, file)
             if view and view.is_proven and sent.has(file.key) and file.key not in sent.wrong:
                 sent.settle(file.key, view.digests())
             return view
@@ -232,16 +232,16 @@ class Delivery:
         on_sent = functools.partial(self._count, served, file, present)
         if start == end:
             return
-        is_here = view is not None and view.ledger.present.covers(*span)
+        is_here = view is not None and view.data.has(*span)
         if view and is_here and (not self._is_guarded or _is_confirmed(view, span)):
             while start < end:
                 before, start = start, await self.wire.send(view, start, end)
                 on_sent(before, start)
             return
         service.fills.refuse_if_spoilt(file)
-        supply = served.peered if self._stock else served.direct
+        content = served.peered if self._stock else served.direct
         start_by = math.inf if self._stock else self._began + _START
-        given = service.fills, served, supply, file, span
+        given = service.fills, served, content, file, span
         # The store has not checked what it would fetch now, so a range with `truth` passes it by.
         for is_passing in (True,) if truth else (False, True):
             known = (truth or service.proofs.of_passing.get(file.key)) if is_passing else None
@@ -278,8 +278,8 @@ class Delivery:
 
 
 def _present(view: View | None, span: Span) -> Spans:
-    return Spans(view.ledger.present.within(*span) if view else ())
+    return Spans(view.data.present.within(*span) if view else ())
 
 
 def _is_confirmed(view: View | None, span: Span) -> bool:
-    return view is not None and view.ledger.level(*span) >= Level.FILE
+    return view is not None and view.data.level(*span) >= Level.FILE

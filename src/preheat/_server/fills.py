@@ -8,13 +8,20 @@ from collections.abc import Callable
 
 from preheat._errors import DiscardedError, IntegrityError, NoSpaceError
 from preheat._manifest import File
-from preheat._model import Piece, start
 from preheat._server.served import Served
 from preheat._server.threads import in_thread
 from preheat._server.view import View
 from preheat._spans import Span, Spans
-from preheat._store import Mirror
-from preheat._transfer import Priority, Progress, Supply, Work, retry
+from preheat._transfer import (
+    CallContext,
+    Keep,
+    Lag,
+    Priority,
+    Progress,
+    SnapshotContent,
+    Want,
+    retry,
+)
 
 LINGER = 60.0  # a fill goes on this long without a reader: one that was cut off will be back
 _SPOILT_FOR = 60.0  # a file that keeps failing its hash is refused this long, or clients never stop
@@ -31,7 +38,7 @@ class Fill:
     def __init__(
         self,
         served: Served,
-        supply: Supply,
+        content: SnapshotContent,
         file: File,
         span: Span,
         *,
@@ -41,73 +48,69 @@ class Fill:
         first: int = 0,
     ) -> None:
         """It begins at `first`. A `passing` one keeps nothing; one `afresh` trusts nothing kept."""
-        self.served, self.supply, self.file, self.span = served, supply, file, span
+        self.served, self.content, self.file, self.span = served, content, file, span
         self.passing, self._afresh, self._first = passing, afresh, max(first, span[0])
         self.is_whole = span == (0, file.size) and not passing
         self.checksums: list[str] = []
         self.view: View | None = None
         """Set once it has begun. Its ledger shows what has arrived."""
         self.wanted_at = time.monotonic()
-        self._mirror: Mirror | None = None
         # In a cycle with its work, it would keep its file's disk space or memory once it is over.
         own = weakref.proxy(self)
-        self.work = Work(lambda progress: own._refresh(progress), priority)
+        self.call = CallContext(lambda progress: own._refresh(progress), priority)
         self.future = in_thread(self._run)
 
     @property
     def is_abandoned(self) -> bool:
         """One that has only its hash left costs the origin nothing, and may take minutes."""
-        has_all = self.view is not None and self.view.ledger.present.covers(*self.span)
+        has_all = self.view is not None and self.view.data.has(*self.span)
         return not has_all and time.monotonic() - self.wanted_at >= LINGER
 
     def _refresh(self, _: Progress) -> None:
         """Learn of the blocks that other fills have brought, even while this one is queued."""
-        if self._mirror is not None:
-            self._mirror.refresh()
+        if self.view is not None:
+            self.view.data.refresh()
 
     def _run(self) -> None:
         try:
             self._fetch()
         except DiscardedError as error:
-            self.supply.distrust(error.key)
+            self.content.readers.distrust(error.key)
             self.served.forget(self.file)
             raise
         finally:
-            self._mirror = None
             self.served.close()
 
     def _fetch(self) -> None:
-        served, supply, file, work = self.served, self.supply, self.file, self.work
+        served, content, file, call = self.served, self.content, self.file, self.call
         spans = Spans([self.span])
         if self._afresh:
-            served.discard(file, supply)
+            served.discard(file, content)
         if not self.passing:
             self._check_room(spans)
-        served.register(file, work)
+        served.register(file, call)
         if self.is_whole or self.passing:
-            served.checksums(file, supply, work)
-        layout = served.layout(file, supply, work)
+            served.checksums(file, content, call)
+        layout = served.layout(file, content, call)
         self.checksums = layout.checksums
         if not self.is_whole:
             layout = copy.copy(layout)
             layout.checksums = []
-        work.expect(spans.size)
-        with start(
-            supply,
-            [Piece(layout, spans)],
-            work,
+        call.expect(spans.size)
+        with content.fetch(
+            [Want(layout, spans)],
+            call,
             order=[(layout, self._first, self.span[1])],
-            keep=not self.passing,
-            passing=self.passing,
+            keep=Keep.NOTHING if self.passing else Keep.ALL,
+            lag=Lag.SPARE,
             spare={file.key: Spans.first(file.size)},
         ) as fetch:
-            self._mirror = fetch.mirror(layout)
-            self.view = View(self._mirror)
+            self.view = View(fetch[layout].share())
             fetch.wait()
 
     def _check_room(self, spans: Spans) -> None:
         """Raise before anything is evicted for bytes that will not be kept."""
-        home, relay = self.served.home, self.supply.relay
+        home, relay = self.served.home, self.content.readers.peers
         if (budget := home.budget) is not None:
             budget.check({self.file.key: spans})
             if (
@@ -160,16 +163,22 @@ class Fills:
         """By file key: failed hashes in a row, and the last one's time and message."""
 
     def join(
-        self, served: Served, supply: Supply, file: File, span: Span, priority: Priority, first: int
+        self,
+        served: Served,
+        content: SnapshotContent,
+        file: File,
+        span: Span,
+        priority: Priority,
+        first: int,
     ) -> Fill:
         """A fill that keeps these bytes: one that is under way, or else a new one."""
         for fill in self.running:
             is_same = fill.file.key == file.key and not fill.passing and not fill.future.done()
             covers = fill.span[0] <= span[0] and span[1] <= fill.span[1]
-            if is_same and covers and fill.work.priority <= priority:
+            if is_same and covers and fill.call.priority <= priority:
                 fill.wanted_at = time.monotonic()
                 return fill
-        return self.add(Fill(served, supply, file, span, priority=priority, first=first))
+        return self.add(Fill(served, content, file, span, priority=priority, first=first))
 
     def add(self, fill: Fill) -> Fill:
         self.running.add(fill)
@@ -202,4 +211,4 @@ class Fills:
         """Cancel those that are abandoned, or all."""
         unwanted = [fill for fill in self.running if everything or fill.is_abandoned]
         self.running.difference_update(unwanted)  # or a new reader could join one as it stops
-        await asyncio.gather(*(in_thread(fill.work.cancel) for fill in unwanted))
+        await asyncio.gather(*(in_thread(fill.call.cancel) for fill in unwanted))

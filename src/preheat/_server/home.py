@@ -17,7 +17,7 @@ from preheat._server.aliases import AliasOrigin, aliased
 from preheat._server.meter import Meter, Metered
 from preheat._server.options import Options
 from preheat._store import DiskStore
-from preheat._transfer import Supply, Work
+from preheat._transfer import CallContext, SnapshotContent
 
 _ID = "server/id"
 
@@ -74,11 +74,11 @@ class ServerHome(Home):
         return self.named(source).scheme != source.scheme or super().is_misnamed(source)
 
     def resolve(
-        self, source: Source, origin: Origin, work: Work, *, insist: bool = False
+        self, source: Source, origin: Origin, call: CallContext, *, insist: bool = False
     ) -> Resolution:
         if source.scheme == "preheat" and self.named(source.under("hf")).scheme == "hf":
             raise NotFoundError(f"{source.name} is neither an alias nor an upload. Check the name.")
-        return super().resolve(source, origin, work, insist=insist)
+        return super().resolve(source, origin, call, insist=insist)
 
     def is_offline(self, source: Source) -> bool:
         return super().is_offline(source) or self.is_upload(source)
@@ -87,9 +87,9 @@ class ServerHome(Home):
         folder = aliased(self.aliases, source)
         return AliasOrigin(source, folder, self.store) if folder else super().origin(source)
 
-    def supply(
+    def content(
         self, source: Source, snapshot: Snapshot, origin: Origin, *, offline: bool = False
-    ) -> Supply:
-        supply = super().supply(source, snapshot, origin, offline=offline)
-        supply.origin = Metered(origin, self.meter, source)
-        return supply
+    ) -> SnapshotContent:
+        content = super().content(source, snapshot, origin, offline=offline)
+        content.readers.origin = Metered(origin, self.meter, source)
+        return content

@@ -16,8 +16,8 @@ from preheat._server.served import Served
 from preheat._server.threads import in_thread
 from preheat._store import Mirror
 from preheat._system.fnv import checksum, fnv1a64
-from preheat._transfer import Layout, Work, read_known
-from preheat._transfer.lane import CHUNK
+from preheat._transfer import CallContext, Layout
+from preheat._transfer.host_queue import CHUNK
 
 _PREFIX = "learnt/"
 
@@ -79,7 +79,7 @@ class Learning:
             if _wants_sha256(file) and mirror.complete and not learnt.sha256:
                 learnt.sha256 = _sha256(mirror)
             if self._wants_fnv(file) and present.reach(0):
-                for tensor in served.layout(file, served.direct, Work()).tensors:
+                for tensor in served.layout(file, served.direct, CallContext()).tensors:
                     start, end = tensor.offset, tensor.offset + tensor.size
                     if tensor.name not in learnt.checksums and present.covers(start, end):
                         with self._turn:
@@ -106,23 +106,23 @@ class Learning:
             return file.checksum.partition(":")[2]
         if not file.size:
             return hashlib.sha256().hexdigest()
-        holding = self._store.peek(file.key, file.size)
-        with contextlib.closing(holding) if holding else contextlib.nullcontext():
-            return self._read(file, holding.generation if holding else b"").sha256
+        stored = self._store.peek(file.key, file.size)
+        with contextlib.closing(stored) if stored else contextlib.nullcontext():
+            return self._read(file, stored.generation if stored else b"").sha256
 
     def published_hash(self, served: Served, file: File) -> str:
         """The SHA-256 in the manifest beside a file, if that is bound to it."""
         with contextlib.suppress(Error), contextlib.closing(served):
-            known = read_known(served.direct, file, Work())
+            known = served.direct.digests(file, CallContext())
             return known.manifest.sha256 if known and known.bound else ""
         return ""
 
     def manifest(self, file: File, layout: Layout) -> Manifest:
         """Every digest that is here, each with its level."""
-        holding = self._store.hold(file.key, file.size)
-        with contextlib.closing(holding) if holding else contextlib.nullcontext():
-            learnt = self._read(file, holding.generation if holding else b"")
-            blocks = holding.ledger.blocks() if holding else []
+        stored = self._store.hold(file.key, file.size)
+        with contextlib.closing(stored) if stored else contextlib.nullcontext():
+            learnt = self._read(file, stored.generation if stored else b"")
+            blocks = stored.ledger.blocks() if stored else []
         kind, _, digest = file.checksum.partition(":")
         return Manifest(
             MANIFEST_VERSION,
@@ -137,9 +137,9 @@ class Learning:
 
     def proved(self, file: File) -> Manifest:
         """The digests that a published hash has confirmed. It fetches nothing."""
-        holding = self._store.hold(file.key, file.size)
-        with contextlib.closing(holding) if holding else contextlib.nullcontext():
-            blocks = [block for block in holding.ledger.blocks() if block.level] if holding else []
+        stored = self._store.hold(file.key, file.size)
+        with contextlib.closing(stored) if stored else contextlib.nullcontext():
+            blocks = [block for block in stored.ledger.blocks() if block.level] if stored else []
         return Manifest(MANIFEST_VERSION, file.size, 0, blocks)
 
 

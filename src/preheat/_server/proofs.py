@@ -13,7 +13,7 @@ from preheat._server.sender import BodyReader
 from preheat._server.sent import SentBlocks, TrueDigests
 from preheat._server.served import Served
 from preheat._server.threads import finishes, in_thread, remember
-from preheat._transfer import Supply
+from preheat._transfer import SnapshotContent
 
 _REMEMBERED = 256  # files: about 40 kB of memory for each GB of them
 
@@ -28,18 +28,18 @@ class Proofs:
         self._running: dict[str, tuple[asyncio.Task[TrueDigests], float]] = {}
         """By file key, with when each was last waited for."""
 
-    async def prove(self, served: Served, supply: Supply, file: File) -> TrueDigests:
+    async def prove(self, served: Served, content: SnapshotContent, file: File) -> TrueDigests:
         task = self._running.get(file.key, (None,))[0]
         if task is None or task.done():
             self._fills.refuse_if_spoilt(file)
-            task = asyncio.create_task(self._prove(served, supply, file))
+            task = asyncio.create_task(self._prove(served, content, file))
             task.add_done_callback(lambda it: it.cancelled() or it.exception())  # all may have left
         while True:
             self._running[file.key] = task, time.monotonic()
             if await finishes(task, LINGER / 2):
                 return task.result()
 
-    async def _prove(self, served: Served, supply: Supply, file: File) -> TrueDigests:
+    async def _prove(self, served: Served, content: SnapshotContent, file: File) -> TrueDigests:
         whole = 0, file.size
 
         async def read(body: Body) -> Body:
@@ -48,11 +48,11 @@ class Proofs:
             return body
 
         try:
-            body = await read(StoredBody(self._fills, served, supply, file, whole, hashed=True))
+            body = await read(StoredBody(self._fills, served, content, file, whole, hashed=True))
         except StoreError:
             if known := self.of_passing.get(file.key):
                 return known
-            body = await read(PassingBody(self._fills, served, supply, file, whole, hashed=True))
+            body = await read(PassingBody(self._fills, served, content, file, whole, hashed=True))
         return await self.passed(file, body)
 
     def passed(self, file: File, body: Body) -> "asyncio.Future[TrueDigests]":

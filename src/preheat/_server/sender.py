@@ -126,8 +126,8 @@ class StockSender(BodySender):
     async def _take(self, view: View, end: int) -> None:
         self.has_taken, start = True, max(self._at, self._reported_to)
         if (report := self.on_unconfirmed) and self._body.checksums and start < end:
-            if view.ledger.level(start, end) < Level.FILE:
-                await in_thread(lambda: report(view.ledger.blocks(start, end)))
+            if view.data.level(start, end) < Level.FILE:
+                await in_thread(lambda: report(view.data.blocks(start, end)))
             self._reported_to = end
         body_end = end - _IN_HAND
         if self._at < body_end:

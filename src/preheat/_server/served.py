@@ -14,7 +14,7 @@ from preheat._formats.names import MLC_INDEX_NAMES, folder_of, join
 from preheat._manifest import File, Snapshot, file_key
 from preheat._origins import Source
 from preheat._server.home import ServerHome
-from preheat._transfer import Layout, Supply, Work
+from preheat._transfer import CallContext, Layout, SnapshotContent
 
 
 class Served:
@@ -23,10 +23,10 @@ class Served:
     def __init__(self, home: ServerHome, source: Source, snapshot: Snapshot) -> None:
         self.home, self.snapshot = home, snapshot
         self.source = source.at(snapshot.revision)
-        self.direct = home.supply(source, snapshot, home.origin(self.source))
+        self.direct = home.content(source, snapshot, home.origin(self.source))
         self.files = self.direct.files
         self.route = home.peers.route(self.source)
-        self.peered = replace(self.direct, relay=self.route) if self.route else self.direct
+        self.peered = self.direct.through(self.route) if self.route else self.direct
         """For stock clients, who cannot go to a file's own server themselves."""
         self.branches: dict[str, Source] = {}
         """Those that have resolved to it."""
@@ -39,18 +39,18 @@ class Served:
         self.direct.close()
         self.peered.close()
 
-    def layout(self, file: File, supply: Supply, work: Work) -> Layout:
+    def layout(self, file: File, content: SnapshotContent, call: CallContext) -> Layout:
         """Cut as a client's load cuts it, so that their digests can be compared."""
         if (layout := self._layouts.get(file.path)) is None:
-            layout = self._mlc_layout(file, work) or filling.layout_of(supply, file, work)
+            layout = self._mlc_layout(file, call) or filling.layout_of(content, file, call)
             self._layouts[file.path] = layout
         return layout
 
-    def checksums(self, file: File, supply: Supply, work: Work) -> list[str]:
+    def checksums(self, file: File, content: SnapshotContent, call: CallContext) -> list[str]:
         """Its whole-file hashes, among them one that its bucket tells only when asked."""
-        layout = self.layout(file, supply, work)
+        layout = self.layout(file, content, call)
         if layout not in self._asked:
-            self.direct.ask_checksums([layout], work)
+            self.direct.readers.ask_checksums([layout], call)
             self._asked.add(layout)
         return layout.checksums
 
@@ -60,14 +60,14 @@ class Served:
             return end
         return layout.edges[max(layout.block_at(end), layout.block_at(start) + 1)]
 
-    def _mlc_layout(self, file: File, work: Work) -> Layout | None:
+    def _mlc_layout(self, file: File, call: CallContext) -> Layout | None:
         indexes = (join(folder_of(file.path), name) for name in MLC_INDEX_NAMES)
         index = next((path for path in indexes if path in self.files), None)
         if index and file.path.endswith(".bin") and (model := self._model(index)):
             with contextlib.suppress(FormatError, NotFoundError):
-                shards = model.checkpoint(work).shards
+                shards = model.checkpoint(call).shards
                 if file.path in shards.paths:
-                    return shards.layouts([file.path], work)[file.path]
+                    return shards.layouts([file.path], call)[file.path]
         return None
 
     def forget(self, file: File) -> None:
@@ -75,11 +75,11 @@ class Served:
         self._layouts.pop(file.path, None)
         self._models.clear()
 
-    def discard(self, file: File, supply: Supply) -> None:
+    def discard(self, file: File, content: SnapshotContent) -> None:
         """Bytes that passed through were wrong, and the fault may be in what is cached of them."""
         self.home.store.remove(file.key)
         self.forget(file)
-        supply.distrust(file.key)
+        content.readers.distrust(file.key)
 
     def _model(self, path: str) -> Opened | None:
         if path not in self._models:
@@ -89,12 +89,12 @@ class Served:
                 self._models[path] = None
         return self._models.get(path)
 
-    def register(self, file: File, work: Work) -> ModelRecord:
+    def register(self, file: File, call: CallContext) -> ModelRecord:
         """Give a file an owner in the catalog: the main model if it can be, and else its own."""
         model = self._model(self.source.path)
-        if _formats.is_weights(file.path) and not self._holds(model, file, work):
+        if _formats.is_weights(file.path) and not self._holds(model, file, call):
             model = self._model(file.path)
-            self._holds(model, file, work)
+            self._holds(model, file, call)
         snapshot = self.snapshot
         if model is not None:
             record = model.record
@@ -114,10 +114,10 @@ class Served:
         return record
 
     @staticmethod
-    def _holds(model: Opened | None, file: File, work: Work) -> bool:
+    def _holds(model: Opened | None, file: File, call: CallContext) -> bool:
         if model is None:
             return False
         with contextlib.suppress(FormatError, NotFoundError, OriginError):
             if file.path not in model.record.paths:
-                model.checkpoints(work)  # only its index names its shards
+                model.checkpoints(call)  # only its index names its shards
         return file.path in model.record.paths

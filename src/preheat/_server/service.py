@@ -23,7 +23,7 @@ from preheat._server.sent import SentBlocks
 from preheat._server.served import Served
 from preheat._server.snapshots import SnapshotCache
 from preheat._server.threads import in_thread
-from preheat._transfer import Priority, Work
+from preheat._transfer import CallContext, Priority
 
 _ONE_USE = 30.0  # a client's requests for one model, this close together, are one use of it
 _SWEEP_EVERY = 600.0
@@ -64,7 +64,7 @@ class Service:
 
         def note() -> None:
             with contextlib.suppress(Error), contextlib.closing(served):
-                record = served.register(file, Work())
+                record = served.register(file, CallContext())
                 if self.is_new_use(client, record.id):
                     size = sum(served.files[path].size for path in record.paths)
                     use = Request(round(time.time(), 3), record.id, record.source, size)

@@ -12,7 +12,7 @@ from preheat._origins import Source, hub_settings
 from preheat._server.home import ServerHome
 from preheat._server.served import Served
 from preheat._server.threads import finishes, in_thread, remember
-from preheat._transfer import Work, retry
+from preheat._transfer import CallContext, retry
 
 Key = tuple[str, str]
 
@@ -35,7 +35,7 @@ class PendingError(Exception):
     """The origin is taking long. The work goes on, and the client is to ask again."""
 
 
-class _Impatient(Work):
+class _Impatient(CallContext):
     """A look at the origin that leaves a long wait, such as a 429's, to the client."""
 
     def sleep(self, seconds: float) -> None:

@@ -106,9 +106,9 @@ def _bar(cells: Iterable[bool], caption: str) -> str:
 
 def _transfer(service: Service, source: Source, file: File) -> tuple[str, ...]:
     present = Spans()
-    if holding := service.home.store.peek(file.key, file.size):
-        with contextlib.closing(holding):
-            present = holding.ledger.present
+    if stored := service.home.store.peek(file.key, file.size):
+        with contextlib.closing(stored):
+            present = stored.ledger.present
     middles = ((2 * cell + 1) * file.size // (2 * _CELLS) for cell in range(_CELLS))
     caption = f"{format_size(present.size)} of {format_size(file.size)}"
     return (

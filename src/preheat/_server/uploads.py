@@ -16,7 +16,6 @@ from preheat import _formats
 from preheat._cache import Opened, inventory, upkeep
 from preheat._errors import FormatError, NotFoundError, UsageError
 from preheat._manifest import File, Snapshot, file_key, fingerprint, is_safe_path
-from preheat._model import Piece, fill
 from preheat._origins import FileReader, Source
 from preheat._origins.base import folders_of
 from preheat._selection import Selection
@@ -24,7 +23,7 @@ from preheat._server.aliases import as_commit
 from preheat._server.home import ServerHome, upload_key
 from preheat._store import DiskStore
 from preheat._system import disk
-from preheat._transfer import Layout, Supply, Work, is_cached, read_layout
+from preheat._transfer import CallContext, Layout, SnapshotContent, Want
 from preheat._units import shown
 
 _INDEX, _SINGLE = _formats.INDEX_NAMES[0], _formats.SINGLE_NAMES[0]
@@ -64,50 +63,50 @@ class Spool:
 
     def stage(self, file: File) -> Layout:
         """Bring it into the store. Weights whose header does not parse are refused."""
-        home, work = self._home, Work()
+        home, call = self._home, CallContext()
         snapshot = Snapshot("The upload", "", (file,))
-        supply = Supply(home.store, snapshot, FileReader(self._path), room=home.budget)
-        with contextlib.closing(supply):
+        content = SnapshotContent(home.store, snapshot, FileReader(self._path), room=home.budget)
+        with contextlib.closing(content):
             has_header = _formats.has_header(file.path)
-            layout = read_layout(supply, file, work) if has_header else Layout(file)
-            fill(supply, [Piece.whole(layout)], work)
+            layout = content.layout(file, call) if has_header else Layout(file)
+            content.fill([Want.whole(layout)], call)
         return layout
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
 
 
-def _peek(home: ServerHome, source: Source, files: Sequence[File]) -> Supply:
+def _peek(home: ServerHome, source: Source, files: Sequence[File]) -> SnapshotContent:
     ordered = tuple(sorted(files, key=lambda file: file.path))
     snapshot = Snapshot(source.name, as_commit(fingerprint(ordered)), ordered)
-    return Supply(home.store, snapshot, FileReader(""), offline=True, peek=True)
+    return SnapshotContent(home.store, snapshot, FileReader(""), offline=True, peek=True)
 
 
 def publish(home: ServerHome, source: Source, files: Sequence[File]) -> Source:
     """Check that staged files make a model, and only then make it the source's `main`."""
-    supply, work = _peek(home, source, files), Work()
-    if len(supply.files) < len(files) or not folders_of(supply.files).isdisjoint(supply.files):
+    content, call = _peek(home, source, files), CallContext()
+    if len(content.files) < len(files) or not folders_of(content.files).isdisjoint(content.files):
         raise UsageError("Two of the files have the same path, or one's path is another's folder.")
     with home.store.lease([file.key for file in files]):
         for file in files:
-            if file.size and not is_cached(supply, file):
+            if file.size and not content.state(file).has():
                 raise UsageError(f"{file.path} has not been uploaded with that size and SHA-256.")
             if _formats.has_header(file.path):  # it may have been staged under another name
-                read_layout(supply, file, work)
+                content.layout(file, call)
         try:
-            opened = Opened(home, source, supply)
-            for checkpoint in opened.checkpoints(work):
-                checkpoint.pick(Selection(), work)
+            opened = Opened(home, source, content)
+            for checkpoint in opened.checkpoints(call):
+                checkpoint.pick(Selection(), call)
         except NotFoundError as error:
             raise FormatError(str(error)) from None
-        record = msgspec.structs.replace(opened.record, paths=tuple(supply.files))
+        record = msgspec.structs.replace(opened.record, paths=tuple(content.files))
         catalog = home.catalog
         with home.store.exclusive():
-            catalog.add(record, opened.source, supply.snapshot)
+            catalog.add(record, opened.source, content.snapshot)
             catalog.pin(record, True)  # there is no origin to fetch it from again
             home.store.records.put(upload_key(source.name), b"")
             home.spellings[source.name.lower()] = source.name
-            catalog.remember(source, supply.snapshot)
+            catalog.remember(source, content.snapshot)
             catalog.sync(record, source)
             if isinstance(home.store, DiskStore):
                 home.store.records.sync(upload_key(source.name))
@@ -132,11 +131,11 @@ def add_layer(home: ServerHome, source: Source, number: int, layout: Layout) -> 
     files = {file.path: file for file in before.files} if before else {}
     homes, size = dict[str, str](), 0
     if files:
-        work = Work()
+        call = CallContext()
         checkpoint = Opened(home, source, _peek(home, source, list(files.values()))).checkpoint(
-            work
+            call
         )
-        for old, infos in checkpoint.pick(Selection(), work).files.items():
+        for old, infos in checkpoint.pick(Selection(), call).files.items():
             path = old.file.path
             if path == new.path:
                 continue

@@ -89,7 +89,7 @@ async def _sendfile(socket: int, view: View, start: int, count: int) -> int:
     has_room = False
     try:
         has_room = await _has_room(own)
-        return 0 if view.file.closed else os.sendfile(own, view.file.fileno(), start, count)
+        return view.send(own, start, start + count)
     except BlockingIOError:
         if not has_room:
             raise TimeoutError from None

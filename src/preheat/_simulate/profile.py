@@ -9,11 +9,11 @@ import msgspec
 
 from preheat._cache import Home, Opened
 from preheat._frameworks import Framework, Target
-from preheat._model import OUTSIDE, Use, batches, spans_by_key, start
+from preheat._model import OUTSIDE, Use
 from preheat._origins import Reader, Reply, Source
-from preheat._plans.layers import Layer, layers_of, pieces_in, touched, warm_up
+from preheat._plans.layers import Layer, layers_of, touched, wants_in, warm_up
 from preheat._selection import Selection
-from preheat._transfer import Supply, Work
+from preheat._transfer import CallContext, SnapshotContent, batches, spans_by_key
 
 PHASES = ("waiting", "transfer", "checking", "mapping")
 
@@ -52,7 +52,7 @@ class Profile(msgspec.Struct):
 
 
 @dataclass
-class _Call:
+class _Timing:
     """One request. What it spends neither waiting nor receiving, it spends hashing and writing."""
 
     tier: str
@@ -66,8 +66,8 @@ class _Call:
 class _TimedReply:
     """A reply that counts the time spent receiving it."""
 
-    def __init__(self, reply: Reply, call: _Call) -> None:
-        self._inner, self._call = reply, call
+    def __init__(self, reply: Reply, timing: _Timing) -> None:
+        self._inner, self._call = reply, timing
         self.start, self.end, self.sized = reply.start, reply.end, reply.sized
 
     def readinto(self, buffer: memoryview) -> int:
@@ -87,70 +87,85 @@ class _TimedReply:
         self._inner.abort()
 
 
-def _listen(supply: Supply) -> list[_Call]:
+def _listen(content: SnapshotContent) -> list[_Timing]:
     """Each request from now on."""
-    calls = list[_Call]()
+    timings = list[_Timing]()
 
     def timed(reader: Reader, request: Callable[[], Reply]) -> Reply:
         tier = (
-            "local" if reader.host == "local" else "origin" if reader is supply.origin else "server"
+            "local"
+            if reader.host == "local"
+            else "origin"
+            if reader is content.readers.origin
+            else "server"
         )
-        calls.append(call := _Call(tier))
+        timings.append(timing := _Timing(tier))
         try:
-            return _TimedReply(request(), call)
+            return _TimedReply(request(), timing)
         finally:
-            call.ended = time.perf_counter()
-            call.waiting = call.ended - call.began
+            timing.ended = time.perf_counter()
+            timing.waiting = timing.ended - timing.began
 
-    supply.tap = timed
-    return calls
+    content.readers.tap = timed
+    return timings
 
 
 def profile(
-    home: Home, source: Source, selection: Selection, target: Target, work: Work, *, verify: bool
+    home: Home,
+    source: Source,
+    selection: Selection,
+    target: Target,
+    call: CallContext,
+    *,
+    verify: bool,
 ) -> Profile:
     """Loads one layer at a time, so that no layer's time hides behind another's."""
     framework = target.framework()
     began = time.perf_counter()
 
     def run(opened: Opened) -> Profile:
-        layers = layers_of(opened.checkpoint(work), selection, work)
+        layers = layers_of(opened.checkpoint(call), selection, call)
         framework.check(info for layer in layers for _, info in layer.tensors)
-        opening, calls = time.perf_counter() - began, _listen(opened.supply)
+        opening, timings = time.perf_counter() - began, _listen(opened.content)
         warm_up(framework, {info.dtype for layer in layers for _, info in layer.tensors})
-        work.expect(sum(layer.size for layer in layers))
+        call.expect(sum(layer.size for layer in layers))
         try:
-            rows = [_time(opened, layer, framework, calls, work, verify) for layer in layers]
+            rows = [_time(opened, layer, framework, timings, call, verify) for layer in layers]
             numbers = None if selection.is_all else tuple({layer.number for layer in layers})
-            opened.used(Use(numbers, work.progress), ahead=True)
+            opened.used(Use(numbers, call.progress), ahead=True)
         finally:
-            opened.settle(spans_by_key(pieces_in(layers)))
+            opened.settle(spans_by_key(wants_in(layers)))
         total = Timing(**{f: sum(getattr(r, f) for r in rows) for f in Timing.__struct_fields__})
         costs = {"opening": opening} | {phase: getattr(total, phase) for phase in PHASES}
         return Profile(str(opened.source), opening, rows, total, max(costs, key=costs.__getitem__))
 
-    return home.run(source, work, run)
+    return home.run(source, call, run)
 
 
 def _time(
-    opened: Opened, layer: Layer, framework: Framework, calls: list[_Call], work: Work, verify: bool
+    opened: Opened,
+    layer: Layer,
+    framework: Framework,
+    timings: list[_Timing],
+    call: CallContext,
+    verify: bool,
 ) -> LayerTiming:
-    calls.clear()
+    timings.clear()
     began, mapping = time.perf_counter(), 0.0
-    for batch in batches(pieces_in([layer])):
-        with start(opened.supply, batch, work, verify=verify) as fetch:
+    for batch in batches(wants_in([layer])):
+        with opened.content.fetch(batch, call, verify=verify) as fetch:
             fetch.wait()
             fetched = time.perf_counter()
             for layout, spans, infos in batch:
-                framework.tensors(*touched(fetch.mirror(layout), spans), infos)
+                framework.tensors(*touched(fetch[layout], spans), infos)
             mapping += time.perf_counter() - fetched
     seconds = time.perf_counter() - began
     tiers = Counter[str]()
-    for call in calls:
-        tiers[call.tier] += call.size
+    for timing in timings:
+        tiers[timing.tier] += timing.size
     fetched = tiers["origin"] + tiers["server"]
     tiers["local" if opened.is_local else "cache"] += max(layer.size - tiers.total(), 0)
-    waiting, transfer = _split(calls)
+    waiting, transfer = _split(timings)
     return LayerTiming(
         layer=None if layer.number == OUTSIDE else layer.number,
         tier=tiers.most_common(1)[0][0],
@@ -164,17 +179,17 @@ def _time(
     )
 
 
-def _split(calls: list[_Call]) -> tuple[float, float]:
+def _split(timings: list[_Timing]) -> tuple[float, float]:
     """The clock's seconds of waiting and of transfer.
 
     Requests overlap, so the time in which any was under way is shared out as they spent theirs.
     A gap between requests is a pause before trying again, and so is waiting too.
     """
     busy = idle = 0.0
-    reached = min((call.began for call in calls), default=0.0)
-    for call in sorted(calls, key=lambda call: call.began):
-        idle += max(call.began - reached, 0)
-        busy += max(call.ended - max(call.began, reached), 0)
-        reached = max(reached, call.ended)
-    scale = busy / (sum(max(call.ended - call.began, 0) for call in calls) or 1)
-    return idle + scale * sum(c.waiting for c in calls), scale * sum(c.transfer for c in calls)
+    reached = min((timing.began for timing in timings), default=0.0)
+    for timing in sorted(timings, key=lambda timing: timing.began):
+        idle += max(timing.began - reached, 0)
+        busy += max(timing.ended - max(timing.began, reached), 0)
+        reached = max(reached, timing.ended)
+    scale = busy / (sum(max(timing.ended - timing.began, 0) for timing in timings) or 1)
+    return idle + scale * sum(c.waiting for c in timings), scale * sum(c.transfer for c in timings)

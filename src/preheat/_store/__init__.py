@@ -1,23 +1,30 @@
 """Where blocks are kept: on disk, in memory, or in a user's own store."""
 
-from preheat._store.base import FileStore, Holding, Store, copy_blocks
+from preheat._store.backlog import abandon_writes, wait_for_writes
+from preheat._store.base import FileStore, Lag, Store, StoredFile, copy_blocks
 from preheat._store.disk import DiskStore
 from preheat._store.disk_mirror import DiskMirror
 from preheat._store.keyed import KeyedStore, MemoryStore
-from preheat._store.mirror import LocalMirror, Mirror, PassingMirror
+from preheat._store.ledger import Ledger
+from preheat._store.mirror import Extent, LocalMirror, Mirror, PassingMirror
 from preheat._store.records import sweep_records
 
 __all__ = [
     "DiskMirror",
     "DiskStore",
+    "Extent",
     "FileStore",
-    "Holding",
     "KeyedStore",
+    "Lag",
+    "Ledger",
     "LocalMirror",
     "MemoryStore",
     "Mirror",
     "PassingMirror",
     "Store",
+    "StoredFile",
+    "abandon_writes",
     "copy_blocks",
     "sweep_records",
+    "wait_for_writes",
 ]

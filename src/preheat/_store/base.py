@@ -1,15 +1,16 @@
 """What a store is: the public protocol, and the view of it that the engine uses."""
 
+import enum
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
 from blake3 import blake3
 
-from preheat._manifest import Block, Level
+from preheat._manifest import BLOCK_SIZE, Block, Level
 from preheat._spans import Spans
 from preheat._store.ledger import Ledger, end_of, runs
 from preheat._store.locks import Locks
@@ -39,7 +40,19 @@ class Store(Protocol):
         """The keys that start with `prefix`, in any order."""
 
 
-class Holding(ABC):
+class Lag(enum.Enum):
+    """How far the disk may fall behind the bytes that can be read."""
+
+    NONE = enum.auto()
+    BOUNDED = enum.auto()
+    """By a fixed amount, besides what tensors map."""
+    SPARE = enum.auto()
+    """By as much as there is memory to spare."""
+    MAPPED = enum.auto()
+    """Likewise, and tensors will map all of it."""
+
+
+class StoredFile(ABC):
     """What a store holds of one file."""
 
     def __init__(self, key: str, size: int) -> None:
@@ -90,6 +103,9 @@ class Holding(ABC):
         """Get ready to write. False if that cannot be done."""
         return True
 
+    def allow(self, lag: Lag) -> None:  # noqa: B027
+        """Until `finish`, let a slow disk fall this far behind what can be read."""
+
     def reserve(self, spans: Spans) -> None:  # noqa: B027
         """Take the room for bytes that are about to be written."""
 
@@ -103,6 +119,11 @@ class Holding(ABC):
         """Hash these blocks again, on every core, and return those that do not match."""
         found = parallel(self._damaged_in, list(runs(blocks)), cores())
         return [block for bad in found for block in bad]
+
+    def chunks(self) -> Iterator[memoryview]:
+        """All of a complete file. Each is valid until the next, and one that is gone is empty."""
+        for at in range(0, self.size, BLOCK_SIZE):
+            yield memoryview(self._read_to_hash(at, min(at + BLOCK_SIZE, self.size)) or b"")
 
     def digest(self, block: Block) -> Block:
         """The block as it reads now."""
@@ -138,14 +159,14 @@ class FileStore(ABC):
     @abstractmethod
     def hold(
         self, key: str, size: int, *, create: bool = False, repair: bool = True
-    ) -> Holding | None:
+    ) -> StoredFile | None:
         """A checked handle of the file. None if it has no entry and none can or should be made.
 
         With `repair`, an entry that is found damaged is first replaced by its sound blocks.
         """
 
     @abstractmethod
-    def peek(self, key: str, size: int) -> Holding | None:
+    def peek(self, key: str, size: int) -> StoredFile | None:
         """A handle that shows what is marked, with nothing checked and nothing repaired."""
 
     @abstractmethod
@@ -192,18 +213,12 @@ def mismatches(run: Sequence[Block], data: bytes | memoryview) -> list[Block]:
     ]
 
 
-def copy_blocks(source: Holding, target: Holding, pairs: Sequence[tuple[int, Block]]) -> int:
-    """Copy each block whose digest holds from its offset in `source`. Returns the bytes copied."""
-    copied = 0
-    offsets = {block.offset: offset for offset, block in pairs}
-    for whole in runs(block for _, block in pairs):
-        shifts = {offsets[block.offset] - block.offset for block in whole}
-        for run in [whole] if len(shifts) == 1 else [[block] for block in whole]:
-            start, length = offsets[run[0].offset], end_of(run) - run[0].offset
-            data = source.read(start, start + length)
-            if data is not None and not mismatches(run, data):
-                target.put(run, data)
-                copied += length
-            elif len(run) > 1:
-                copied += sum(copy_blocks(source, target, [(offsets[b.offset], b)]) for b in run)
-    return copied
+def copy_blocks(source: StoredFile, target: StoredFile, blocks: Iterable[Block]) -> None:
+    """Copy each block whose digest holds."""
+    for run in runs(blocks):
+        data = source.read(run[0].offset, end_of(run))
+        if data is not None and not mismatches(run, data):
+            target.put(run, data)
+        elif len(run) > 1:
+            for block in run:
+                copy_blocks(source, target, [block])

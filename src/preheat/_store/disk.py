@@ -13,6 +13,7 @@ from preheat._errors import NoSpaceError, StoreError, warn
 from preheat._manifest import Block
 from preheat._store import journal
 from preheat._store.base import FileStore, copy_blocks
+from preheat._store.buffered_mirror import BufferedMirror
 from preheat._store.disk_mirror import DiskMirror, data_path
 from preheat._store.folder import StoreFolder
 from preheat._store.ledger import ROW
@@ -157,7 +158,7 @@ class DiskStore(FileStore):
         except BaseException:
             os.close(fd)
             raise
-        mirror = DiskMirror(
+        mirror = (BufferedMirror if check else DiskMirror)(
             self,
             path,
             fd,
@@ -378,4 +379,4 @@ class DiskStore(FileStore):
 
 def _copy(old: DiskMirror, new: DiskMirror, blocks: Sequence[Block]) -> None:
     if new.begin():
-        copy_blocks(old, new, [(block.offset, block) for block in blocks])
+        copy_blocks(old, new, blocks)

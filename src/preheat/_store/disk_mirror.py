@@ -31,6 +31,8 @@ class MirrorOwner(Protocol):
 
     tally: Tally
 
+    def peek(self, key: str, size: int) -> "DiskMirror | None": ...
+
     def unname(self, damaged: "DiskMirror") -> None: ...
 
     def rebuild(self, old: "DiskMirror", blocks: Sequence[Block], at_once: bool) -> None: ...
@@ -203,6 +205,14 @@ class DiskMirror(Mirror):
             self._writing, self._abandoned, self._seen = True, False, (-1, 0.0)
         return self._writing
 
+    def twin(self) -> "DiskMirror | None":
+        """Another handle of this generation, ready to write, if the store still has it."""
+        twin = self._store.peek(self.key, self.size)
+        if twin is not None and not (twin.generation == self.generation and twin.begin()):
+            twin.close()
+            return None
+        return twin
+
     def finish(self) -> None:
         if self._writing and self._pid == os.getpid():
             self._writing = False
@@ -268,10 +278,10 @@ class DiskMirror(Mirror):
     def is_synced(self) -> bool:
         return self._synced > self._last_mark or not self._last_mark
 
-    def sync(self) -> None:
-        """Make what is marked so far survive a power cut."""
+    def sync(self, *, unmarked: bool = False) -> None:
+        """Make what is marked so far survive a power cut, and if asked what is `unmarked`."""
         self.refresh()
-        if self.writable and not self.is_synced and not self.bad:
+        if self.writable and (unmarked or not self.is_synced) and not self.bad:
             position = self._position
             try:
                 disk.sync(self.fd)

@@ -7,8 +7,7 @@ from typing import TypeVar
 from preheat._errors import Error, StoreError
 from preheat._manifest import Block, Level, file_key
 from preheat._spans import Spans
-from preheat._store.base import FileStore, Holding, Store, mismatches
-from preheat._store.ledger import end_of, pack, runs
+from preheat._store.base import FileStore, Store, StoredFile, mismatches
 
 T = TypeVar("T")
 
@@ -71,7 +70,7 @@ def _parse(name: str) -> tuple[str, int, Block] | None:
     return None
 
 
-class KeyedHolding(Holding):
+class KeyedFile(StoredFile):
     def __init__(self, store: Store, key: str, size: int) -> None:
         super().__init__(key, size)
         self._store = store
@@ -83,13 +82,9 @@ class KeyedHolding(Holding):
             if parsed := _parse(name):
                 blocks.append(parsed[2])
                 self._names[parsed[2].offset, parsed[2].digest] = name
-        self._add(sorted(blocks, key=lambda block: block.offset))
+        self.ledger.add_blocks(sorted(blocks, key=lambda block: block.offset))
         if blocks and self._seal() in names:
             self.ledger.vouch(0, size, Level.FILE)
-
-    def _add(self, blocks: Sequence[Block]) -> None:
-        for run in runs(blocks):
-            self.ledger.add(run[0].offset, end_of(run), run[0].level, pack(run))
 
     def _seal(self) -> str:
         """The key that says: exactly these blocks passed the whole-file hash."""
@@ -121,7 +116,7 @@ class KeyedHolding(Holding):
             if earlier != name:
                 self._store.delete(earlier)
         with self._lock:
-            self._add(run)
+            self.ledger.add_blocks(run)
 
     def vouch(self, spans: Spans, level: Level) -> None:
         for start, end in spans:
@@ -146,14 +141,14 @@ class KeyedStore(FileStore):
 
     def hold(
         self, key: str, size: int, *, create: bool = False, repair: bool = True
-    ) -> Holding | None:
-        holding = KeyedHolding(self.records, key, size)
-        if holding.ledger.condemned and repair:
-            holding.discard()
-            holding = KeyedHolding(self.records, key, size)
-        return holding if create or holding.ledger.present or not size else None
+    ) -> StoredFile | None:
+        stored = KeyedFile(self.records, key, size)
+        if stored.ledger.condemned and repair:
+            stored.discard()
+            stored = KeyedFile(self.records, key, size)
+        return stored if create or stored.ledger.present or not size else None
 
-    def peek(self, key: str, size: int) -> Holding | None:
+    def peek(self, key: str, size: int) -> StoredFile | None:
         return self.hold(key, size, repair=False)
 
     def _blocks(self) -> Iterable[tuple[str, int, Block]]:

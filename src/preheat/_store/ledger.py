@@ -55,6 +55,10 @@ class Ledger:
         if level:
             self.vouch(start, end, level)
 
+    def add_blocks(self, blocks: Iterable[Block]) -> None:
+        for run in runs(blocks):
+            self.add(run[0].offset, end_of(run), run[0].level, pack(run))
+
     def add_all(self, marks: Sequence[tuple[int, int, int, bytes]]) -> None:
         """`add` for each. A large file has thousands, which a warm load has to get through."""
         added = Spans([mark[:2] for mark in marks])

@@ -85,11 +85,16 @@ class Locks:
             self._claims.discard((low, high))
         return False
 
-    def release(self, name: bytes, start: int, end: int) -> None:
+    def release(self, name: bytes, start: int, end: int, *, to_threads_only: bool = False) -> None:
+        """If it is `to_threads_only`, other processes wait on until `unlock`."""
+        if not to_threads_only:
+            self.unlock(name, start, end)
+        with self._mutex:
+            self._claims.discard(_range(name, start, end))
+
+    def unlock(self, name: bytes, start: int, end: int) -> None:
         low, high = _range(name, start, end)
         self._lock(fcntl.LOCK_UN, low, high - low)
-        with self._mutex:
-            self._claims.discard((low, high))
 
     def raise_flag(self, name: bytes) -> None:
         """Any number of threads and processes may have the same flag raised."""

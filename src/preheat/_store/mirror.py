@@ -7,17 +7,18 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from preheat._errors import ChangedError, Error, NoSpaceError, StoreError, warn
 from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._spans import Spans
-from preheat._store.base import Holding
-from preheat._store.ledger import end_of, pack, runs
+from preheat._store.base import StoredFile
+from preheat._store.ledger import end_of, runs
 from preheat._system import disk
-from preheat._system.mapping import map_private
+from preheat._system.mapping import map_over, map_private
 
 # A smaller range is copied: that is faster, and a process has only 65,000 mappings.
-_SMALLEST_MAPPING = 128 << 10
+SMALLEST_MAPPING = 128 << 10
 
 _scratch = threading.local()
 
@@ -32,7 +33,23 @@ def _scratch_buffer(size: int) -> memoryview:
     return buffer[:size]
 
 
-class Mirror(Holding):
+class OpenFile(Protocol):
+    """Its descriptor stays open while it lives."""
+
+    fd: int
+
+    def mapped_by(self, view: object) -> None: ...
+
+
+class Extent(NamedTuple):
+    """Bytes of a mirror, and the file that has them at the same offsets."""
+
+    start: int
+    end: int
+    file: OpenFile
+
+
+class Mirror(StoredFile):
     """A mirror that only this handle knows. It owns `fd`."""
 
     def __init__(self, key: str, size: int, fd: int, place: object) -> None:
@@ -45,6 +62,13 @@ class Mirror(Holding):
 
     def refresh(self) -> None:
         """Learn what other writers have marked."""
+
+    @property
+    def is_synced(self) -> bool:
+        return True
+
+    def sync(self) -> None:
+        """Make what is marked so far survive a power cut, if anything can."""
 
     def claim(self, start: int, end: int) -> bool:
         """Tell other writers that this one is fetching a range. False if one of them is."""
@@ -68,15 +92,17 @@ class Mirror(Holding):
         view = memoryview(data)
         try:
             for start, end in self.ledger.present.gaps(offset, offset + len(view)):
-                disk.write_at(self.fd, view[start - offset : end - offset], start)
+                self._write(start, view[start - offset : end - offset])
         except OSError as error:
             raise disk.explain(error, self.place) from error
+
+    def _write(self, offset: int, data: memoryview) -> None:
+        disk.write_at(self.fd, data, offset)
 
     def mark(self, blocks: Sequence[Block]) -> None:
         """Mark blocks present. Their bytes must have been written."""
         with self._lock:
-            for run in runs(blocks):
-                self.ledger.add(run[0].offset, end_of(run), run[0].level, pack(run))
+            self.ledger.add_blocks(blocks)
 
     def put(self, run: Sequence[Block], data: bytes | memoryview) -> None:
         self.write(run[0].offset, data)
@@ -93,26 +119,41 @@ class Mirror(Holding):
     def keep_only(self, blocks: Sequence[Block], *, evicting: bool = False) -> None:
         self.discard()
 
+    def extents(self, start: int, end: int) -> list[Extent]:
+        """Where `start:end` is to be read, in order."""
+        return [Extent(start, end, self)] if start < end else []
+
+    def mapped_by(self, view: object) -> None:
+        """Nothing here depends on who maps it."""
+
     def read(self, start: int, end: int) -> bytes | None:
         if end > max(start, self.size):
             return None
         with disk.explained(self.place):
-            data = disk.read_at(self.fd, end - start, start)
+            data = b"".join(
+                disk.read_at(file.fd, high - low, low)
+                for low, high, file in self.extents(start, end)
+            )
         return data if len(data) >= end - start else None
 
     def _read_to_hash(self, start: int, end: int) -> bytes | memoryview | None:
         # Fresh memory for each block would cost as much as hashing it, and a mapping would turn
         # the bad sector that this looks for into SIGBUS.
-        if not _SMALLEST_MAPPING <= end - start <= BLOCK_SIZE or end > self.size:
+        if not SMALLEST_MAPPING <= end - start <= BLOCK_SIZE or end > self.size:
             return self.read(start, end)
         buffer = _scratch_buffer(end - start)
+        return buffer if self._fill(buffer, start) else None
+
+    def _fill(self, buffer: memoryview, offset: int) -> bool:
         with disk.explained(self.place):
-            return buffer if disk.read_into(self.fd, buffer, start) else None
+            return all(
+                disk.read_into(file.fd, buffer[start - offset : end - offset], start)
+                for start, end, file in self.extents(offset, offset + len(buffer))
+            )
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        with disk.explained(self.place):
-            if not disk.read_into(self.fd, buffer, offset):
-                raise self._cut_short()
+        if not self._fill(buffer, offset):
+            raise self._cut_short()
 
     def borrow(self, start: int, end: int) -> memoryview:
         """Present bytes to hash, valid until this thread's next call."""
@@ -125,7 +166,7 @@ class Mirror(Holding):
         Only bytes that are present now may be touched through it: a write freezes a page, so what
         arrives later might never show. Hence each call maps afresh.
         """
-        if end - start < _SMALLEST_MAPPING:
+        if end - start < SMALLEST_MAPPING:
             base = start - start % 16  # keeps aligned tensors aligned
             buffer = memoryview(bytearray(max(end - base, 0)))
             self.read_into(buffer, base)
@@ -133,7 +174,15 @@ class Mirror(Holding):
         with disk.explained(self.place):
             if os.fstat(self.fd).st_size < end:
                 raise self._cut_short()
-            return map_private(self.fd, start, end, self.ledger.present.within(start, end))
+            extents, present = self.extents(start, end), self.ledger.present
+            filled = [span for it in extents if it.file is self for span in present.within(*it[:2])]
+            view, base = map_private(self.fd, start, end, filled)
+            for low, high, file in extents:
+                if file is not self:
+                    file.mapped_by(view.obj)
+                    for edge, stop in map_over(view, base, file.fd, low, high):
+                        disk.read_into(file.fd, view[edge - base : stop - base], edge)
+            return view, base
 
     def _cut_short(self) -> Error:
         return StoreError(f"A file in {self.place} was cut short while in use. Load it again.")
@@ -191,7 +240,7 @@ class PassingMirror(Mirror):
     The blocks in `keep` also go to `behind`, which stays its opener's to close.
     """
 
-    def __init__(self, key: str, size: int, behind: Holding | None) -> None:
+    def __init__(self, key: str, size: int, behind: StoredFile | None) -> None:
         with disk.explained("memory"):
             super().__init__(key, size, disk.memory_file(), "memory")
             os.ftruncate(self.fd, size)
@@ -230,7 +279,7 @@ class AnonymousMirror(PassingMirror):
     With no file there is no copy on write, so each view is a copy.
     """
 
-    def __init__(self, key: str, size: int, behind: Holding | None) -> None:
+    def __init__(self, key: str, size: int, behind: StoredFile | None) -> None:
         Mirror.__init__(self, key, size, -1, "memory")
         self._behind, self.keep = behind, Spans()
         self._memory = _fresh_memory(size)
@@ -251,7 +300,7 @@ class AnonymousMirror(PassingMirror):
     _read_to_hash = borrow
 
     def view(self, start: int, end: int) -> tuple[memoryview, int]:
-        if end - start < _SMALLEST_MAPPING:
+        if end - start < SMALLEST_MAPPING:
             return super().view(start, end)
         base = start - start % mmap.PAGESIZE
         copy = _fresh_memory(end - base)

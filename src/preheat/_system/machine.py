@@ -9,6 +9,11 @@ from pathlib import Path
 
 from preheat._system import libc
 
+_CGROUP_USE = {
+    "/sys/fs/cgroup/memory.stat": ("anon", "shmem"),
+    "/sys/fs/cgroup/memory/memory.stat": ("total_rss", "total_shmem"),
+}
+
 
 @functools.cache
 def boot_id() -> bytes:
@@ -36,3 +41,19 @@ def memory() -> int:
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int(Path(limit).read_text()))
     return total
+
+
+def spare_memory() -> int:
+    """What can be held, on Linux, in memory that cannot be reclaimed, and leave a quarter free."""
+    total = memory()
+    free = 1024 * _counts("/proc/meminfo").get("MemAvailable:", 0)
+    for path, names in _CGROUP_USE.items():
+        if used := sum(_counts(path).get(name, 0) for name in names):
+            free = min(free, total - used)
+    return max(free - total // 4, 0)
+
+
+def _counts(path: str) -> dict[str, int]:
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        return {row[0]: int(row[1]) for row in map(str.split, Path(path).read_text().splitlines())}
+    return {}

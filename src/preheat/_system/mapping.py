@@ -13,6 +13,7 @@ HUGE_PAGE = 2 << 20
 _LINUX = sys.platform == "linux"
 # Without it, a private writable mapping larger than RAM is refused. Python 3.11 does not name it.
 _NORESERVE = 0x4000 if _LINUX else 0
+_FIXED = 0x10
 _MADV_HUGEPAGE = 14 if _LINUX else None
 _FAILED = ctypes.c_void_p(-1).value
 
@@ -37,3 +38,18 @@ def map_private(fd: int, start: int, end: int, filled: Iterable[Span]) -> tuple[
             if low < high:
                 libc.madvise(address + low - base, high - low, _MADV_HUGEPAGE)
     return memoryview(memory).cast("B"), base
+
+
+def map_over(view: memoryview, base: int, fd: int, start: int, end: int) -> list[Span]:
+    """Put another file's `start:end` in place of that part of a view from `map_private`.
+
+    Only whole pages can be. Returns the spans at the edges, which are the caller's to copy.
+    """
+    low, high = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if low >= high:
+        return [(start, end)]
+    address = ctypes.addressof(ctypes.c_ubyte.from_buffer(view, low - base))
+    flags = mmap.MAP_PRIVATE | _NORESERVE | _FIXED
+    if libc.mmap(address, high - low, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, low) == _FAILED:
+        raise libc.last_error()
+    return [(start, low), (high, end)]

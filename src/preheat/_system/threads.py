@@ -10,9 +10,9 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-def spawn(target: Callable[[], object], name: str) -> threading.Thread:
+def spawn(target: Callable[[], object], name: str, *, daemon: bool = True) -> threading.Thread:
     guard_forks()
-    thread = threading.Thread(target=target, name=f"preheat-{name}", daemon=True)
+    thread = threading.Thread(target=target, name=f"preheat-{name}", daemon=daemon)
     thread.start()
     return thread
 
@@ -25,7 +25,7 @@ def parallel(function: Callable[[T], R], items: Sequence[T], threads: int) -> li
     errors: dict[int, BaseException] = {}
     todo = iter(range(len(items)))
 
-    def work() -> None:
+    def call() -> None:
         while not errors and (index := next(todo, None)) is not None:
             try:
                 results[index] = function(items[index])
@@ -33,7 +33,7 @@ def parallel(function: Callable[[T], R], items: Sequence[T], threads: int) -> li
                 errors[index] = error
 
     try:
-        for thread in [spawn(work, "parallel") for _ in range(min(threads, len(items)))]:
+        for thread in [spawn(call, "parallel") for _ in range(min(threads, len(items)))]:
             thread.join()
     except BaseException as interrupt:
         errors[-1] = interrupt
@@ -48,13 +48,13 @@ def within(seconds: float, function: Callable[[], R]) -> R:
     results: list[R] = []
     errors: list[BaseException] = []
 
-    def work() -> None:
+    def call() -> None:
         try:
             results.append(function())
         except BaseException as error:
             errors.append(error)
 
-    spawn(work, "check").join(seconds)
+    spawn(call, "check").join(seconds)
     if errors:
         raise errors.pop()
     if not results:

@@ -1,43 +1,44 @@
-"""The one transfer engine: scheduling, retries and checks."""
+"""The one transfer engine. Its callers get at bytes through `SnapshotContent`, and nothing else."""
 
-from preheat._transfer.display import ProgressOption, new_work, watched
-from preheat._transfer.fetch import Fetch, Want
-from preheat._transfer.headers import cached_layout, read_layout
-from preheat._transfer.job import Job
-from preheat._transfer.layout import Layout
-from preheat._transfer.reads import (
-    is_cached,
-    judge_again,
-    read_file,
-    read_hashes,
-    read_known,
-    restarting,
-)
-from preheat._transfer.retry import retrying
-from preheat._transfer.supply import Room, Supply, open_files
-from preheat._transfer.work import Priority, Progress, Work
+from preheat._store import Lag, abandon_writes
+from preheat._transfer.call import CallContext, Job, Priority, Progress
+from preheat._transfer.content import SMALL_READS, SnapshotContent
+from preheat._transfer.digests import Digests
+from preheat._transfer.display import ProgressOption, new_call, watched
+from preheat._transfer.fetch import Fetch, Keep
+from preheat._transfer.filehash import FileHashes, Hasher, OriginHashes
+from preheat._transfer.layout import Layout, Want, batches, most_open_files, spans_by_key, spans_of
+from preheat._transfer.open_files import FileBytes, FileState
+from preheat._transfer.retry import MISMATCHES, retrying
+from preheat._transfer.scan import Window
 
 __all__ = [
+    "MISMATCHES",
+    "SMALL_READS",
+    "CallContext",
+    "Digests",
     "Fetch",
+    "FileBytes",
+    "FileHashes",
+    "FileState",
+    "Hasher",
     "Job",
+    "Keep",
+    "Lag",
     "Layout",
+    "OriginHashes",
     "Priority",
     "Progress",
     "ProgressOption",
-    "Room",
-    "Supply",
+    "SnapshotContent",
     "Want",
-    "Work",
-    "cached_layout",
-    "is_cached",
-    "judge_again",
-    "new_work",
-    "open_files",
-    "read_file",
-    "read_hashes",
-    "read_known",
-    "read_layout",
-    "restarting",
+    "Window",
+    "abandon_writes",
+    "batches",
+    "most_open_files",
+    "new_call",
     "retrying",
+    "spans_by_key",
+    "spans_of",
     "watched",
 ]

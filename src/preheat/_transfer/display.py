@@ -7,7 +7,7 @@ from typing import Any
 
 from preheat._errors import UsageError
 from preheat._system.forks import delays_forks
-from preheat._transfer.work import Priority, Progress, Work
+from preheat._transfer.call import CallContext, Priority, Progress
 from preheat._units import format_size, printable, shown
 
 ProgressOption = bool | Callable[[Progress], object] | None
@@ -16,26 +16,26 @@ _QUIET_SECONDS = 1.0  # a call that is over sooner shows nothing
 _LINE_EVERY = 5.0
 
 
-def new_work(
+def new_call(
     progress: ProgressOption, label: str, priority: Priority = Priority.FOREGROUND
-) -> Work:
+) -> CallContext:
     """The work of a call that takes `progress=`. Its owner has to `end` it."""
     if callable(progress):
-        return Work(progress, priority)
+        return CallContext(progress, priority)
     if progress not in (None, True, False):
         raise UsageError(f"Cannot use progress {shown(progress)}. Give None, False or a function.")
-    return Work(None if progress is False else _Bar(label, plain=bool(progress)), priority)
+    return CallContext(None if progress is False else _Bar(label, plain=bool(progress)), priority)
 
 
 @contextlib.contextmanager
-def watched(progress: ProgressOption, label: str) -> Iterator[Work]:
+def watched(progress: ProgressOption, label: str) -> Iterator[CallContext]:
     """The work of a call that the caller waits for. Leaving stops whatever still runs."""
-    work = new_work(progress, label)
+    call = new_call(progress, label)
     try:
-        yield work
+        yield call
     finally:
-        work.cancel()
-        work.end()
+        call.cancel()
+        call.end()
 
 
 def _describe(progress: Progress) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from preheat._errors import OriginError, TransientError, warn
-from preheat._transfer.work import Work
+from preheat._transfer.call import CallContext
 
 T = TypeVar("T")
 
@@ -54,12 +54,12 @@ class Backoff:
         return max(asked, delay * random.uniform(0.7, 1.0))
 
 
-def retrying(request: Callable[[float], T], work: Work) -> T:
+def retrying(request: Callable[[float], T], call: CallContext) -> T:
     """Call `request(timeout)` until it stops raising `TransientError`."""
     backoff = Backoff()
     while True:
-        work.check()
+        call.check()
         try:
             return request(SILENCE)
         except TransientError as error:
-            work.sleep(backoff.delay(error))
+            call.sleep(backoff.delay(error))

@@ -5,25 +5,26 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
-from preheat._errors import CancelledError, Error
-from preheat._manifest import File
-from preheat._origins import Reader, Reply
+from preheat._errors import CancelledError, DiscardedError, Error, IntegrityError
+from preheat._manifest import Level
+from preheat._origins import Reader
 from preheat._spans import Spans
+from preheat._store import FileStore, LocalMirror
 from preheat._system.machine import cores
 from preheat._system.threads import spawn
-from preheat._transfer import retry
-from preheat._transfer.checks import Check
-from preheat._transfer.lane import lane_for
-from preheat._transfer.part import Part
-from preheat._transfer.request import Request
-from preheat._transfer.supply import Supply
-from preheat._transfer.work import Priority, Work
+from preheat._transfer.call import CallContext, Priority
+from preheat._transfer.filehash import FileHashes
+from preheat._transfer.host_queue import queue_for
+from preheat._transfer.readers import Readers
+from preheat._transfer.request import RangeRequest
+from preheat._transfer.wanted_file import WantedFile
 
 _TICK = 0.05
 _FOREGROUND = "foreground"  # the lease that every foreground transfer holds while it fetches
 _TRICKLE = 5.0  # a background transfer still makes a request this often, so it cannot starve
+_CHECK_STEP = 16 << 20  # of one file, before looking at the others and at whether to stop
 
 
 class Guard:
@@ -52,53 +53,97 @@ class Guard:
             self._left.clear()
 
 
+class FileCheck:
+    """Runs a file's whole-file hash right behind its download. One thread at a time."""
+
+    def __init__(self, file: WantedFile) -> None:
+        self._file, self._at = file, 0
+        self._hashes = FileHashes(file.file, file.layout.checksums)
+
+    @property
+    def _ready(self) -> int:
+        return self._file.mirror.ledger.present.reach(self._at) - self._at
+
+    @property
+    def is_due(self) -> bool:
+        """Whether enough is ready to be worth waking a thread for."""
+        return self._ready >= min(_CHECK_STEP // 4, self._file.file.size - self._at)
+
+    def step(self) -> bool:
+        """Hash some of what is ready. True once the file has passed; raises if it fails."""
+        mirror, size = self._file.mirror, self._file.file.size
+        if mirror.ledger.level(0, size) >= Level.FILE:  # by block hashes, or by another process
+            return True
+        end = self._at + min(self._ready, _CHECK_STEP)
+        self._hashes.update(mirror.borrow(self._at, end))
+        self._at = end
+        if self._at < size:
+            return False
+        if mismatch := self._hashes.mismatch():
+            if isinstance(mirror, LocalMirror):
+                raise IntegrityError(f"{mismatch}\nThe file is damaged: copy it again.")
+            mirror.discard(condemn=True)
+            raise DiscardedError(
+                f"{mismatch}\nIt is damaged at its origin or on the way. None of it was kept.",
+                key=mirror.key,
+            )
+        mirror.refresh()
+        self._file.raise_if_condemned()
+        mirror.vouch(Spans.first(size), Level.FILE)
+        return True
+
+
 class Transfer:
-    def __init__(self, supply: Supply, parts: Sequence[Part], work: Work) -> None:
-        self.work = work
+    """Queues the requests of one fetch, runs its whole-file hashes, and holds its first error."""
+
+    def __init__(
+        self, files: Sequence[WantedFile], readers: Readers, store: FileStore, call: CallContext
+    ) -> None:
+        self.call, self.readers = call, readers
         self.guard = Guard()
         self.has_received = False
-        self._supply, self._parts = supply, parts
+        self.running: set[RangeRequest] = set()
+        self._files, self._store = files, store
         lock = threading.Lock()
         self._changed, self._check_due = threading.Condition(lock), threading.Condition(lock)
         self._ended = threading.Event()
         self._error: BaseException | None = None
-        self._requests: set[Request] = set()
-        self._unfilled = list(parts)
-        self._checks = [Check(part) for part in parts if part.needs_whole_file_check]
+        self._unfilled = list(files)
+        self._checks = [FileCheck(file) for file in files if file.needs_whole_file_check]
         self._unchecked = len(self._checks)
         self._pid = os.getpid()
         self._urgent = contextlib.ExitStack()
         self._gave_way_since = time.monotonic()
 
-    def start(self, order: Sequence[tuple[Part, int, int]] = ()) -> None:
+    def start(self, order: Sequence[tuple[WantedFile, int, int]] = ()) -> None:
         """Fetch the spans of `order` in that order, and the rest from all files in turn, each in
         file order so that its hash can follow."""
         _live.add(self)
-        self.work.attach(self.stop)
-        if self.work.priority == Priority.FOREGROUND:
-            self._urgent.enter_context(self._supply.store.lease([_FOREGROUND]))
-        left = {part: part.missing for part in self._parts}
-        queued = {part: Spans() for part in self._parts}
-        requests: list[Request] = []
+        self.call.attach(self.stop)
+        if self.call.priority == Priority.FOREGROUND:
+            self._urgent.enter_context(self._store.lease([_FOREGROUND]))
+        left = {file: file.missing for file in self._files}
+        queued = {file: Spans() for file in self._files}
+        requests: list[RangeRequest] = []
         position = 0
-        for part, start, end in order:
-            for gap in left[part].within(start, end):
-                for low, high in queued[part].gaps(*part.layout.widen(*gap)):
-                    queued[part].add(low, high)
-                    if requests and requests[-1].part is part and requests[-1].end == low:
+        for file, start, end in order:
+            for gap in left[file].within(start, end) if file in left else ():
+                for low, high in queued[file].gaps(*file.layout.widen(*gap)):
+                    queued[file].add(low, high)
+                    if requests and requests[-1].file is file and requests[-1].end == low:
                         requests[-1].end = high
                     else:
-                        requests.append(Request(self, part, low, high, position))
+                        requests.append(RangeRequest(self, file, low, high, position))
                     position += high - low
-        for part in self._parts:
+        for file in self._files:
             at = position
-            for low, high in Spans(part.layout.widen(*gap) for gap in left[part]) - queued[part]:
-                requests.append(Request(self, part, low, high, at))
+            for low, high in Spans(file.layout.widen(*gap) for gap in left[file]) - queued[file]:
+                requests.append(RangeRequest(self, file, low, high, at))
                 at += high - low
         clocks: dict[str, int] = {}
         for request in sorted(requests, key=lambda request: request.position):
-            host = request.part.readers[0].host
-            request.position += clocks.setdefault(host, lane_for(host).clock)
+            host = request.choose()[0].host
+            request.position += clocks.setdefault(host, queue_for(host).clock)
             self.submit(request)
         for _ in range(min(len(self._checks), cores())):
             spawn(self._run_checks, "check")
@@ -107,7 +152,7 @@ class Transfer:
     def wait(self, ready: Callable[[], bool] | None = None) -> None:
         """Until `ready()`, or else until every block is present and every hash has passed."""
         while True:
-            self.work.tick()
+            self.call.tick()
             if self._error is not None:
                 raise self._error
             if self._pid != os.getpid():
@@ -121,25 +166,19 @@ class Transfer:
                         return
                     self._changed.wait(_TICK)
             if self._error is None:
-                self.work.check()
-                self.raise_if_stopped()
+                self.call.check()
+                if self.stopped and self._error is None:
+                    raise CancelledError("The transfer was stopped.")
 
     def stop(self) -> None:
         """Once this returns, no worker touches a mirror or holds a claim."""
         if self._pid != os.getpid():
             return
         self.guard.close()
-        for request in list(self._requests):
-            if (reply := request.reply) is not None:
-                reply.abort()
-            request.release()
-            if request.lane is not None:
-                request.lane.abandon(request)
-        self.work.detach(self.stop)
+        for request in list(self.running):
+            request.abort()
+        self.call.detach(self.stop)
         _live.discard(self)
-        self._wake()
-
-    def _wake(self) -> None:
         self._ended.set()
         with self._changed:
             self._urgent.close()
@@ -152,42 +191,18 @@ class Transfer:
     def stopped(self) -> bool:
         return self.guard.closed
 
-    def raise_if_stopped(self) -> None:
-        if self.stopped and self._error is None:
-            raise CancelledError("The transfer was stopped.")
-
     def gives_way(self) -> bool:
-        if self.work.priority != Priority.BACKGROUND:
+        if self.call.priority != Priority.BACKGROUND or self.stopped:
             return False
         now = time.monotonic()
-        if now - self._gave_way_since < _TRICKLE and self._supply.store.is_leased(_FOREGROUND):
+        if now - self._gave_way_since < _TRICKLE and self._store.is_leased(_FOREGROUND):
             return True
         self._gave_way_since = now
         return False
 
-    def submit(self, request: Request, delay: float = 0.0) -> None:
+    def submit(self, request: RangeRequest, delay: float = 0.0) -> None:
         if not self.stopped:
-            lane_for(request.part.readers[0].host).submit(request, delay)
-
-    @contextlib.contextmanager
-    def running(self, request: Request) -> Iterator[None]:
-        self._requests.add(request)
-        try:
-            yield
-        finally:
-            request.close()
-            self._requests.discard(request)
-
-    def read(self, reader: Reader, file: File, start: int, end: int) -> Reply:
-        revision = self._supply.snapshot.revision
-        return self._supply.tap(
-            reader, lambda: reader.read(revision, file, start, end, timeout=retry.SILENCE)
-        )
-
-    def received(self, count: int, reader: Reader) -> None:
-        self.has_received = True
-        if reader.host != "local":
-            self.work.count(count)
+            queue_for(request.choose()[0].host).submit(request, delay)
 
     def advanced(self) -> None:
         """Some blocks have become present, or a file has passed its hash."""
@@ -209,15 +224,16 @@ class Transfer:
             self._error = error
         self.stop()
 
-    def fall_back(self, part: Part, reader: Reader, error: Error) -> bool:
-        """Go on with the reader after this one. False if it is the last."""
+    def pass_over(self, file: WantedFile, reader: Reader, error: Error) -> bool:
+        """Ask this reader for no more of a file. False if it is the last."""
         with self._changed:
-            if reader is part.readers[-1]:
-                return False
-            if reader is not part.readers[0]:
-                return True
-            part.readers, part.sequential = part.readers[1:], False
-        self._supply.passed_over(reader, part.readers[0], error)
+            readers = file.readers
+            if reader not in readers[:-1]:
+                return reader not in readers
+            file.readers = [other for other in readers if other is not reader]
+            if file.sweeper is reader:
+                file.sweeper = None
+        self.readers.passed_over(reader, readers[readers.index(reader) + 1], error)
         return True
 
     def _run_checks(self) -> None:
@@ -235,7 +251,7 @@ class Transfer:
         except BaseException as error:
             self.fail(error)
 
-    def _next_check(self) -> Check | None:
+    def _next_check(self) -> FileCheck | None:
         with self._changed:
             while self._unchecked and not self.stopped:
                 for check in self._checks:

@@ -21,12 +21,11 @@ from preheat._cache.opened import Opened
 from preheat._errors import Error, FormatError, FrameworkError, NotFoundError, UsageError
 from preheat._formats.names import join, suffix
 from preheat._frameworks import Target
-from preheat._model import HEADER_THREADS
 from preheat._origins import parse_source
 from preheat._selection import Selection
 from preheat._system import disk
 from preheat._system.threads import parallel
-from preheat._transfer import ProgressOption, Work, read_file, watched
+from preheat._transfer import SMALL_READS, CallContext, ProgressOption, watched
 from preheat._units import printable, shown
 
 T = TypeVar("T")
@@ -71,18 +70,18 @@ def run(
     source: Location,
     cache: Cache | None,
     progress: ProgressOption,
-    action: Callable[[Opened, Work], T],
+    action: Callable[[Opened, CallContext], T],
 ) -> T:
     if cache is not None and not isinstance(cache, Cache):
         raise UsageError(f"Cannot use cache {shown(cache)}. Give a preheat.Cache(path).")
     parsed, home = parse_source(source), (cache or Cache())._home
-    with watched(progress, str(parsed)) as work:
-        return home.run(parsed, work, lambda opened: action(opened, work))
+    with watched(progress, str(parsed)) as call:
+        return home.run(parsed, call, lambda opened: action(opened, call))
 
 
 def load_beside(
     opened: Opened,
-    work: Work,
+    call: CallContext,
     prepare: Callable[[], T],
     *,
     framework: str,
@@ -90,7 +89,7 @@ def load_beside(
     verify: bool,
 ) -> tuple[dict[str, Any], T]:
     """The tensors, and the result of `prepare()`, which is called while they arrive."""
-    for path in opened.checkpoint(work).shards.paths:
+    for path in opened.checkpoint(call).shards.paths:
         if suffix(path) in (".gguf", ".bin"):
             raise FormatError(
                 f"{path} is not a safetensors file, and a model is built only from those. "
@@ -105,7 +104,7 @@ def load_beside(
             target.framework().aligns = framework != "torch"
 
     target = Target(framework, meanwhile=meanwhile)
-    tensors = opened.model(target, work)._load(selection, verify, work)
+    tensors = opened.model(target, call)._load(selection, verify, call)
     target.framework()  # a model without files never asks for it
     return tensors, prepared[-1]
 
@@ -133,7 +132,7 @@ class Folder:
     It is removed once nothing refers to it. It never holds weights, so none are read unchecked.
     """
 
-    def __init__(self, opened: Opened, work: Work, globs: Iterable[str]) -> None:
+    def __init__(self, opened: Opened, call: CallContext, globs: Iterable[str]) -> None:
         self.source = str(opened.source)
         with disk.explained(tempfile.gettempdir()):
             root = tempfile.mkdtemp(prefix="preheat-")
@@ -142,23 +141,23 @@ class Folder:
         self.path = Path(root, f"model_{opened.id[:12]}")
         with disk.explained(root):
             self.path.mkdir()
-        supply, choice, globs = opened.supply, opened.choice, list(globs)
+        content, choice, globs = opened.content, opened.choice, list(globs)
         start = join(choice.folder, "")
         names = {
             path: path.removeprefix(start)
             for path in (join(choice.folder, CONFIG), *choice.extras)
-            if path.startswith(start) and path in supply.files
+            if path.startswith(start) and path in content.files
         }
 
         def copy(path: str) -> None:
-            data = read_file(supply, supply.files[path], work, _cleaned)
+            data = content.parse(content.files[path], call, _cleaned)
             with disk.explained(root):
                 (self.path / names[path]).parent.mkdir(parents=True, exist_ok=True)
                 (self.path / names[path]).write_bytes(data)
 
         wanted = [path for path, name in names.items() if _is_wanted(name, globs)]
         opened.register()
-        parallel(copy, wanted, HEADER_THREADS)
+        parallel(copy, wanted, SMALL_READS)
         self.names = {names[path] for path in wanted}
 
     def keep_for(self, owner: object) -> None:

@@ -63,7 +63,7 @@ class Blueprint:
         if join(choice.folder, "adapter_config.json") in choice.extras:
             warn(f"The adapter in {self._folder.source} is not applied: only its base is loaded.")
         single = join(choice.folder, "model.safetensors")
-        is_passed_over = single in opened.supply.files and single not in shards
+        is_passed_over = single in opened.content.files and single not in shards
         if is_passed_over and choice.index == f"{single}.index.json" != opened.source.path:
             warn(
                 f"Loading the shards that {choice.index} names, where transformers would load "

@@ -13,7 +13,7 @@ from preheat._cache.opened import Opened
 from preheat._errors import FormatError
 from preheat._manifest import TensorInfo
 from preheat._selection import Selection, Stage
-from preheat._transfer import ProgressOption, Work
+from preheat._transfer import CallContext, ProgressOption
 from preheat._units import shown
 from preheat.integrations import _loading
 from preheat.integrations._loading import CONFIG_FILES, TOKENIZER_FILES, Folder
@@ -42,20 +42,20 @@ def load(
     _loading.require("mlx_lm", "mlx")
     globs = _loading.with_code((*CONFIG_FILES, *TOKENIZER_FILES), trust_remote_code)
 
-    def fetch(opened: Opened, work: Work) -> tuple[dict[str, Any], _Blueprint]:
+    def fetch(opened: Opened, call: CallContext) -> tuple[dict[str, Any], _Blueprint]:
         def prepare() -> _Blueprint:
-            blueprint = _Blueprint(Folder(opened, work, globs), model_config, trust_remote_code)
+            blueprint = _Blueprint(Folder(opened, call, globs), model_config, trust_remote_code)
             blueprint.read_tokenizer(tokenizer_config)
             if stage is not None:
-                checkpoint = opened.checkpoint(work)
-                layers = checkpoint.architecture(work).layers_for(selection)
+                checkpoint = opened.checkpoint(call)
+                layers = checkpoint.architecture(call).layers_for(selection)
                 blueprint.layers = range(layers[0], layers[-1] + 1)
-                files = checkpoint.pick(Selection(), work).files
+                files = checkpoint.pick(Selection(), call).files
                 blueprint.infos = [info for infos in files.values() for info in infos]
             return blueprint
 
         return _loading.load_beside(
-            opened, work, prepare, framework="mlx", selection=selection, verify=verify
+            opened, call, prepare, framework="mlx", selection=selection, verify=verify
         )
 
     tensors, blueprint = _loading.run(source, cache, progress, fetch)

@@ -76,10 +76,10 @@ def preload(
 def _pin(text: str, stages: int) -> tuple[str, str]:
     """The pinned source to show, and to fetch by: the second keeps a URL's signature."""
     source = parse_source(text)
-    with watched(False, "") as work:
-        opened = Cache()._home.run(source, work, lambda opened: opened)
+    with watched(False, "") as call:
+        opened = Cache()._home.run(source, call, lambda opened: opened)
         with opened:
-            opened.checkpoint(work).architecture(work).stages(stages)  # refuses too many
+            opened.checkpoint(call).architecture(call).stages(stages)  # refuses too many
     if not (source.query or source.userinfo):
         return str(opened.source), str(opened.source)
     return str(opened.source), text if source.is_pinned else f"{text}@{opened.source.revision}"

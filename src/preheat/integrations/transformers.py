@@ -13,7 +13,7 @@ from preheat._cache.opened import Opened
 from preheat._errors import UsageError
 from preheat._frameworks import check_installed
 from preheat._selection import Selection
-from preheat._transfer import ProgressOption, Work
+from preheat._transfer import CallContext, ProgressOption
 from preheat.integrations import _loading
 from preheat.integrations._classes import read_config
 from preheat.integrations._loading import CONFIG, CONFIG_FILES, TOKENIZER_FILES, Folder, with_code
@@ -59,18 +59,18 @@ def from_pretrained(
         raise UsageError("Give device or device_map, not both.")
     globs = with_code(CONFIG_FILES, trust_remote_code)
 
-    def load(opened: Opened, work: Work) -> tuple[dict[str, Any], Blueprint]:
+    def load(opened: Opened, call: CallContext) -> tuple[dict[str, Any], Blueprint]:
         def prepare() -> Blueprint:
-            folder = Folder(opened, work, globs)
+            folder = Folder(opened, call, globs)
             blueprint = Blueprint(folder, model_class, device, trust_remote_code, options)
-            blueprint.check_files(opened, opened.checkpoint(work).shards.paths)
+            blueprint.check_files(opened, opened.checkpoint(call).shards.paths)
             return blueprint
 
         tensors, blueprint = _loading.load_beside(
-            opened, work, prepare, framework="torch", selection=Selection(), verify=verify
+            opened, call, prepare, framework="torch", selection=Selection(), verify=verify
         )
         # In the order that transformers reads them: the first one's dtype may become the model's.
-        homes = opened.checkpoint(work).homes(work)
+        homes = opened.checkpoint(call).homes(call)
         names = sorted(tensors, key=lambda name: (homes.get(name, ""), name))
         return {name: tensors[name] for name in names}, blueprint
 
@@ -113,9 +113,9 @@ def _check(options: Mapping[str, Any]) -> None:
 
 
 def _folder(source: Location, cache: Cache | None, globs: Iterable[str]) -> Folder:
-    def fetch(opened: Opened, work: Work) -> Folder:
+    def fetch(opened: Opened, call: CallContext) -> Folder:
         try:
-            return Folder(opened, work, globs)
+            return Folder(opened, call, globs)
         finally:
             opened.settle({})
 

@@ -15,10 +15,10 @@ from preheat._formats.names import folder_of, is_mlc_index, join
 from preheat._manifest import BLOCK_SIZE, MANIFEST_SUFFIX, File, Level, Snapshot, file_key
 from preheat._origins import Source
 from preheat._spans import Spans
-from preheat._store import DiskMirror, DiskStore, Holding, copy_blocks
+from preheat._store import DiskMirror, DiskStore, StoredFile, copy_blocks
 from preheat._system.machine import cores
 from preheat._system.threads import parallel
-from preheat._transfer import Work, is_cached, read_file, read_known
+from preheat._transfer import CallContext
 
 
 class _Import(msgspec.Struct):
@@ -58,7 +58,7 @@ def release(home: HomeView, key: str) -> None:
         home.store.remove(key)
 
 
-def adopt(opened: Opened, work: Work) -> None:
+def adopt(opened: Opened, call: CallContext) -> None:
     """Give the origin's keys to those imported files that its hashes vouch for."""
     home, target = opened.home, (opened.snapshot.name, opened.snapshot.revision)
     for entry in _read(home, opened.source):
@@ -66,9 +66,9 @@ def adopt(opened: Opened, work: Work) -> None:
         if imported is None or not imported.imported:
             _compared(opened, entry, is_over=True)
         elif target not in entry.compared:
-            pairs = [(f, opened.supply.files.get(f.path)) for f in imported.files]
-            taken = _Adoption(opened, work).take([(f, there) for f, there in pairs if there])
-            if not opened.supply.offline:  # or some hashes may have been out of reach
+            pairs = [(f, opened.content.files.get(f.path)) for f in imported.files]
+            taken = _Adoption(opened, call).take([(f, there) for f, there in pairs if there])
+            if not opened.content.readers.offline:  # or some hashes may have been out of reach
                 _compared(opened, entry, is_over=_retire(opened, imported, taken))
 
 
@@ -82,69 +82,69 @@ def _compared(opened: Opened, entry: _Import, *, is_over: bool) -> None:
 
 
 class _Adoption:
-    def __init__(self, opened: Opened, work: Work) -> None:
-        self._supply, self._store, self._work = opened.supply, opened.home.store, work
+    def __init__(self, opened: Opened, call: CallContext) -> None:
+        self._content, self._store, self._call = opened.content, opened.home.store, call
         self._md5s: dict[str, str] = {}
         self._unchecked: list[str] = []
 
     def take(self, pairs: list[tuple[File, File]]) -> set[str]:
         """Returns the paths of the imported files that are of no more use."""
         for _, file in pairs:
-            if is_mlc_index(file.path) and not (file.checksum or self._supply.offline):
+            if is_mlc_index(file.path) and not (file.checksum or self._content.readers.offline):
                 self._learn_md5s(file)
         done = parallel(lambda pair: self._take(*pair), pairs, cores())
         if unchecked := sorted(filter(_formats.is_weights, self._unchecked)):
             more = f" (and {len(unchecked) - 1} more)" if len(unchecked) > 1 else ""
             self._warn(
                 f"The imported {unchecked[0]}{more} cannot be checked, because "
-                f"{self._supply.snapshot.name} publishes no hash for it. The origin's is used."
+                f"{self._content.snapshot.name} publishes no hash for it. The origin's is used."
             )
         return {file.path for (file, _), is_done in zip(pairs, done, strict=True) if is_done}
 
     def _learn_md5s(self, file: File) -> None:
         with contextlib.suppress(FormatError, NotCachedError):
-            index = read_file(self._supply, file, self._work, _formats.parse_index)
+            index = self._content.parse(file, self._call, _formats.parse_index)
             self._md5s |= {join(folder_of(file.path), k): v for k, v in index.checksums.items()}
 
     def _warn(self, message: str) -> None:
-        if not self._supply.offline:
+        if not self._content.readers.offline:
             warn(message)
 
     def _take(self, ours: File, theirs: File) -> bool:
-        holding = self._store.hold(ours.key, ours.size)
-        if holding is None:
+        stored = self._store.hold(ours.key, ours.size)
+        if stored is None:
             return True
-        with contextlib.closing(holding):
-            if not holding.complete:
+        with contextlib.closing(stored):
+            if not stored.complete:
                 return False  # it is damaged, and a part has no hash
-            if ours.size == theirs.size and is_cached(self._supply, theirs):
-                if self._is_equal(holding, theirs):
+            if ours.size == theirs.size and self._content.state(theirs).has():
+                if self._is_equal(stored, theirs):
                     return True
             elif ours.size == theirs.size:
-                known = read_known(self._supply, theirs, self._work)
+                known = self._content.digests(theirs, self._call)
                 checksum = theirs.checksum or self._md5s.get(theirs.path, "")
                 theirs = replace(theirs, checksum=checksum)
                 if matching.is_checkable(theirs, known):
-                    if level := matching.matches(holding, theirs, known, self._work):
-                        return self._give_key(holding, theirs, level)
-                elif self._supply.offline or not folders.is_copied(theirs.path, theirs.size):
+                    if level := matching.matches(stored, theirs, known, self._call):
+                        return self._give_key(stored, theirs, level)
+                elif self._content.readers.offline or not folders.is_copied(
+                    theirs.path, theirs.size
+                ):
                     self._unchecked.append(theirs.path)
                     return False
-                elif read_file(self._supply, theirs, self._work, _whole) == holding.read(
-                    0, ours.size
-                ):
+                elif self._content.parse(theirs, self._call, _whole) == stored.read(0, ours.size):
                     return True
         by_etag = ours.size == theirs.size and not (
-            theirs.checksum or is_cached(self._supply, theirs)
+            theirs.checksum or self._content.state(theirs).has()
         )
         self._warn(
-            f"The imported {ours.path} differs from the one at {self._supply.snapshot.name}"
+            f"The imported {ours.path} differs from the one at {self._content.snapshot.name}"
             + (", or that one's ETag is no hash that can be worked out" if by_etag else "")
             + ". The origin's is used."
         )
         return False
 
-    def _is_equal(self, ours: Holding, file: File) -> bool:
+    def _is_equal(self, ours: StoredFile, file: File) -> bool:
         """Whether the store's copy of the origin's file has these bytes."""
         if (theirs := self._store.hold(file.key, file.size)) is None:
             return False
@@ -154,19 +154,19 @@ class _Adoption:
             )
             return theirs.complete and all(ours.read(*it) == theirs.read(*it) for it in spans)
 
-    def _give_key(self, holding: Holding, file: File, level: Level) -> bool:
+    def _give_key(self, stored: StoredFile, file: File, level: Level) -> bool:
         store = self._store
         with store.exclusive():
-            is_here = is_cached(self._supply, file)  # another process may have been quicker
-            if not is_here and isinstance(store, DiskStore) and isinstance(holding, DiskMirror):
-                store.link(holding, file.key)
+            is_here = self._content.state(file).has()  # another process may have been quicker
+            if not is_here and isinstance(store, DiskStore) and isinstance(stored, DiskMirror):
+                store.link(stored, file.key)
         target = store.hold(file.key, file.size, create=True)
         if target is None:
             return False
         with contextlib.closing(target):
-            blocks = holding.ledger.blocks()
+            blocks = stored.ledger.blocks()
             if not target.complete and target.begin():
-                copy_blocks(holding, target, [(block.offset, block) for block in blocks])
+                copy_blocks(stored, target, blocks)
             # Only the very bytes that were checked: another writer may have put others there.
             checked = {(block.offset, block.digest) for block in blocks}
             same = [b for b in target.ledger.blocks() if (b.offset, b.digest) in checked]
@@ -226,7 +226,7 @@ def _set_aside(home: HomeView, model: Held) -> None:
 
 def _hand_over(opened: Opened, model: Held, taken: set[str]) -> bool:
     catalog, snapshot, record = opened.home.catalog, opened.snapshot, model.record
-    paths = tuple(path for path in record.paths if path in opened.supply.files)
+    paths = tuple(path for path in record.paths if path in opened.content.files)
     is_successor = record.name == snapshot.name and record.revision in catalog.revisions(
         opened.asked
     )

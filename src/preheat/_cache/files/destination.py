@@ -13,7 +13,7 @@ from preheat import _formats
 from preheat._errors import AccessError, Error, NoSpaceError
 from preheat._origins import Source, open_origin, upload
 from preheat._system import disk
-from preheat._transfer import Work, retrying
+from preheat._transfer import CallContext, retrying
 from preheat._units import format_size
 
 _CHUNK = 4 << 20
@@ -26,8 +26,8 @@ class Destination:
     ready, so that the temporary folder never has to hold them all.
     """
 
-    def __init__(self, place: Source, work: Work, *, force: bool) -> None:
-        self.place, self._work, self._force = place, work, force
+    def __init__(self, place: Source, call: CallContext, *, force: bool) -> None:
+        self.place, self._call, self._force = place, call, force
         self._folder = Path(place.base) if place.scheme == "local" else None
         self._staging = Path()
         self._staged: dict[str, Path] = {}
@@ -36,7 +36,7 @@ class Destination:
         """Refuse early what is sure to fail. Returns the other weights that lie there."""
         if self._folder is None:
             origin, deep = open_origin(self.place), any("/" in path for path in sizes)
-            files = retrying(lambda t: origin.list("", recursive=deep, timeout=t), self._work)
+            files = retrying(lambda t: origin.list("", recursive=deep, timeout=t), self._call)
             there = [file.path for file in files or () if "/" not in file.path]
             taken = [file.path for file in files or () if file.path in sizes]
         else:
@@ -96,7 +96,7 @@ class Destination:
         # An index goes last, so that the folder is not taken for a model before it is one.
         paths = sorted(self._staged, key=_formats.is_index)
         for path in paths:
-            self._work.check()
+            self._call.check()
             staged, target = self._staged[path], folder / path
             is_there = target.exists() and not self._force
             if is_there and not (staged.samefile(target) or filecmp.cmp(staged, target, False)):

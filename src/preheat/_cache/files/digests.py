@@ -12,14 +12,18 @@ from typing import Protocol, TypeVar
 
 from blake3 import blake3
 
-from preheat._cache.files.sweep import sweep
 from preheat._manifest import BLOCK_SIZE, MANIFEST_VERSION, Block, Manifest, TensorInfo
-from preheat._model import Piece
-from preheat._store import LocalMirror, Mirror
 from preheat._system.fnv import checksum, fnv1a64
 from preheat._system.machine import cores
-from preheat._transfer import Layout, Supply, Work, open_files
-from preheat._transfer.checks import Hasher
+from preheat._transfer import (
+    CallContext,
+    FileBytes,
+    Hasher,
+    Layout,
+    SnapshotContent,
+    Want,
+    most_open_files,
+)
 
 KINDS = ("xxh64", "sha1", "sha256")
 """What `llama-gguf-hash` prints, in its order."""
@@ -46,15 +50,15 @@ H = TypeVar("H", bound=Hashes)
 class View:
     """The bytes `start:end` of a file."""
 
-    def __init__(self, layout: Layout, mirror: Mirror, start: int, end: int) -> None:
-        self._mirror, self.start, self.end = mirror, start, end
+    def __init__(self, layout: Layout, data: FileBytes, start: int, end: int) -> None:
+        self._data, self.start, self.end = data, start, end
         first, last = (bisect_left(layout.tensors, at, key=_offset) for at in (start, end))
         self.tensors = [info for info in layout.tensors[first:last] if info.size]
         """Those that start here."""
 
     def of(self, start: int, size: int) -> memoryview:
         """Valid until this thread's next call."""
-        return self._mirror.borrow(start, start + size)
+        return self._data.borrow(start, start + size)
 
     def feed(self, hashers: Sequence[Hasher], spans: Iterable[tuple[int, int]]) -> Job:
         for start, size in spans:
@@ -161,34 +165,35 @@ def _hex(hashers: dict[str, Hasher]) -> dict[str, str]:
     return {kind: hasher.hexdigest() for kind, hasher in hashers.items()}
 
 
-def compute(supply: Supply, files: Sequence[H], work: Work) -> Generator[H, None, None]:
+def compute(
+    content: SnapshotContent, files: Sequence[H], call: CallContext
+) -> Generator[H, None, None]:
     """Each of `files`, once it is hashed. No manifest is asked: it may be the one to replace."""
     by_layout = {hashes.layout: hashes for hashes in files}
     yield from (hashes for hashes in files if not hashes.layout.file.size)
     whole_tensors = any(hashes.whole_tensors for hashes in files)
-    pieces = [Piece.whole(layout) for layout in by_layout]
+    wants = [Want.whole(layout) for layout in by_layout]
     jobs: list[tuple[int, Job]] = []
     ending: list[H] = []
-    windows = sweep(supply, pieces, work, whole_tensors=whole_tensors, manifests=False)
+    windows = content.scan(wants, call, whole_tensors=whole_tensors, digests={})
     with contextlib.closing(windows), contextlib.ExitStack() as opened:
-        for layout, [(start, end)], mirror, _ in windows:
-            if supply.local is not None:  # it has to outlast its window
-                mirror = LocalMirror(layout.file, supply.local(layout.file))
-                opened.callback(mirror.close)
-            jobs += by_layout[layout].jobs(View(layout, mirror, start, end))
+        for layout, [(start, end)], data, _ in windows:
+            if data.is_local:  # it has to outlast its window
+                opened.callback(data.share().close)
+            jobs += by_layout[layout].jobs(View(layout, data, start, end))
             if end == layout.file.size:
                 ending.append(by_layout[layout])
             # A local file is one window and costs no memory, so many can share the cores.
-            if supply.local is None or len(ending) >= open_files():
-                _run(jobs, work)
+            if content.local is None or len(ending) >= most_open_files():
+                _run(jobs, call)
                 opened.close()
                 yield from ending
                 jobs, ending = [], []
-        _run(jobs, work)
+        _run(jobs, call)
     yield from ending
 
 
-def _run(jobs: list[tuple[int, Job]], work: Work) -> None:
+def _run(jobs: list[tuple[int, Job]], call: CallContext) -> None:
     """The long jobs go first, so that the short ones level the cores."""
     stop = threading.Event()
     todo = iter(sorted(jobs, key=lambda job: -job[0]))
@@ -207,6 +212,6 @@ def _run(jobs: list[tuple[int, Job]], work: Work) -> None:
                 done, pending = futures.wait(pending, 0.1, futures.FIRST_EXCEPTION)
                 for future in done:
                     future.result()
-                work.tick()
+                call.tick()
         finally:
             stop.set()

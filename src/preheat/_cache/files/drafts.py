@@ -1,7 +1,6 @@
 """New files that are made of a model's bytes, written in one pass over its files."""
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
@@ -9,18 +8,14 @@ from typing import NamedTuple, TypeVar
 from preheat import _formats
 from preheat._cache import filling
 from preheat._cache.files.destination import Destination
-from preheat._cache.files.sweep import sweep
 from preheat._cache.home import Home
 from preheat._cache.opened import Opened
 from preheat._errors import ChangedError, Error
 from preheat._formats.names import join
 from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
-from preheat._model import Piece
 from preheat._origins import Source
 from preheat._spans import Spans
-from preheat._store import Mirror
-from preheat._system import disk
-from preheat._transfer import Layout, Supply, Work
+from preheat._transfer import CallContext, Layout, SnapshotContent, Want
 
 T = TypeVar("T")
 
@@ -46,21 +41,21 @@ class _Copy(NamedTuple):
     to: int
 
 
-def copying(home: Home, source: Source, work: Work, action: Callable[[Opened], T]) -> T:
+def copying(home: Home, source: Source, call: CallContext, action: Callable[[Opened], T]) -> T:
     """A local file that changes is not copied again: its writer may be only half done."""
-    return home.run(source, work, action, once=source.scheme == "local")
+    return home.run(source, call, action, once=source.scheme == "local")
 
 
 def name_in_folder(opened: Opened, file: File) -> str:
     return file.path.removeprefix(join(opened.choice.folder, ""))
 
 
-def originals(opened: Opened, files: Sequence[File], work: Work) -> list[Draft]:
-    layouts = filling.layouts_of(opened, files, work)
+def originals(opened: Opened, files: Sequence[File], call: CallContext) -> list[Draft]:
+    layouts = filling.layouts_of(opened, files, call)
     return [Draft(name_in_folder(opened, f), ranges=[(layouts[f.path], 0, f.size)]) for f in files]
 
 
-def companions(opened: Opened, work: Work) -> list[Draft]:
+def companions(opened: Opened, call: CallContext) -> list[Draft]:
     """The config, the tokenizer and all else that stays true when the weights are cut anew."""
 
     def is_kept(path: str) -> bool:
@@ -69,7 +64,7 @@ def companions(opened: Opened, work: Work) -> list[Draft]:
 
     choice = opened.choice
     paths = dict.fromkeys(filter(None, (choice.config, *choice.extras)))
-    return originals(opened, [opened.supply.files[path] for path in paths if is_kept(path)], work)
+    return originals(opened, [opened.content.files[path] for path in paths if is_kept(path)], call)
 
 
 def safetensors(path: str, tensors: Sequence[tuple[Layout, TensorInfo]]) -> Draft:
@@ -87,7 +82,9 @@ def safetensors(path: str, tensors: Sequence[tuple[Layout, TensorInfo]]) -> Draf
     return Draft(path, head, [(it, i.offset, i.offset + i.size) for it, i in ordered])
 
 
-def write(supply: Supply, drafts: Sequence[Draft], to: Destination, work: Work) -> None:
+def write(
+    content: SnapshotContent, drafts: Sequence[Draft], to: Destination, call: CallContext
+) -> None:
     """Files that take no bytes from another, such as an index, are ready last."""
     copies: dict[Layout, list[_Copy]] = {}
     for draft in drafts:
@@ -96,14 +93,14 @@ def write(supply: Supply, drafts: Sequence[Draft], to: Destination, work: Work) 
             if start < end:
                 copies.setdefault(layout, []).append(_Copy(start, end, draft.path, at))
                 at += end - start
-    pieces = [Piece(it, Spans((c.start, c.end) for c in found)) for it, found in copies.items()]
+    wants = [Want(it, Spans((c.start, c.end) for c in found)) for it, found in copies.items()]
     queues = {layout: deque(sorted(found)) for layout, found in copies.items()}
     left = {draft.path: draft.size - len(draft.head) for draft in drafts}
     last = [path for path, size in left.items() if not size]
     made: list[str] = []
     with (
         to.writing(sum(draft.size for draft in drafts)),
-        contextlib.closing(sweep(supply, pieces, work)) as windows,
+        contextlib.closing(content.scan(wants, call)) as windows,
     ):
         with to.explained():
             for draft in drafts:
@@ -116,11 +113,14 @@ def write(supply: Supply, drafts: Sequence[Draft], to: Destination, work: Work) 
                     queue.appendleft(_Copy(reach, end, path, at + reach - start))
                     copy = copy._replace(end=reach)
                 with (
-                    _at_rest(supply, window.layout.file),
+                    _at_rest(content, window.layout.file),
                     to.explained(),
                     to.staged(path).open("r+b", buffering=0) as file,
                 ):
-                    _copy(window.mirror, copy, file.fileno(), work)
+                    for low in range(start, copy.end, _STEP):
+                        call.tick()
+                        high = min(low + _STEP, copy.end)
+                        window.data.copy_to(file.fileno(), at + low - start, low, high)
                 left[path] -= copy.end - start
                 if not left[path]:
                     made.append(path)
@@ -131,31 +131,16 @@ def write(supply: Supply, drafts: Sequence[Draft], to: Destination, work: Work) 
 
 
 @contextlib.contextmanager
-def _at_rest(supply: Supply, file: File) -> Iterator[None]:
+def _at_rest(content: SnapshotContent, file: File) -> Iterator[None]:
     """A remote file's requests are pinned, but a local one gives whatever is written to it."""
     try:
         yield
     finally:  # a read that fails may have met a file that was cut short
-        if supply.local is not None:
+        if content.local is not None:
             try:
-                supply.give(supply.take(file))  # which compares it with the snapshot
+                content.state(file)  # which compares it with the snapshot
             except Error as error:
                 raise ChangedError(
-                    f"{supply.local(file)} was changed or removed while it was being copied. "
+                    f"{content.local(file)} was changed or removed while it was being copied. "
                     "Try again once it is at rest."
                 ) from error
-
-
-def _copy(mirror: Mirror, copy: _Copy, fd: int, work: Work) -> None:
-    at = copy.start
-    while at < copy.end:
-        work.tick()
-        count, to, copied = min(copy.end - at, _STEP), copy.to + at - copy.start, 0
-        if hasattr(os, "copy_file_range"):  # a reflink, where the file system has them
-            with contextlib.suppress(OSError):  # a plain write says why, if it fails too
-                copied = os.copy_file_range(mirror.fd, fd, count, at, to)
-        if not copied:
-            buffer = memoryview(bytearray(copied := min(count, 1 << 20)))
-            mirror.read_into(buffer, at)
-            disk.write_at(fd, buffer, to)
-        at += copied

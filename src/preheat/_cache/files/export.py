@@ -13,12 +13,12 @@ from preheat._errors import NoSpaceError, UsageError, warn
 from preheat._formats.names import has_header, name_of, suffix
 from preheat._formats.pulling import FileFilter
 from preheat._manifest import File
-from preheat._model import Use, fill, pieces_of, spans_of
+from preheat._model import Use, wants_of
 from preheat._origins import Source, parse_destination
 from preheat._origins.source import TEMPLATE
 from preheat._selection import Selection
 from preheat._store import DiskStore
-from preheat._transfer import Work
+from preheat._transfer import CallContext, spans_of
 
 _SUFFIX = ".safetensors"
 
@@ -28,7 +28,7 @@ def export(
     dest: str | os.PathLike[str],
     selection: Selection,
     wanted: FileFilter,
-    work: Work,
+    call: CallContext,
     *,
     link: bool,
     force: bool,
@@ -37,7 +37,7 @@ def export(
     place, lone = _place(path_text(dest, what="The destination"))
     if lone and any(wanted):
         raise UsageError(f"all, include and exclude choose a folder's files, and {lone} is one.")
-    only = _only_file(opened, lone, work) if lone else None
+    only = _only_file(opened, lone, call) if lone else None
     is_original = selection.is_all and (not lone or only is not None)
     if lone and not is_original and suffix(lone) != _SUFFIX:
         raise UsageError(
@@ -46,7 +46,7 @@ def export(
         )
     if link:
         _check_linkable(opened, is_original=is_original)
-    to = Destination(place, work, force=force)
+    to = Destination(place, call, force=force)
 
     def write(files: list[File]) -> list[str]:
         spare = {} if opened.is_local else spans_of(files)
@@ -54,17 +54,17 @@ def export(
             with opened.home.store.lease(spare if selection.is_all else ()):
                 if is_original:
                     return opened.restarting(
-                        lambda: _whole(opened, files, to, lone, work, link=link)
+                        lambda: _whole(opened, files, to, lone, call, link=link)
                     )
-                return opened.restarting(lambda: _selected(opened, selection, to, lone, work))
+                return opened.restarting(lambda: _selected(opened, selection, to, lone, call))
         finally:
             opened.settle(spare)
 
     if is_original and not lone:
-        others = filling.with_whole_files(opened, work, wanted, write)
+        others = filling.with_whole_files(opened, call, wanted, write)
     else:
-        opened.checkpoint(work)
-        others = write([only] if only else [opened.supply.files[p] for p in opened.record.paths])
+        opened.checkpoint(call)
+        others = write([only] if only else [opened.content.files[p] for p in opened.record.paths])
     if others and not lone:
         _warn_of_others(place, others)
     return Path(place.base, lone)
@@ -82,11 +82,11 @@ def _place(dest: str) -> tuple[Source, str]:
     return place, name
 
 
-def _only_file(opened: Opened, name: str, work: Work) -> File | None:
+def _only_file(opened: Opened, name: str, call: CallContext) -> File | None:
     """The model's weights file, if it has just one, in the format that `name` says."""
-    paths = opened.checkpoint(work).shards.paths
+    paths = opened.checkpoint(call).shards.paths
     is_one = len(paths) == 1 and suffix(paths[0]) == suffix(name)
-    return opened.supply.files[paths[0]] if is_one else None
+    return opened.content.files[paths[0]] if is_one else None
 
 
 def _check_linkable(opened: Opened, *, is_original: bool) -> None:
@@ -110,49 +110,49 @@ def _may_keep(opened: Opened) -> bool:
 
 
 def _whole(
-    opened: Opened, files: list[File], to: Destination, lone: str, work: Work, *, link: bool
+    opened: Opened, files: list[File], to: Destination, lone: str, call: CallContext, *, link: bool
 ) -> list[str]:
     names = [lone or drafts.name_in_folder(opened, file) for file in files]
     others = to.check({name: file.size for name, file in zip(names, files, strict=True)})
     if link or _may_keep(opened):
         with contextlib.nullcontext() if link else contextlib.suppress(NoSpaceError):
-            filling.fill_whole(opened, files, work)
+            filling.fill_whole(opened, files, call)
     if link:
         with to.writing(0), to.explained():
             for name, file in zip(names, files, strict=True):
-                data = filling.data_of(opened.supply, file)
+                data = opened.content.path(file)
                 folders.link_or_copy(file.path, data, to.staged(name))
     else:
-        new = drafts.originals(opened, files, work)
-        drafts.write(opened.supply, [new[0]._replace(path=lone)] if lone else new, to, work)
-    opened.used(Use(None, work.progress))
+        new = drafts.originals(opened, files, call)
+        drafts.write(opened.content, [new[0]._replace(path=lone)] if lone else new, to, call)
+    opened.used(Use(None, call.progress))
     return others
 
 
 def _selected(
-    opened: Opened, selection: Selection, to: Destination, lone: str, work: Work
+    opened: Opened, selection: Selection, to: Destination, lone: str, call: CallContext
 ) -> list[str]:
-    picked = opened.checkpoint(work).pick(selection, work)
+    picked = opened.checkpoint(call).pick(selection, call)
     tensors = [(layout, info) for layout, infos in picked.files.items() for info in infos]
     new = [drafts.safetensors(lone or weights_name(opened), tensors)]
     _spare_source(opened, Path(to.place.base, new[0].path))
     if not lone:
-        new += drafts.companions(opened, work)
+        new += drafts.companions(opened, call)
     others = to.check({draft.path: draft.size for draft in new})
     if _may_keep(opened):
         with contextlib.suppress(NoSpaceError):
-            fill(opened.supply, pieces_of(picked), work)
-    drafts.write(opened.supply, new, to, work)
-    opened.used(Use(picked.layers, work.progress))
+            opened.content.fill(wants_of(picked), call)
+    drafts.write(opened.content, new, to, call)
+    opened.used(Use(picked.layers, call.progress))
     return others
 
 
 def _spare_source(opened: Opened, target: Path) -> None:
     """Not even `force` lets a part of a model take the place of the whole."""
-    local = opened.supply.local
+    local = opened.content.local
     for path in opened.record.paths:
         with contextlib.suppress(OSError):
-            if local and target.samefile(local(opened.supply.files[path])):
+            if local and target.samefile(local(opened.content.files[path])):
                 raise UsageError(f"{target} is one of the source's own files. Export elsewhere.")
 
 

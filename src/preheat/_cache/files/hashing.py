@@ -14,7 +14,6 @@ import msgspec
 from preheat import _formats
 from preheat._cache import filling
 from preheat._cache.files.digests import ManifestHashes, TensorHashes, compute
-from preheat._cache.files.sweep import sweep
 from preheat._cache.home import Home
 from preheat._cache.opened import Opened
 from preheat._cache.settings import Settings
@@ -30,13 +29,19 @@ from preheat._errors import (
 from preheat._formats import names
 from preheat._formats.listing import Listing
 from preheat._manifest import MANIFEST_SUFFIX, File, Manifest
-from preheat._model import HEADER_THREADS, Piece
-from preheat._origins import LocalOrigin, Source, open_origin, parse_destination, upload
+from preheat._origins import Source, open_origin, parse_destination, upload
 from preheat._spans import Spans
 from preheat._store import MemoryStore
 from preheat._system.threads import parallel
-from preheat._transfer import Layout, Supply, Work, read_file, read_layout, retrying
-from preheat._transfer.hashes import Known
+from preheat._transfer import (
+    SMALL_READS,
+    CallContext,
+    Digests,
+    Layout,
+    SnapshotContent,
+    Want,
+    retrying,
+)
 
 _GGUF_END = re.compile(r"(-\d{5}-of-\d{5})?\.gguf\Z", re.IGNORECASE)
 
@@ -51,8 +56,8 @@ class Hashed(NamedTuple):
 class Weights:
     """The weights files that a source names. They are read past the cache and its servers."""
 
-    def __init__(self, settings: Settings, source: Source, work: Work) -> None:
-        self._source, self._work = source, work
+    def __init__(self, settings: Settings, source: Source, call: CallContext) -> None:
+        self._source, self._call = source, call
         home = Home(replace(settings, max_size=None, servers=()), MemoryStore())
         if home.is_offline(source):
             raise OriginError(
@@ -60,49 +65,48 @@ class Weights:
                 "Unset PREHEAT_OFFLINE and HF_HUB_OFFLINE, or hash the folder that `pull` prints."
             )
         self._origin = origin = home.origin(source)
-        snapshot = home.resolve(source, origin, work).snapshot
+        snapshot = home.resolve(source, origin, call).snapshot
         files = [file for file in snapshot.files if not file.path.endswith(MANIFEST_SUFFIX)]
         if not source.is_repo and names.suffix(source.path) == ".bin":  # only its index cuts it
             files += filter(None, map(self._stat, names.MLC_INDEX_NAMES))
         snapshot = msgspec.structs.replace(snapshot, files=tuple(files))
-        local = origin.path if isinstance(origin, LocalOrigin) else None
-        self._supply = Supply(home.store, snapshot, origin, local=local)
+        self._content = SnapshotContent(home.store, snapshot, origin)
         if source.path or source.variant:
-            with Opened(home, source, self._supply) as opened:
-                paths = [file.path for file in filling.whole_files(opened, work)]
+            with Opened(home, source, self._content) as opened:
+                paths = [file.path for file in filling.whole_files(opened, call)]
         else:
-            paths = list(self._supply.files)
+            paths = list(self._content.files)
         self.layouts = self._layouts(Listing(paths))
         if not self.layouts:
             raise NotFoundError(f"{source} holds no weights files. Check the path.")
 
     def _stat(self, path: str) -> File | None:
-        return retrying(lambda t: self._origin.stat(path, required=False, timeout=t), self._work)
+        return retrying(lambda t: self._origin.stat(path, required=False, timeout=t), self._call)
 
     def _layouts(self, listing: Listing) -> list[Layout]:
         """Each file cut into blocks as a load cuts it."""
-        supply, work = self._supply, self._work
+        content, call = self._content, self._call
         wanted = {p for f in listing.folders for kind in listing.families(f) for p in kind.files}
         wanted.update(filter(names.onnx_owner, listing.files))
         found = {
             layout.file.path: layout
-            for index in filter(names.is_mlc_index, supply.files)
-            for layout in self._mlc_shards(supply.files[index])
+            for index in filter(names.is_mlc_index, content.files)
+            for layout in self._mlc_shards(content.files[index])
             if layout.file.path in listing.files
         }
 
         def read(file: File) -> Layout:
             has_header = _formats.has_header(file.path)
-            return read_layout(supply, file, work) if has_header else Layout(file)
+            return content.layout(file, call) if has_header else Layout(file)
 
-        rest = [supply.files[path] for path in wanted - found.keys()]
-        layouts = parallel(read, rest, 1 if supply.local else HEADER_THREADS)
+        rest = [content.files[path] for path in wanted - found.keys()]
+        layouts = parallel(read, rest, 1 if content.local else SMALL_READS)
         return sorted([*found.values(), *layouts], key=lambda layout: layout.file.path)
 
     def _mlc_shards(self, listing: File) -> Iterator[Layout]:
-        index = read_file(self._supply, listing, self._work, _formats.parse_index)
+        index = self._content.parse(listing, self._call, _formats.parse_index)
         for shard, header in index.headers.items():
-            if file := self._supply.files.get(names.join(names.folder_of(listing.path), shard)):
+            if file := self._content.files.get(names.join(names.folder_of(listing.path), shard)):
                 if file.size != index.sizes[shard]:
                     raise FormatError(
                         f"{file.path} has {file.size:,} bytes, not the {index.sizes[shard]:,} "
@@ -134,14 +138,14 @@ class Weights:
                 "Preheat with its `llama` extra (pip install 'preheat[llama]') and run this again."
             )
         files = [ManifestHashes(it, sha256=sha256, fnv=fnv and _is_gguf(it)) for it in layouts]
-        with contextlib.closing(compute(self._supply, files, self._work)) as done:
+        with contextlib.closing(compute(self._content, files, self._call)) as done:
             for hashes in done:
                 self._require_unchanged(hashes.layout)
                 yield hashes
 
     def _require_unchanged(self, layout: Layout) -> None:
         """A remote file's requests are pinned, but a mapping shows whatever is written."""
-        if self._supply.local is not None and self._stat(layout.file.path) != layout.file:
+        if self._content.local is not None and self._stat(layout.file.path) != layout.file:
             raise ChangedError(
                 f"{self.where(layout)} was changed while it was being hashed. "
                 "Try again once it is at rest."
@@ -151,7 +155,7 @@ class Weights:
         files = [TensorHashes(it, kinds) for it in self.layouts if it.header is not None]
         if not files:
             raise UsageError(f"{self._source} has no safetensors, GGUF or MLC tensors to list.")
-        for hashes in compute(self._supply, files, self._work):
+        for hashes in compute(self._content, files, self._call):
             self._require_unchanged(hashes.layout)
         return files
 
@@ -176,14 +180,11 @@ class Weights:
             size = layout.file.size
             head = _formats.embed_hashes(layout.head, size, hashes.by_tensor(), manifest.fnv1a64)
             # The copy is a second reading, which has to give the bytes that were hashed.
-            self._supply.known[layout.file.path] = Known("its hashes", manifest, bound=False)
-            body = Piece(layout, Spans([(len(layout.head), size)]))
-            with contextlib.closing(sweep(self._supply, [body], self._work)) as windows:
-                chunks = (
-                    chunk
-                    for window in windows
-                    for chunk in window._replace(spans=window.spans & body.spans).chunks()
-                )
+            digests = {layout: Digests("its hashes", manifest, bound=False)}
+            body = Want(layout, Spans([(len(layout.head), size)]))
+            windows = self._content.scan([body], self._call, digests=digests)
+            with contextlib.closing(windows):
+                chunks = (c for it in windows for c in it.data.chunks(it.spans & body.spans))
                 upload(place, paths[layout], itertools.chain([head], chunks))
             results.append(Hashed(self.where(layout), place.join(paths[layout]), manifest))
         return results
@@ -210,7 +211,7 @@ class Weights:
     def _require_free(self, place: Source, path: str, *, force: bool) -> None:
         origin = open_origin(place)
         if not force and retrying(
-            lambda t: origin.stat(path, required=False, timeout=t), self._work
+            lambda t: origin.stat(path, required=False, timeout=t), self._call
         ):
             raise Error(
                 f"{place.join(path)} is there already. Remove it, write somewhere else, or give "

@@ -14,10 +14,10 @@ from preheat._errors import StoreError, UsageError
 from preheat._formats.names import folder_of, join, name_of
 from preheat._formats.pulling import FileFilter
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, file_key
-from preheat._model import Use, spans_of
+from preheat._model import Use
 from preheat._origins import Origin, Reply, Source, parse_source
 from preheat._origins.source import TEMPLATE, looks_like_file
-from preheat._transfer import Progress, Supply, Work, retrying
+from preheat._transfer import CallContext, Progress, SnapshotContent, retrying, spans_of
 
 
 class _Brought:
@@ -25,11 +25,11 @@ class _Brought:
 
     host = "local"
 
-    def __init__(self, origin: Origin, files: dict[str, File], work: Work) -> None:
-        self._origin, self._files, self._work = origin, files, work
+    def __init__(self, origin: Origin, files: dict[str, File], call: CallContext) -> None:
+        self._origin, self._files, self._call = origin, files, call
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        self._work.count(end - start)  # the engine counts only downloads, and this is as long
+        self._call.count(end - start)  # the engine counts only downloads, and this is as long
         return self._origin.read("", self._files[file.path], start, end, timeout=timeout)
 
 
@@ -44,7 +44,7 @@ def import_files(
     home: Home,
     path: str | os.PathLike[str],
     source: Source,
-    work: Work,
+    call: CallContext,
     wanted: FileFilter | None = None,
 ) -> Opened:
     """Copy the model at `path` into the store. Asks no origin. Returns it, closed."""
@@ -57,7 +57,7 @@ def import_files(
         raise UsageError("Import takes a file or a folder on this machine. To fetch, use `pull`.")
     local = parse_source(Path(path))
     origin = home.origin(local)
-    found = Discovery(local, origin, home.store, lambda ask: retrying(ask, work), work).snapshot()
+    found = Discovery(local, origin, home.store, lambda ask: retrying(ask, call), call).snapshot()
     brought = _placed(found.files, local, source)
     files = [
         File(at, f.size, file_key("imported", f.key), modified=f.modified)
@@ -65,14 +65,16 @@ def import_files(
     ]
     # Under the folder's name, which is where a message about a missing file has to point.
     snapshot = Snapshot(local.name, "", tuple(files), imported=True)
-    supply = Supply(home.store, snapshot, _Brought(origin, brought, work), room=home.budget)
-    with _Unlisted(home, source.at(""), supply) as unlisted:
-        files = filling.whole_files(unlisted, work, wanted)
+    content = SnapshotContent(
+        home.store, snapshot, _Brought(origin, brought, call), room=home.budget
+    )
+    with _Unlisted(home, source.at(""), content) as unlisted:
+        files = filling.whole_files(unlisted, call, wanted)
         spare = spans_of(files)
         try:
             with home.store.lease(spare):
-                filling.fill_whole(unlisted, files, work)
-                return _record(home, source, sorted(files, key=lambda f: f.path), work)
+                filling.fill_whole(unlisted, files, call)
+                return _record(home, source, sorted(files, key=lambda f: f.path), call)
         finally:
             unlisted.settle(spare)
 
@@ -95,7 +97,7 @@ def _placed(files: tuple[File, ...], local: Source, source: Source) -> dict[str,
     return {join(folder, at): file for at, file in by_path.items()}
 
 
-def _record(home: Home, source: Source, files: list[File], work: Work) -> Opened:
+def _record(home: Home, source: Source, files: list[File], call: CallContext) -> Opened:
     revision = source.revision if source.is_pinned else _revision(home, source, files)
     earlier = home.catalog.snapshot(source.name, revision)
     if earlier is not None and not earlier.imported:
@@ -105,11 +107,11 @@ def _record(home: Home, source: Source, files: list[File], work: Work) -> Opened
     snapshot = Snapshot(source.name, revision, tuple(by_path.values()), imported=True)
     asked = source.at(revision) if source.is_pinned else source
     home.catalog.remember(asked, snapshot)
-    with Opened(home, asked, home.supply(source, snapshot, home.origin(source))) as opened:
-        opened.checkpoints(work)
+    with Opened(home, asked, home.content(source, snapshot, home.origin(source))) as opened:
+        opened.checkpoints(call)
         opened.own(files)
         adoption.expect(home, source, snapshot)  # only now, or a sweep would find it no model's
-        opened.used(Use(None, Progress(total=work.progress.total)), ahead=True)
+        opened.used(Use(None, Progress(total=call.progress.total)), ahead=True)
         home.catalog.sync(opened.record, asked)
     if home.catalog.model(opened.id) is None:
         raise StoreError("The cache has no room left to record the import. Free some space.")
@@ -123,7 +125,7 @@ def _revision(home: Home, source: Source, files: list[File]) -> str:
     hasher = hashlib.sha256(b"imported")
     for file in files:
         hasher.update(file_key(file.path, file.size).encode())
-        if holding := home.store.peek(file.key, file.size):
-            with contextlib.closing(holding):
-                hasher.update(b"".join(block.digest for block in holding.ledger.blocks()))
+        if stored := home.store.peek(file.key, file.size):
+            with contextlib.closing(stored):
+                hasher.update(b"".join(block.digest for block in stored.ledger.blocks()))
     return hasher.hexdigest()[: 40 if source.is_repo else 32]

@@ -17,7 +17,7 @@ from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
 from preheat._origins import Source
 from preheat._origins.source import TEMPLATE
 from preheat._selection import Selection
-from preheat._transfer import Layout, Work
+from preheat._transfer import CallContext, Layout
 
 
 class Split(NamedTuple):
@@ -28,7 +28,7 @@ class Split(NamedTuple):
     """By file."""
 
 
-def split(opened: Opened, dest: Source, work: Work, *, force: bool = False) -> Split:
+def split(opened: Opened, dest: Source, call: CallContext, *, force: bool = False) -> Split:
     """`dest` is a folder or a bucket prefix, or a template in one."""
     template = dest.path or f"{TEMPLATE}.safetensors"
     if "/" in template or not template.endswith(".safetensors"):
@@ -36,17 +36,17 @@ def split(opened: Opened, dest: Source, work: Work, *, force: bool = False) -> S
             f"Give a folder to split into, or end it with a file name such as "
             f"layer-{TEMPLATE}.safetensors."
         )
-    to = Destination(replace(dest, path=""), work, force=force)
+    to = Destination(replace(dest, path=""), call, force=force)
     is_checked = False  # a second attempt finds the first one's files in a bucket
 
     def attempt() -> Split:
         nonlocal is_checked
-        groups = _groups(opened, work)
+        groups = _groups(opened, call)
         by_file = {template.replace(TEMPLATE, str(name)): found for name, found in groups.items()}
         new = [drafts.safetensors(path, tensors) for path, tensors in by_file.items()]
         homes = {info.name: path for path, tensors in by_file.items() for _, info in tensors}
         total = sum(info.size for tensors in by_file.values() for _, info in tensors)
-        new += drafts.originals(opened, _other_files(opened, work), work)
+        new += drafts.originals(opened, _other_files(opened, call), call)
         new.append(Draft(f"{weights_name(opened)}.index.json", _formats.encode_index(homes, total)))
         sizes = {draft.path: draft.size for draft in new}
         if not is_checked and (others := to.check(sizes)):
@@ -55,7 +55,7 @@ def split(opened: Opened, dest: Source, work: Work, *, force: bool = False) -> S
                 "this model. Remove them, or split into an empty folder."
             )
         is_checked = True
-        drafts.write(opened.supply, new, to, work)
+        drafts.write(opened.content, new, to, call)
         return Split(dest.join(template), sum(type(name) is int for name in groups), sizes)
 
     try:
@@ -64,22 +64,22 @@ def split(opened: Opened, dest: Source, work: Work, *, force: bool = False) -> S
         opened.settle({})
 
 
-def _other_files(opened: Opened, work: Work) -> list[File]:
+def _other_files(opened: Opened, call: CallContext) -> list[File]:
     """All that a pull takes, less what is cut anew: a VAE or a draft layer goes along whole."""
-    cut = {*opened.checkpoint(work).shards.paths, opened.choice.index}
+    cut = {*opened.checkpoint(call).shards.paths, opened.choice.index}
     return [
         file
-        for file in filling.whole_files(opened, work, FileFilter())
+        for file in filling.whole_files(opened, call, FileFilter())
         if file.path.removesuffix(MANIFEST_SUFFIX) not in cut and not is_mlc_index(file.path)
     ]
 
 
-def _groups(opened: Opened, work: Work) -> dict[int | str, list[tuple[Layout, TensorInfo]]]:
+def _groups(opened: Opened, call: CallContext) -> dict[int | str, list[tuple[Layout, TensorInfo]]]:
     """The tensors by their file's id: a layer, or the side of the stack that they lie on."""
-    checkpoint = opened.checkpoint(work)
-    picked = checkpoint.pick(Selection(), work, ordered=True)
+    checkpoint = opened.checkpoint(call)
+    picked = checkpoint.pick(Selection(), call, ordered=True)
     found = {info.name: (it, info) for it, infos in picked.files.items() for info in infos}
-    architecture = checkpoint.architecture(work)
+    architecture = checkpoint.architecture(call)
     if not architecture.layers:
         raise FormatError(f"{opened.asked} has no numbered layers, so there is nothing to split.")
     if odd := next((i for _, i in found.values() if _formats.dtype_bits(i.dtype) is None), None):

@@ -8,8 +8,7 @@ from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._origins import Reader, Source
 from preheat._origins.server import Server
 from preheat._origins.server_reads import ServerReader, Watch
-from preheat._transfer import Layout, Work
-from preheat._transfer.hashes import Known
+from preheat._transfer import CallContext, Digests, Layout
 
 
 class Route:
@@ -17,8 +16,8 @@ class Route:
 
     def __init__(self, source: Source, ranked: Callable[[str], list[Watch]]) -> None:
         self._source, self._ranked = source, ranked
-        self._known: dict[str, Known | None] = {}
-        self._proved: dict[str, Known | None] = {}
+        self._known: dict[str, Digests | None] = {}
+        self._proved: dict[str, Digests | None] = {}
         self._givers: dict[str, dict[Server, bool]] = {}
         """By file key: who gave bytes of it, and whether all came from its own cache."""
         self._forgiven: set[str] = set()
@@ -41,7 +40,7 @@ class Route:
 
         return ServerReader(watch, self._query(file), on_reply)
 
-    def known(self, file: File) -> Known | None:
+    def known(self, file: File) -> Digests | None:
         if file.checksum and file.size <= BLOCK_SIZE and not _formats.has_header(file.path):
             return None  # its one block has a hash already
         if file.key not in self._known:
@@ -49,7 +48,7 @@ class Route:
                 self._known[file.key] = self._ask(watch.server, file)
         return self._known.get(file.key)
 
-    def proved(self, file: File) -> Known | None:
+    def proved(self, file: File) -> Digests | None:
         if file.key not in self._proved:
             answers = (
                 self._ask(watch.server, file, proved="1") for watch in self._ranked(file.key)
@@ -58,7 +57,7 @@ class Route:
             self._proved[file.key] = next(found, None)
         return self._proved.get(file.key)
 
-    def _ask(self, server: Server, file: File, **more: str) -> Known | None:
+    def _ask(self, server: Server, file: File, **more: str) -> Digests | None:
         name = f"the manifest on {server.host}"
         query = self._query(file) | more
         try:
@@ -94,10 +93,10 @@ class Route:
         return False
 
 
-class _Learnt(Known):
-    def overrule(self, layout: Layout, got: Block | None, work: Work) -> None:
+class _Learnt(Digests):
+    def overrule(self, layout: Layout, got: Block | None, call: CallContext) -> None:
         if not self.doubtful:
-            super().overrule(layout, got, work)
+            super().overrule(layout, got, call)
         elif self.blocks:
             self.blocks = {}
             warn(f"The origin's {layout.file.path} differs from {self.name}, which is not used.")

@@ -30,7 +30,7 @@ from preheat._origins.server import PENDING, RefusedError, Server, rank, token_s
 from preheat._origins.server_reads import PATIENCE, Watch
 from preheat._origins.source import FINGERPRINT
 from preheat._store import FileStore
-from preheat._transfer import Work
+from preheat._transfer import CallContext
 
 Runs = tuple[tuple[int, int], ...]
 
@@ -103,14 +103,14 @@ class Servers:
         """Whether the last word of a server on this repo's name was that it owns it."""
         return self._store.records.get(_owned_key(source)) is not None
 
-    def disown(self, source: Source, work: Work) -> bool:
+    def disown(self, source: Source, call: CallContext) -> bool:
         """Whether every server answers, and takes this name for the hub's."""
         watches = self._fleet.up() if self._urls else []
         try:
             for watch in watches:
-                self._resolve(watch.server, source, work, PATIENCE)
+                self._resolve(watch.server, source, call, PATIENCE)
         except Error:
-            work.check()
+            call.check()
             return False
         return bool(watches) and self._fleet.is_whole()
 
@@ -123,7 +123,7 @@ class Servers:
                     self._store.records.delete(_owned_key(source))
 
     def resolve(
-        self, source: Source, work: Work, *, brief: bool, alone: bool = False
+        self, source: Source, call: CallContext, *, brief: bool, alone: bool = False
     ) -> Resolved | Error | None:
         """What the first server that can tell says, or else why the last one would not.
 
@@ -134,12 +134,12 @@ class Servers:
         for watch in self.ranked(key, insist=alone and not brief) if self.serve(source) else ():
             server = watch.server
             try:
-                resolved = self._resolve(server, source, work, 0.0 if brief else PATIENCE)
+                resolved = self._resolve(server, source, call, 0.0 if brief else PATIENCE)
             except ServerOwnedError:
                 self._note_owner(source, True)
                 raise owned_error(source) from None
             except Error as error:
-                work.check()
+                call.check()
                 if not server.id:
                     warn(f"Going on without the server {server.host}. {error}")
                     continue
@@ -158,7 +158,9 @@ class Servers:
             warn(f"Going to the origin for {source}. {refusal}")
         return refusal
 
-    def _resolve(self, server: Server, source: Source, work: Work, patience: float) -> Resolved:
+    def _resolve(
+        self, server: Server, source: Source, call: CallContext, patience: float
+    ) -> Resolved:
         deadline, query = time.monotonic() + patience, {"source": str(source)}
         while True:
             response = server.request("GET", "snapshot", query, what=f"the files of {source}")
@@ -172,7 +174,7 @@ class Servers:
                     raise ServerOwnedError
                 return resolved
             response.discard()
-            work.check()
+            call.check()
             if time.monotonic() > deadline:
                 raise RefusedError(f"{server.host} is still waiting for its origin.")
 
@@ -181,11 +183,11 @@ class Servers:
         if self._urls and not request.ahead and "?~" not in request.source:
             reporter.add(self._fleet, request)
 
-    def demand(self, work: Work) -> list[Wish]:
+    def demand(self, call: CallContext) -> list[Wish]:
         """What the servers' clients ask for, likeliest first. Raises if no server says."""
         lists, why = [], "None of them answers." if self._urls else "PREHEAT_SERVERS is not set."
         for watch in self._fleet.up():
-            work.check()
+            call.check()
             try:
                 response = watch.server.request("GET", "demand", {}, what="the demand")
                 lists.append(watch.server.decode(response, _wishes.decode).demand)

@@ -12,7 +12,6 @@ from typing import Protocol
 from preheat._manifest import BLOCK_SIZE
 from preheat._system.mapping import HUGE_PAGE
 from preheat._system.threads import spawn
-from preheat._transfer.governor import Governor
 
 CHUNK = HUGE_PAGE
 """Received, hashed and written in one go. It stays in the CPU's cache meanwhile, and the page cache
@@ -25,20 +24,114 @@ _LARGEST_REQUEST = 8 * BLOCK_SIZE
 _WORKER_IDLE = 0.5
 _FORGET_AFTER = 30.0  # idle seconds after which the link may be another one
 
+FEWEST = 4  # fills a fast link
+MOST = 64  # what an origin that caps each connection needs
+
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 0.04, 0.25
+_READS_A_CONNECTION = 4  # fewer, and a slow link's rate is mostly rounding
+_WORTH_IT = 1.25  # smaller gains are noise
+_IN_PROPORTION = 0.85  # this near to linear, the link is far from full: take a larger step
+_QUICK = 150e6  # bytes a second: more than a gigabit link gives
+_WINDOWS = 4  # a probe has to beat the best of so many, or one slow window would pass for a gain
+_LONGEST_REST = 64  # windows between probes
+
+
+class Governor:
+    """Says how many connections a host gets: more only while more bring more bytes.
+
+    It measures throughput in windows. After a rest it tries more, and keeps them only if
+    throughput rose. It reads no clock and takes no lock.
+    """
+
+    def __init__(self) -> None:
+        self.limit = FEWEST
+        self.connection_rate = 0.0
+        """Bytes a second on one connection, lately."""
+        self._latency = 0.0
+        self._duration = 0.0
+        self._before: tuple[int, float] | None = None  # the limit and rate that a probe must beat
+        self._rest, self._next_rest = 0, 2
+        self._rates = deque[float](maxlen=_WINDOWS)
+        self._opens: float | None = None
+        self._bytes = self._reads = 0
+
+    def request_done(self, size: int, latency: float, seconds: float) -> None:
+        self._latency = _blend(self._latency, latency)
+        self._duration = _blend(self._duration, seconds)
+        self.connection_rate = _blend(self.connection_rate, size / max(seconds, 1e-6))
+
+    def received(self, size: int, now: float) -> None:
+        if self._opens is None:
+            # New connections need time to shake hands and get going.
+            self._opens = now + min(max(_SHORTEST_WINDOW / 4, 1.5 * self._latency), 1.0)
+            self._bytes = self._reads = 0
+        if now < self._opens:
+            return
+        self._bytes += size
+        self._reads += 1
+        # A whole request's time, where that is short: some origins send in bursts.
+        window = min(max(_SHORTEST_WINDOW, self._duration), _LONGEST_WINDOW)
+        if now - self._opens >= window and self._reads >= _READS_A_CONNECTION * self.limit:
+            self._judge(self._bytes / (now - self._opens))
+            self._opens = None
+
+    def _judge(self, rate: float) -> None:
+        # At such a rate a probe is over in a moment, so the first may as well be a large one.
+        step = 4 if not self._rates and self._before is None and rate >= _QUICK else 2
+        if self._before is not None:
+            limit, before = self._before
+            self._before = None
+            if rate < before * _WORTH_IT:
+                self.limit = limit
+                self._rest, self._next_rest = (
+                    self._next_rest,
+                    min(self._next_rest * 2, _LONGEST_REST),
+                )
+                return
+            self._next_rest = 2
+            if rate >= before * _IN_PROPORTION * self.limit / limit:
+                step = 4
+            self._rates.clear()
+        self._rates.append(rate)
+        if self._rest:
+            self._rest -= 1
+        elif self.limit < MOST:
+            self._before = (self.limit, max(self._rates))
+            self.limit = min(self.limit * step, MOST)
+
+    def idle(self) -> None:
+        """There is not enough to fetch to use every connection, so this window says nothing."""
+        self._opens = None
+
+    def failed(self) -> None:
+        """The host is struggling or gone: come back with fewer."""
+        self.limit = max(self.limit // 2, FEWEST)
+        self._before = self._opens = None
+        self._rates.clear()
+        self._rest = self._next_rest
+
+
+def _blend(average: float, value: float) -> float:
+    return average + (value - average) / 4 if average else value
+
 
 class Task(Protocol):
+    """What a queue runs."""
+
     priority: int
     position: int
     """Tasks of one priority start in this order."""
 
     def cut(self, size: int) -> "Task | None":
-        """Keep about `size` bytes, and return the rest. Called under the lane's lock."""
+        """Keep about `size` bytes, and return the rest. Called under the queue's lock."""
 
-    def run(self, lane: "Lane", buffer: memoryview) -> None:
+    def run(self, queue: "HostQueue", buffer: memoryview) -> None:
         """Never raises."""
 
 
-class Lane:
+class HostQueue:
+    """One host's waiting tasks, and the threads that run them: one for each connection."""
+
     def __init__(self, host: str) -> None:
         self.host = host
         self.clock = 0
@@ -172,9 +265,9 @@ class Lane:
                 self._paused_until = max(self._paused_until, time.monotonic() + delay)
 
 
-_lanes: dict[str, Lane] = {}
-os.register_at_fork(after_in_child=_lanes.clear)
+_queues: dict[str, HostQueue] = {}
+os.register_at_fork(after_in_child=_queues.clear)
 
 
-def lane_for(host: str) -> Lane:
-    return _lanes.get(host) or _lanes.setdefault(host, Lane(host))
+def queue_for(host: str) -> HostQueue:
+    return _queues.get(host) or _queues.setdefault(host, HostQueue(host))

@@ -1,22 +1,28 @@
-"""What every step of one call shares: its progress, its priority and whether it was cancelled."""
+"""One call: its progress, its priority, its cancelling, and its thread if it has one."""
 
+import contextlib
 import copy
 import enum
+import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from typing import Any
 
 import msgspec
 
-from preheat._errors import CancelledError
+from preheat._errors import CancelledError, Error
 from preheat._system.forks import renewed_in_child
+from preheat._system.threads import spawn
 
 _REPORT_EVERY = 0.1
 _RATE_WINDOW = 5.0  # seconds; shorter makes the time left jump about
 
 
 class Priority(enum.IntEnum):
+    """Whose requests go first."""
+
     FOREGROUND = 0
     """Someone is waiting."""
     READ_AHEAD = 1
@@ -40,7 +46,9 @@ class Progress(msgspec.Struct, frozen=True):
     finished: bool = False
 
 
-class Work:
+class CallContext:
+    """What every step of one call shares."""
+
     def __init__(
         self,
         report: Callable[[Progress], object] | None = None,
@@ -57,7 +65,7 @@ class Work:
         self._total = self._cached = self._fetched = 0
         self._ended: Progress | None = None
 
-    def aside(self) -> "Work":
+    def aside(self) -> "CallContext":
         """For side jobs, such as reading an index: cancelled with this one, but not counted."""
         aside = copy.copy(self)
         aside._report, aside._gauges, aside._samples = None, [], self._samples.copy()
@@ -130,3 +138,73 @@ class Work:
 
     def detach(self, stop: Callable[[], None]) -> None:
         self._stoppers.discard(stop)
+
+
+class Job:
+    """A fetch under way. `wait()` for it or `await` it; either gives its last `Progress`."""
+
+    def __init__(self, call: CallContext, action: Callable[[], object]) -> None:
+        from concurrent.futures import Future
+
+        self._call, self._pid = call, os.getpid()
+        self._future: Future[Progress] = Future()
+        renewed_in_child(self._future._condition)
+        self._future.set_running_or_notify_cancel()
+        spawn(lambda: self._run(action), "job")
+
+    def _run(self, action: Callable[[], object]) -> None:
+        try:
+            try:
+                action()
+            finally:
+                progress = self._call.end()
+        except BaseException as error:
+            self._settle(self._future.set_exception, error)
+        else:
+            self._settle(self._future.set_result, progress)
+
+    @staticmethod
+    def _settle(setter: Callable[[Any], None], value: object) -> None:
+        from concurrent.futures import InvalidStateError
+
+        with contextlib.suppress(InvalidStateError):  # finishing and cancelling race
+            setter(value)
+
+    @property
+    def progress(self) -> Progress:
+        return self._call.progress
+
+    def done(self) -> bool:
+        """Whether the job has finished, failed or been cancelled."""
+        return self._future.done()
+
+    def cancel(self) -> None:
+        """Stop, keeping what has been fetched. `wait()` then raises `CancelledError`."""
+        self._call.cancel()
+        try:
+            self._call.check()
+        except CancelledError as error:
+            # The job's thread may sit in a connect or a look-up; it ends unseen when that does.
+            self._settle(self._future.set_exception, error)
+
+    def wait(self, timeout: float | None = None) -> Progress:
+        """Raises the job's error, or `TimeoutError` while it goes on. Ctrl-C cancels it."""
+        if self._pid != os.getpid() and not self.done():
+            raise Error("A job cannot be carried over a fork. Start it in the child.")
+        try:
+            return self._future.result(timeout)
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+
+    def __await__(self) -> Generator[Any, None, Progress]:
+        return self._wait_async().__await__()
+
+    async def _wait_async(self) -> Progress:
+        import asyncio
+
+        try:
+            return await asyncio.wrap_future(self._future)
+        except asyncio.CancelledError:
+            spawn(self.cancel, "cancel")  # it waits for writes in progress: not on the loop
+            raise

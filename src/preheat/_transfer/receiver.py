@@ -1,17 +1,16 @@
 """From a reply's body to marked blocks: receive, hash, write, then mark."""
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable
 
-from blake3 import blake3
-
 from preheat._errors import TransientError
-from preheat._manifest import Block, Level
+from preheat._manifest import Block
 from preheat._origins import Reply
-from preheat._transfer.part import Part
+from preheat._system.forks import renewed_in_child
+from preheat._transfer.layout import BlockHasher
+from preheat._transfer.wanted_file import WantedFile
 
 # A read should take about this long, so that rates are current and a drop loses little.
 _READ_SECONDS = 0.01
@@ -22,15 +21,7 @@ _FLUSH_SECONDS = 0.25
 # Each hash lets go of the GIL. With this many in a chunk, handing it from thread to thread costs
 # more than the hashes do, so one thread at a time cuts such chunks.
 _MANY_BLOCKS = 64
-_small_blocks_turn = threading.Lock()
-
-
-def _after_fork() -> None:
-    global _small_blocks_turn
-    _small_blocks_turn = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+_small_blocks_turn = renewed_in_child(threading.Lock())
 
 
 class MismatchError(Exception):
@@ -41,11 +32,11 @@ class MismatchError(Exception):
 
 
 class Receiver:
-    """Reads one reply. Once `guard` raises, it touches the mirror no more."""
+    """Reads one reply into a file's mirror. Once `guard` raises, it touches the mirror no more."""
 
     def __init__(
         self,
-        part: Part,
+        file: WantedFile,
         reply: Reply,
         buffer: memoryview,
         *,
@@ -54,7 +45,7 @@ class Receiver:
         on_mark: Callable[[], None],
         connections: int,
     ) -> None:
-        self._part, self._reply, self._buffer = part, reply, buffer
+        self._file, self._reply, self._buffer = file, reply, buffer
         self._guard, self._on_read, self._on_mark = guard, on_read, on_mark
         self._at = reply.start
         self._read_size = 4 * _SMALLEST_READ
@@ -65,15 +56,13 @@ class Receiver:
 
     def take(self, start: int, resume: int, end: int) -> None:
         """Keep the blocks `start:end`, as far as the reply goes. `start:resume` is written."""
-        part, size = self._part, len(self._buffer)
-        self._index = part.layout.block_at(start)
-        self._hasher = blake3()
+        size, hasher = len(self._buffer), BlockHasher(self._file.layout, start)
         for offset in range(start, resume, size):
-            # From the file, not from memory: the digest has to describe what is there now.
+            # From the mirror, not from memory: the digest has to describe what is there now.
             chunk = self._buffer[: min(size, resume - offset)]
             with self._guard:
-                part.mirror.read_into(chunk, offset)
-                self._hasher.update(chunk)
+                self._file.mirror.read_into(chunk, offset)
+                hasher.update(chunk)
         self._skip(resume)
         end = min(end, self._reply.end)
         while (offset := self._at) < end:
@@ -83,9 +72,10 @@ class Receiver:
                 self._fill(chunk)
             finally:
                 if self._at > offset:
-                    self._keep(offset, chunk[: self._at - offset])
+                    self._keep(hasher, offset, chunk[: self._at - offset])
 
     def finish(self) -> None:
+        """Mark what had to wait for the end of a body with no stated length."""
         if self._held:
             self._skip(self._reply.end)
             with self._guard:
@@ -100,10 +90,9 @@ class Receiver:
         filled, began = 0, time.monotonic()
         then = began
         while filled < len(chunk) and then - began < _FLUSH_SECONDS:
-            piece = chunk[filled : filled + self._read_size]
-            count = self._reply.readinto(piece)
+            count = self._reply.readinto(chunk[filled : filled + self._read_size])
             if not count:
-                raise TransientError(f"The reply for {self._part.file.path} ended early.")
+                raise TransientError(f"The reply for {self._file.file.path} ended early.")
             now = time.monotonic()
             if now - then > 2 * self._read_seconds:
                 self._read_size = max(self._read_size // 2, _SMALLEST_READ)
@@ -113,15 +102,14 @@ class Receiver:
             self._at += count
             self._on_read(count, now)
 
-    def _keep(self, offset: int, chunk: memoryview) -> None:
+    def _keep(self, hasher: BlockHasher, offset: int, chunk: memoryview) -> None:
         with self._guard:
-            edges, index = self._part.layout.edges, self._index + _MANY_BLOCKS
-            are_small = index < len(edges) and edges[index] <= offset + len(chunk)
+            are_small = hasher.ends(_MANY_BLOCKS, len(chunk))
             with _small_blocks_turn if are_small else contextlib.nullcontext():
-                blocks, wrong = self._cut(offset, chunk)
+                blocks, wrong = self._checked(hasher.update(chunk))
             if wrong is not None:
                 chunk = chunk[: max(wrong.offset - offset, 0)]
-            self._part.mirror.write(offset, chunk)
+            self._file.mirror.write(offset, chunk)
             if self._reply.sized:
                 self.written = offset + len(chunk) if wrong is None else wrong.offset
                 self._mark(blocks)
@@ -130,28 +118,18 @@ class Receiver:
         if wrong is not None:
             raise MismatchError(wrong)
 
+    def _checked(self, blocks: list[Block]) -> tuple[list[Block], Block | None]:
+        """The blocks before the first that is wrong, each at the level of its known digest."""
+        if (digests := self._file.digests) is not None:
+            for index, block in enumerate(blocks):
+                if expected := digests.get(block.offset, block.size):
+                    if expected.digest != block.digest:
+                        return blocks[:index], block
+                    blocks[index] = expected
+        return blocks, None
+
     def _mark(self, blocks: list[Block]) -> None:
         if blocks:
-            self._part.mirror.mark(blocks)
-            self._part.raise_if_condemned()
+            self._file.mirror.mark(blocks)
+            self._file.raise_if_condemned()
             self._on_mark()
-
-    def _cut(self, offset: int, chunk: memoryview) -> tuple[list[Block], Block | None]:
-        """Hash a chunk. Returns the blocks that it completes, up to the first that is wrong."""
-        edges, known = self._part.layout.edges, self._part.known
-        blocks, at, end = list[Block](), offset, offset + len(chunk)
-        hasher, level = self._hasher, Level.FIRST_USE
-        while at < end:
-            start, stop = edges[self._index], edges[self._index + 1]
-            hasher.update(chunk[at - offset : stop - offset])
-            if stop > end:
-                break
-            block = Block(start, stop - start, hasher.digest(), level)
-            if known is not None and (expected := known.get(start, stop - start)):
-                if expected.digest != block.digest:
-                    return blocks, block
-                block = expected
-            blocks.append(block)
-            hasher.reset()
-            self._index, at = self._index + 1, stop
-        return blocks, None

@@ -1,17 +1,66 @@
-"""Whether an origin's own hash vouches for some bytes: one that it publishes, or its ETag."""
+"""Whole-file hashes: those that an origin publishes, and an ETag that is one."""
 
+import contextlib
 import hashlib
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Protocol
 
 from preheat._manifest import File
-from preheat._transfer.checks import FileHashes
+from preheat._system.crc import Crc
+from preheat._transfer.call import CallContext
 
 _ETAG = re.compile(r'"?([0-9a-f]{32})(?:-([1-9][0-9]{0,4}))?"?', re.IGNORECASE)
 _MIB = 1 << 20
 # The part sizes of the AWS tools, MinIO's, rclone and Azure's, obstore's use here, s3cmd, s5cmd.
 _USUAL_PARTS = tuple(count * _MIB for count in (8, 16, 5, 32, 15, 50, 64, 100, 128, 10, 256, 512))
 _MOST_GUESSES = 4  # each costs a hash of the file
+_sound_copies: set[tuple[object, ...]] = set()
+_NAMES = {"sha256": "SHA-256", "git-sha1": "git SHA-1", "sha1": "SHA-1"}
+
+
+class Hasher(Protocol):
+    """A running hash."""
+
+    def update(self, data: bytes | memoryview, /) -> object: ...
+
+    def hexdigest(self) -> str: ...
+
+
+def new_hash(kind: str, size: int) -> Hasher:
+    """A hasher for one of the kinds of `Layout.checksums`."""
+    if kind.startswith("crc"):
+        return Crc(kind, size)
+    if kind == "git-sha1":
+        return hashlib.new("sha1", b"blob %d\0" % size, usedforsecurity=False)
+    return hashlib.new(kind, usedforsecurity=False)
+
+
+class FileHashes:
+    """The hashes that are published for a file, taken of its bytes in order."""
+
+    def __init__(self, file: File, checksums: Iterable[str]) -> None:
+        self._path = file.path
+        self._hashes = [
+            (kind, expected, new_hash(kind, file.size))
+            for kind, _, expected in (text.partition(":") for text in checksums)
+        ]
+
+    def update(self, data: memoryview) -> None:
+        for _, _, hasher in self._hashes:
+            hasher.update(data)
+
+    def mismatch(self) -> str | None:
+        """After the last byte: a sentence on the first hash that is wrong, if one is."""
+        for kind, expected, hasher in self._hashes:
+            if (got := hasher.hexdigest()) != expected.lower():
+                name = _NAMES.get(kind, kind.upper())
+                return (
+                    f"{self._path} has the {name} hash {got}, but {expected} is published for it."
+                )
+        return None
 
 
 class OriginHashes:
@@ -70,3 +119,19 @@ def part_sizes(size: int, count: int) -> list[int]:
     guesses = (*_USUAL_PARTS, 1 << (least - 1).bit_length(), *rounded, least)
     fitting = [guess for guess in dict.fromkeys(guesses) if -(-size // guess) == count]
     return fitting[: 1 if count == 1 else _MOST_GUESSES]
+
+
+def is_sound_copy(path: Path, file: File, call: CallContext) -> bool:
+    """False if another program's copy lacks the file's hash. An unreadable one fails later."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as copy:
+        status = os.fstat(copy.fileno())
+        identity = file.checksum, status.st_dev, status.st_ino, status.st_ctime_ns
+        if identity not in _sound_copies:
+            hashes, buffer = FileHashes(file, [file.checksum]), memoryview(bytearray(_MIB))
+            while count := copy.readinto(buffer):
+                call.check()
+                hashes.update(buffer[:count])
+            if hashes.mismatch():
+                return False
+            _sound_copies.add(identity)
+    return True

@@ -1,0 +1,308 @@
+"""Writes that wait in memory for a slow disk, and the thread that makes them.
+
+A backlog is one generation's writes, marks and releases in the order in which they were asked for.
+The writer replays them in that order, so a block is marked only after it is written, and another
+process finds its range claimed until then.
+
+Memory is never reused or punched: it goes when the kernel sees its last descriptor and mapping go.
+So no tensor loses its bytes, in a forked child either.
+"""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from preheat._errors import Error, StoreError, warn
+from preheat._manifest import BLOCK_SIZE, Block, Level
+from preheat._spans import Span, Spans
+from preheat._store.base import Lag
+from preheat._store.disk_mirror import DiskMirror
+from preheat._system import disk, machine
+from preheat._system.threads import spawn
+from preheat._units import format_size
+
+_UNMAPPED = 128 << 20  # the most that may wait in memory which no tensor maps
+_SMALLEST_SEGMENT = 16 << 20
+_SEGMENTS = 32  # a new one is this part of all, so that descriptors grow as their logarithm
+_FLUSH_EVERY = 64 << 20  # the most that lies in the page cache as well as in tensors
+_QUIET_EXIT = 2.0
+
+# A disk is behind once writers have waited this much longer for it than three times their other
+# work. A busy CPU stretches both alike, and no single wait counts for more than half.
+_BEHIND = 0.06
+_OTHER_WORK = 3
+
+
+class DiskGauge:
+    """Tells from the time that writes take whether a disk is what holds a transfer up."""
+
+    def __init__(self) -> None:
+        self.is_behind = False
+        self._excess = 0.0
+        self._thread = threading.local()
+
+    def wrote(self, began: float, ended: float) -> None:
+        other = began - getattr(self._thread, "ended", began)
+        self._thread.ended = ended
+        step = min(ended - began - _OTHER_WORK * other, _BEHIND / 2)
+        self._excess = min(max(self._excess + max(step, -_BEHIND / 8), 0.0), _BEHIND)
+        self.is_behind |= self._excess >= _BEHIND
+
+
+class Segment:
+    """A file in memory with some of a mirror's bytes, at their own offsets."""
+
+    def __init__(self, size: int, room: int, keeper: object) -> None:
+        self.fd = disk.memory_file()
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        os.ftruncate(self.fd, size)
+        self.spans = Spans()
+        self.room, self.size, self.unwritten = room, 0, 0
+        self._keeper = weakref.ref(keeper) if keeper is not None else lambda: None
+        self._views: list[weakref.ref[object]] = []
+
+    def mapped_by(self, view: object) -> None:
+        self._views.append(weakref.ref(view))
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether a call is still going to map it."""
+        return self._keeper() is not None
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.is_kept or any(view() is not None for view in self._views)
+
+
+class Backlog:
+    """What one generation's disk has yet to be told. Its handles in this process share it."""
+
+    def __init__(self, gauge: DiskGauge) -> None:
+        self.gauge = gauge
+        self.segments: list[Segment] = []
+        """Replaced, never changed. Their spans do not overlap."""
+        self.marks: list[tuple[Spans, Level, Sequence[Block]]] = []
+        """Blocks that became readable or, with no blocks, spans that reached a level."""
+        self.stored_marks = 0
+        self.error: Error | None = None
+        """Why the rest will never be written. It then stays readable for the handles it has."""
+        self.is_lost = False
+        self._steps = deque[Callable[[DiskMirror], object]]()
+        self._target: DiskMirror | None = None
+        self._twice = Spans()  # in the page cache, and in tensors
+
+    @property
+    def is_pending(self) -> bool:
+        return self._target is not None or self.is_lost
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return any(segment.spans.within(start, end) for segment in self.segments)
+
+    def write(
+        self, mirror: DiskMirror, offset: int, data: memoryview, lag: Lag, keeper: object
+    ) -> bool:
+        """Take bytes into memory. False where there is no room, and the disk has to take them."""
+        span = offset, offset + len(data)
+        with _changed:
+            # Were these to pass those that they replace, the old ones would land on top.
+            must = self.overlaps(*span)
+            last = self.segments[-1] if self.segments else None
+            if last is None or last.size >= last.room or last.is_kept != (keeper is not None):
+                if not (room := _room(lag)) and not must:
+                    return False
+                last = Segment(mirror.size, room, keeper)
+                self.segments = [*self.segments, last]
+                _segments.add(last)
+            segment = last
+            segment.size += len(data)
+            segment.unwritten += len(data)
+        disk.write_at(segment.fd, data, offset)
+        with _changed:
+            segment.spans.add(*span)
+            for other in self.segments if must else ():
+                if other is not segment:
+                    other.spans -= Spans([span])
+            self.add(mirror, lambda target: self._store(target, segment, span))
+        return True
+
+    def mark(self, mirror: DiskMirror, spans: Spans, level: Level, blocks: Sequence[Block]) -> None:
+        def step(target: DiskMirror) -> None:
+            if blocks:
+                target.mark(blocks)
+            else:
+                target.vouch(spans, level)
+            self.stored_marks += 1
+
+        with _changed:
+            self.marks.append((spans, level, blocks))
+            self.add(mirror, step)
+
+    def add(self, mirror: DiskMirror, step: Callable[[DiskMirror], object]) -> None:
+        """Have `step` done after all that came before it."""
+        with _changed:
+            if self.is_lost:
+                return
+            if self._target is None:
+                self._target = mirror.twin()
+                if self._target is None:
+                    return self._lose(None)
+                try:
+                    _writer.take(self)
+                except RuntimeError as error:  # no thread to be had
+                    self._target = None
+                    return self._lose(StoreError(f"The cache cannot be written: {error}."))
+            self._steps.append(step)
+
+    def wait(self) -> None:
+        """Until the disk has all of it, or never will."""
+        with _changed:
+            _changed.wait_for(lambda: self._target is None)
+
+    def trim(self) -> None:
+        """Let go of the memory that the disk has caught up with."""
+        with _changed:
+            self.segments = [it for it in self.segments if it.unwritten or it.is_kept]
+
+    # What follows is for the writer.
+
+    def advance(self) -> bool:
+        """Take one step. False once there is none left."""
+        target = self._target
+        assert target is not None
+        with _changed:
+            step = self._steps.popleft() if self._steps else None
+        try:
+            if not target.is_named or target.ledger.condemned:
+                self._lose(None)  # it was evicted, removed or found wrong
+            elif step is not None:
+                step(target)
+            if self._twice.size >= (_FLUSH_EVERY if self._steps else 1) and not self.is_lost:
+                self._flush(target)
+        except Exception as error:  # whatever it is, it costs the cache and no load
+            self._lose(error if isinstance(error, Error) else StoreError(f"{error}"))
+        with _changed:
+            if self._steps and not self.is_lost:
+                return True
+            self._target = None
+            self._steps.clear()
+            if self.is_lost:
+                target.release(0, target.size)
+            target.close()
+            _changed.notify_all()
+            return False
+
+    def _store(self, target: DiskMirror, segment: Segment, span: Span) -> None:
+        for start in range(*span, BLOCK_SIZE):
+            with disk.explained("memory"):
+                data = os.pread(segment.fd, min(span[1] - start, BLOCK_SIZE), start)
+            target.write(start, data)
+        if segment.is_mapped:
+            self._twice.add(*span)
+        with _changed:
+            segment.unwritten -= span[1] - span[0]
+            if not segment.unwritten:
+                self.trim()
+
+    def _flush(self, target: DiskMirror) -> None:
+        spans, self._twice = self._twice, Spans()
+        target.sync(unmarked=True)
+        for start, end in spans:
+            os.posix_fadvise(target.fd, start, end - start, os.POSIX_FADV_DONTNEED)
+
+    def _lose(self, error: Error | None) -> None:
+        with _changed:
+            self.error, self.is_lost = error, True
+            for key in [key for key, backlog in backlogs.items() if backlog is self]:
+                del backlogs[key]
+
+
+def _room(lag: Lag) -> int:
+    """The size for a new segment, or 0 if there may be none."""
+    segments = list(_segments)
+    unmapped = sum(it.room for it in segments if it.unwritten and not it.is_mapped)
+    room = max(sum(it.size for it in segments) // _SEGMENTS, _SMALLEST_SEGMENT)
+    if lag is Lag.BOUNDED:
+        room = min(room, _UNMAPPED // 4)
+    # What an earlier call's dropped tensors left has to be written before a load adds to it.
+    is_full = lag is not Lag.SPARE and unmapped + room * (lag is Lag.BOUNDED) > _UNMAPPED
+    return 0 if lag is Lag.NONE or is_full or room > machine.spare_memory() else room
+
+
+class _Writer:
+    """One thread, which serves the backlogs in turn. An exit waits for it, but for Ctrl-C."""
+
+    def __init__(self) -> None:
+        self.turns = deque[Backlog]()
+        self.is_stopped = False
+        self._exit_began: float | None = None
+
+    def take(self, backlog: Backlog) -> None:
+        if not self.turns:
+            spawn(self._run, "write", daemon=False)
+        self.turns.append(backlog)
+
+    def _run(self) -> None:
+        with _changed:
+            backlog = self.turns[0]
+        while True:
+            if self._is_abandoned():
+                backlog._lose(None)
+            goes_on = backlog.advance()
+            with _changed:
+                self.turns.popleft()
+                if goes_on:
+                    self.turns.append(backlog)
+                elif not any(other.gauge is backlog.gauge for other in self.turns):
+                    backlog.gauge.is_behind = False
+                finished, following = backlog, self.turns[0] if self.turns else None
+            if not goes_on and finished.error is not None:
+                with contextlib.suppress(Warning):
+                    warn(f"Some of what was loaded could not be cached. {finished.error}")
+            if following is None:
+                return
+            backlog = following
+
+    def _is_abandoned(self) -> bool:
+        if threading.main_thread().is_alive():
+            return self.is_stopped
+        self._exit_began = self._exit_began or time.monotonic()
+        if time.monotonic() - self._exit_began > _QUIET_EXIT:
+            self._exit_began = float("inf")
+            left = format_size(sum(segment.unwritten for segment in list(_segments)))
+            with contextlib.suppress(OSError, ValueError):
+                message = f"preheat: writing the last {left} to the cache. Ctrl-C leaves it out."
+                print(message, file=sys.stderr, flush=True)
+        return self.is_stopped or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+
+
+def wait_for_writes() -> None:
+    """Until this process's disks have caught up."""
+    with _changed:
+        _changed.wait_for(lambda: not any(backlog._target for backlog in _writer.turns))
+
+
+def abandon_writes() -> None:
+    """The process was interrupted: let it end without the disk catching up."""
+    _writer.is_stopped = True
+
+
+def _reset() -> None:
+    """A forked child writes nothing of its parent's."""
+    global _changed, _writer
+    _changed, _writer = threading.Condition(), _Writer()
+    for backlog in list(backlogs.values()):
+        backlog._target = None
+        backlog._lose(None)
+    _segments.clear()
+
+
+_changed, _writer = threading.Condition(), _Writer()
+_segments = weakref.WeakSet[Segment]()
+backlogs = weakref.WeakValueDictionary[object, Backlog]()
+"""By the path of their mirror. One that is lost is not here."""
+os.register_at_fork(after_in_child=_reset)

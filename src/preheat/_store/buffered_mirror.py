@@ -1,0 +1,133 @@
+"""A disk mirror whose blocks can be read before a slow disk has them."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from preheat._errors import StoreError
+from preheat._manifest import Block, Level
+from preheat._spans import Spans
+from preheat._store.backlog import Backlog, DiskGauge, backlogs
+from preheat._store.base import Lag
+from preheat._store.disk_mirror import DiskMirror
+from preheat._store.mirror import Extent, Mirror
+
+_gauges = defaultdict[object, DiskGauge](DiskGauge)
+
+
+class _Keeper:
+    """Lives as long as a call that will map what it fetches."""
+
+
+class BufferedMirror(DiskMirror):
+    """While the disk keeps up, a `DiskMirror`. When it falls behind, writes join a backlog.
+
+    Its ledger has what is *readable*: what is stored, and what this process has in that backlog.
+    """
+
+    _lag = Lag.NONE
+    _keeper: _Keeper | None = None
+    _backlog: Backlog | None = None
+    _marks_seen = 0
+    _early = Spans()  # replaced, never changed: what was readable here before it was stored
+
+    def allow(self, lag: Lag) -> None:
+        """Until `finish`. Where memory is only a file on some disk, nothing is gained."""
+        self._lag = lag if hasattr(os, "memfd_create") else Lag.NONE
+        self._keeper = _Keeper() if lag is Lag.MAPPED else None
+
+    def finish(self) -> None:
+        self._lag, self._keeper = Lag.NONE, None
+        if self._backlog is not None:
+            self._backlog.trim()
+        super().finish()
+
+    def open(self, *, check: bool) -> None:
+        self._take_marks()
+        super().open(check=check)
+
+    def refresh(self) -> None:
+        self._take_marks()  # first: a mark that has left the backlog is in the ledger's file
+        super().refresh()
+
+    def _take_marks(self) -> None:
+        if self._backlog is None and backlogs:
+            self._backlog = backlogs.get(self.path)
+        if (backlog := self._backlog) is not None and self._marks_seen < len(backlog.marks):
+            with self._lock:
+                first = max(self._marks_seen, backlog.stored_marks)
+                marks = backlog.marks[first:]
+                self._marks_seen = first + len(marks)
+                for spans, level, blocks in marks:
+                    if blocks:
+                        self._early |= spans
+                        self.ledger.add_blocks(blocks)
+                    else:
+                        for start, end in spans:
+                            self.ledger.vouch(start, end, level)
+
+    def is_current(self) -> bool:
+        return super().is_current() and not (self._backlog and self._backlog.is_lost)
+
+    def _write(self, offset: int, data: memoryview) -> None:
+        gauge, backlog = _gauges[self.place], self._backlog
+        is_behind = gauge.is_behind and self._lag is not Lag.NONE
+        if is_behind or (backlog is not None and backlog.overlaps(offset, offset + len(data))):
+            if backlog is None:
+                self._backlog = backlog = backlogs.setdefault(self.path, Backlog(gauge))
+            if backlog.write(self, offset, data, self._lag, self._keeper):
+                return
+        began = time.monotonic()
+        super()._write(offset, data)
+        if self._lag is not Lag.NONE:
+            gauge.wrote(began, time.monotonic())
+
+    def mark(self, blocks: Sequence[Block]) -> None:
+        backlog = self._backlog
+        spans = Spans((b.offset, b.offset + b.size) for b in blocks) if backlog else ()
+        if backlog is None or not any(backlog.overlaps(*span) for span in spans):
+            return super().mark(blocks)
+        backlog.mark(self, Spans(spans), Level.FIRST_USE, blocks)
+        self.refresh()
+
+    def vouch(self, spans: Spans, level: Level) -> None:
+        if self._backlog is None or not self._backlog.is_pending:
+            return super().vouch(spans, level)
+        Mirror.vouch(self, spans, level)
+        self._backlog.mark(self, spans, level, ())
+
+    def release(self, start: int, end: int) -> None:
+        backlog = self._backlog
+        if backlog is None or backlog.is_lost or not backlog.overlaps(start, end):
+            return super().release(start, end)
+        self._locks.release(self.generation, start, end, to_threads_only=True)
+        backlog.add(self, lambda target: self._locks.unlock(self.generation, start, end))
+
+    @property
+    def is_synced(self) -> bool:
+        return super().is_synced and not (self._backlog and self._backlog.is_pending)
+
+    def sync(self, *, unmarked: bool = False) -> None:
+        if (backlog := self._backlog) is not None:
+            backlog.wait()
+            if backlog.is_lost and self.is_named:
+                raise backlog.error or StoreError(f"A file in {self.place} was not written.")
+        super().sync(unmarked=unmarked)
+
+    def extents(self, start: int, end: int) -> list[Extent]:
+        if self._backlog is None or not (segments := self._backlog.segments):
+            return super().extents(start, end)
+        # What another writer has stored comes from the disk: ours may have failed its hash.
+        others = Spans(self.ledger.present.within(start, end)) - self._early
+        in_memory = [
+            Extent(*part, segment)
+            for segment in segments
+            for span in segment.spans.within(start, end)
+            for part in others.gaps(*span)
+        ]
+        extents = []
+        for extent in sorted(in_memory, key=lambda extent: extent.start):
+            extents += [*super().extents(start, extent.start), extent]
+            start = extent.end
+        return extents + super().extents(start, end)

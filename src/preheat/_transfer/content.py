@@ -1,0 +1,344 @@
+"""The one way to a snapshot's bytes."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from preheat import _formats
+from preheat._errors import (
+    DiscardedError,
+    FormatError,
+    NotCachedError,
+    OriginError,
+    StoreError,
+)
+from preheat._manifest import MAX_HEADER_SIZE, Block, File, Header, Level, Snapshot
+from preheat._origins import LocalOrigin, Reader
+from preheat._spans import Spans
+from preheat._store import DiskMirror, DiskStore, FileStore, Lag, Mirror
+from preheat._system.threads import parallel
+from preheat._transfer import headers, retry, scan
+from preheat._transfer.admission import Admission, Room
+from preheat._transfer.call import CallContext
+from preheat._transfer.digests import Digests
+from preheat._transfer.fetch import Fetch, Keep
+from preheat._transfer.filehash import FileHashes
+from preheat._transfer.layout import Layout, Want, batches, spans_by_key
+from preheat._transfer.manifests import ManifestFinder
+from preheat._transfer.open_files import FileBytes, FileState, OpenFiles
+from preheat._transfer.readers import Peers, Readers
+from preheat._transfer.wanted_file import WantedFile
+from preheat._units import format_size
+
+T = TypeVar("T")
+
+SMALL_READS = 16
+"""How many headers to ask for at once. They cost only round trips, and hubs take this calmly."""
+
+
+class SnapshotContent:
+    """A snapshot's files: what is here of each, and how to get and read the rest.
+
+    Any thread may use it. It keeps files open between calls, and opens them again after `close`.
+    """
+
+    def __init__(
+        self,
+        store: FileStore,
+        snapshot: Snapshot,
+        origin: Reader,
+        *,
+        copies: Callable[[File], Sequence[Reader]] = lambda file: (),
+        peers: Peers | None = None,
+        room: Room | None = None,
+        offline: bool = False,
+        trust_unbound: bool = False,
+        peek: bool = False,
+    ) -> None:
+        """With `peek`, the store's word is taken unchecked: count such bytes, never use them."""
+        self.snapshot, self.trust_unbound, self.peek = snapshot, trust_unbound, peek
+        self.files = {file.path: file for file in snapshot.files}
+        self.local = origin.path if isinstance(origin, LocalOrigin) else None
+        """For a local source, where each file lies. Such files never enter the store."""
+        self.readers = Readers(snapshot, origin, copies, peers, offline)
+        self._store, self._open = store, OpenFiles(store, self.local, peek=peek)
+        self.given = self._open.given
+        """Keys of the files from which tensors have been handed out."""
+        self._admission = Admission(store, room, snapshot.name)
+        self._manifests = ManifestFinder(
+            self.files,
+            self.readers,
+            self._open,
+            lambda file, call: self.parse(file, call, _formats.parse_manifest),
+            trust_unbound=trust_unbound,
+        )
+
+    def through(self, peers: Peers) -> "SnapshotContent":
+        """The same, but these are asked before the origin."""
+        return SnapshotContent(
+            self._store,
+            self.snapshot,
+            self.readers.origin,
+            copies=self.readers.copies,
+            peers=peers,
+            room=self.room,
+            offline=self.readers.offline,
+            trust_unbound=self.trust_unbound,
+        )
+
+    def close(self) -> None:
+        self._open.close()
+
+    @property
+    def room(self) -> Room | None:
+        """The budget, if there is one."""
+        return self._admission.room
+
+    @property
+    def keeps_files(self) -> bool:
+        """Whether what is fetched can be kept as a file that other programs could open."""
+        return self.local is None and isinstance(self._store, DiskStore) and self._store.writable
+
+    @property
+    def may_pass(self) -> bool:
+        """Whether bytes might have to go through memory."""
+        return self.local is None and not (self.keeps_files and self.room is None)
+
+    # What is here.
+
+    def state(self, file: File, *, checked: bool = True) -> FileState:
+        """Unless it is `checked`, it is the store's word alone, and nothing is hashed or mended."""
+        if checked or self.local:
+            return self._open.state(file)
+        if stored := self._store.peek(file.key, file.size):
+            stored.close()
+        return FileState(file.size, stored)
+
+    def read(self, file: File) -> FileBytes | None:
+        """What can be read of a file now, open for as long as the caller keeps it."""
+        stored = self._open.take(file)
+        if isinstance(stored, Mirror):
+            return FileBytes(stored)
+        self._open.give(stored)
+        return None
+
+    def path(self, file: File) -> Path | None:
+        """Where the disk has all of a file that `fill` has stored. None if it is empty."""
+        if not file.size:
+            return None
+        if mirror := self._store.peek(file.key, file.size):
+            mirror.close()
+        if not isinstance(mirror, DiskMirror) or not mirror.complete or mirror.ledger.condemned:
+            raise StoreError(f"{file.path} was removed from the cache just now. Try again.")
+        return mirror.path
+
+    # Getting the rest.
+
+    def fetch(
+        self,
+        wants: Sequence[Want],
+        call: CallContext,
+        *,
+        keep: Keep = Keep.WHAT_FITS,
+        lag: Lag = Lag.BOUNDED,
+        order: Sequence[tuple[Layout, int, int]] = (),
+        verify: bool = False,
+        spare: Mapping[str, Spans] | None = None,
+        digests: Mapping[Layout, Digests] | None = None,
+    ) -> Fetch:
+        """Start making one of `batches` readable, the spans of `order` first and in that order.
+
+        Eviction spares `spare`, by file key, as well as `wants`. `verify` hashes again what is
+        here. Blocks are checked against the best digests that can be found, or else `digests`.
+        """
+        if digests is None:
+            threads = SMALL_READS if self._manifests.may_ask(w.layout.file for w in wants) else 1
+            found = parallel(lambda want: self._manifests.of_want(want, call), wants, threads)
+        else:
+            found = [digests.get(want.layout) for want in wants]
+        files = [WantedFile(*pair, self._open) for pair in zip(wants, found, strict=True)]
+        fetch, spare = Fetch(files, self.readers, self._open, call), dict(spare or {})
+        try:
+            fetch.start(
+                self._admission,
+                spans_by_key(wants) | spare,
+                keep=keep,
+                lag=lag,
+                order=order,
+                verify=verify,
+            )
+        except BaseException:
+            fetch.close()
+            raise
+        return fetch
+
+    def expect(self, wants: Sequence[Want], call: CallContext) -> None:
+        """Begin a call of several fetches. It is refused now if the disk has no room for it."""
+        call.expect(sum(want.spans.size for want in wants))
+        if len(wants) > 1:  # one is one fetch, which checks for itself
+            self.check_disk(wants)
+
+    def check_disk(self, wants: Iterable[Want]) -> None:
+        """Raise if the disk could not take what is missing of these."""
+        if not (self.local or self.readers.offline):
+            self._admission.check_disk(wants)
+
+    def fill(
+        self,
+        wants: Sequence[Want],
+        call: CallContext,
+        *,
+        verify: bool = False,
+        sparing: Mapping[str, Spans] | None = None,
+    ) -> None:
+        """Have the store keep all of this, through a power cut too. It evicts none of `sparing`."""
+        spare = spans_by_key(wants)
+        if self.room is not None:
+            self.room.check(spare)
+        self.expect(wants, call)
+        for key, spans in (sparing or {}).items():
+            spare[key] = spare[key] | spans if key in spare else spans
+        for batch in batches(wants):
+            with self.fetch(
+                batch, call, keep=Keep.ALL, lag=Lag.NONE, verify=verify, spare=spare
+            ) as fetch:
+                fetch.wait()
+                fetch.sync()
+
+    def scan(
+        self,
+        wants: Sequence[Want],
+        call: CallContext,
+        *,
+        whole_tensors: bool = False,
+        digests: Mapping[Layout, Digests] | None = None,
+    ) -> Generator[scan.Window, None, None]:
+        """These bytes in order, a window at a time, in bounded memory. The store is given none.
+
+        A file that is wanted but for its header and padding comes whole, and is checked at its
+        end. With `whole_tensors`, no window ends inside a tensor.
+        """
+        return scan.scan(
+            wants,
+            call,
+            lambda want: self.fetch([want], call, keep=Keep.NOTHING, digests=digests),
+            self.readers,
+            self._open,
+            whole_tensors=whole_tensors,
+        )
+
+    def parse(self, file: File, call: CallContext, parser: Callable[[str, bytes], T]) -> T:
+        """A small file, whole and parsed. One that does not parse is not kept."""
+        if file.size > MAX_HEADER_SIZE:
+            raise FormatError(
+                f"{file.path} is {format_size(file.size)}; the limit for an index, a config or a "
+                f"manifest is {format_size(MAX_HEADER_SIZE)}."
+            )
+        want = Want.whole(Layout(file))
+
+        def read(*, last: bool) -> T:
+            wanted = WantedFile(want, None, self._open)
+            with Fetch([wanted], self.readers, self._open, call.aside()) as fetch:
+                # The budget is settled after the call.
+                fetch.start(self._admission, spans_by_key([want]), verify=True, budgeted=False)
+                fetch.wait()
+                try:
+                    return parser(file.path, wanted.mirror.read(0, file.size) or b"")
+                except FormatError:
+                    if self.local or self.readers.offline or fetch[want.layout].level():
+                        raise
+                    wanted.mirror.discard()  # no hash vouches for it: it may be damaged on the way
+                    if last:
+                        raise
+            return read(last=True)
+
+        return self.restarting(lambda: read(last=False))
+
+    def layout(
+        self, file: File, call: CallContext, check: Callable[[Header], None] = lambda header: None
+    ) -> Layout:
+        """A weights file's layout. A fetched header is kept only once `check` has passed it."""
+        if layout := self.cached_layout(file):
+            check(layout.header)  # type: ignore[arg-type]
+            return layout
+        readers, digests = self.readers.of(file), self.digests(file, call)
+        with self._open.using(file, create=True) as stored:
+            header = headers.HeaderFetch(file, self.readers, digests, call, check)
+            return header.layout(stored, readers)
+
+    def cached_layout(self, file: File) -> Layout | None:
+        """A weights file's layout, if its header is here."""
+        with self._open.using(file) as stored:
+            return headers.stored_layout(stored, file) if stored else None
+
+    def sample(self, file: File, start: int, end: int, call: CallContext) -> bytes | None:
+        """A few bytes, unchecked and not kept. None where they cannot be had by themselves."""
+        with contextlib.suppress(NotCachedError):
+            for reader in self.readers.of(file):
+                # Where `Range` is ignored, they cost all that lies before them.
+                with contextlib.suppress(OriginError):
+                    if file.key not in self.readers.sequential:
+                        return self.readers.read(reader, file, start, end, call)
+        return None
+
+    # How far to believe it.
+
+    def digests(self, file: File, call: CallContext) -> Digests | None:
+        """From the manifest beside a file, or else as a peer has learnt them."""
+        return self._manifests.of_file(file, call)
+
+    def proved(self, file: File) -> Digests | None:
+        """Those that a peer has confirmed, which overrule what was taken at first use."""
+        peers = self.readers.peers_for(file)
+        return peers.proved(file) if peers else None
+
+    def judge_again(self, layout: Layout, call: CallContext) -> list[Block]:
+        """Hold what was taken at first use against the best that is known now. Returns what fails.
+
+        What is proved wrong is denounced, so that no later load takes it.
+        """
+        if (stored := self._store.peek(layout.file.key, layout.file.size)) is None:
+            return []
+        with contextlib.closing(stored):
+            ledger = stored.ledger
+            self.readers.ask_checksums([layout] if stored.complete else [], call)
+            if stored.complete and layout.checksums:
+                hashes = FileHashes(layout.file, layout.checksums)
+                for chunk in stored.chunks():
+                    call.tick()
+                    hashes.update(chunk)
+                if not hashes.mismatch():
+                    stored.vouch(ledger.present, Level.FILE)
+                    return []
+                wrong, is_proved = ledger.blocks(), True
+            elif digests := self._manifests.of_want(Want(layout, ledger.present), call):
+                wrong = (
+                    ledger.blocks() if digests.failure else digests.judge(stored, ledger.present)
+                )
+                is_proved = not digests.may_be_left_over
+            else:
+                return []
+            if wrong and is_proved:
+                stored.denounce(wrong)
+            return wrong
+
+    def condemn(self, file: File) -> None:
+        """Some of what is here of a file is wrong: no one is to use any of it."""
+        self._open.condemn(file)
+
+    def restarting(
+        self, action: Callable[[], T], forget: Callable[[DiscardedError], object] | None = None
+    ) -> T:
+        """Run `action`, and again when a file fails its hash under it, after `forget`."""
+        discards: dict[str, int] = {}
+        while True:
+            try:
+                return action()
+            except DiscardedError as error:
+                self.readers.distrust(error.key)
+                if forget is not None:
+                    forget(error)
+                discards[error.key] = discards.get(error.key, 0) + 1
+                if discards[error.key] >= retry.MISMATCHES or self.readers.offline:
+                    raise
