@@ -144,7 +144,7 @@ def test_a_budget_of_next_to_nothing_still_loads(hub, budget):
     cache = preheat.Cache(max_size=budget)
     for _ in range(2):
         assert_same(load(cache), stack())
-        assert sum(cache._home.store.sizes().values()) <= budget
+        assert sum(cache._core.store.sizes().values()) <= budget
 
 
 def test_a_budget_that_was_lowered_takes_effect_on_the_next_load(abc, cache):
@@ -174,7 +174,7 @@ def test_the_history_stays_small_and_remembers_old_models(abc):
     for _ in range(300):
         load(cache, abc[1], layers=0)
     assert (cache.path / "history").stat().st_size < 9e6 / 200
-    assert cache._home.history.read()[0].source == "hf://org/a"
+    assert cache._core.history.read()[0].source == "hf://org/a"
 
 
 @pytest.mark.parametrize(
@@ -198,8 +198,8 @@ def test_a_pull_that_is_refused_evicts_nothing(hub, abc, room):
     cache = preheat.Cache(max_size=room)
     folder = cache.pull(abc[0])
     load(cache, abc[1], layers=range(3))
-    busy = {file.key for file in cache._home.catalog.snapshot(*abc[1].split("@")).files}
-    with cache._home.store.lease(busy), pytest.raises(preheat.NoSpaceError):
+    busy = {file.key for file in cache._core.catalog.snapshot(*abc[1].split("@")).files}
+    with cache._core.store.lease(busy), pytest.raises(preheat.NoSpaceError):
         cache.pull(big)
     assert folder.exists()
 

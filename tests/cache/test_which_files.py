@@ -185,7 +185,7 @@ def test_a_folder_from_before_its_list_serves_while_the_origin_is_down(hub, cach
     hub.add(REPO, files := ONE | made_up("vae.pth"))
     folder = cache.pull(SOURCE, exclude="vae.pth")
     [model] = cache.list()
-    pinned, records = f"{SOURCE}@{model.revision}", cache._home.store.records
+    pinned, records = f"{SOURCE}@{model.revision}", cache._core.store.records
     hub.down()
     with pytest.raises(preheat.OriginError):
         preheat.Cache(offline=True).pull(pinned)

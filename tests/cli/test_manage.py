@@ -226,7 +226,7 @@ def test_prune_spares_a_model_that_arrives_while_it_runs(hub, cache, monkeypatch
         return set()
 
     monkeypatch.setattr(upkeep, "_old_revisions", slowly)
-    upkeep.prune(cache._home)
+    upkeep.prune(cache._core)
     assert [model.complete for model in cache.list()] == [True]
 
 

@@ -53,7 +53,7 @@ def carry_out(cache, how, source, layers, rows):
         case "remove":
             cache.remove(source)
         case "prune":
-            upkeep.prune(cache._home, max_size=1 << 20)
+            upkeep.prune(cache._core, max_size=1 << 20)
         case "rest":
             gc.collect()
     return None

@@ -62,13 +62,13 @@ def test_once_online_nothing_is_downloaded_again(hub, brought, store, pinned):
         f"{SOURCE}@{commit}" if pinned else SOURCE,
         preheat.Cache(store=store and store()),
     )
-    import_files(cache._home, brought, parse_source(source), CallContext())
-    before = cache._home.store.usage()
+    import_files(cache._core, brought, parse_source(source), CallContext())
+    before = cache._core.store.usage()
     models.assert_same(load(source, cache), TENSORS)
     assert not [request for request in hub.requests if request.file]
     [model], [verified] = cache.list(), cache.verify()
     assert (model.revision, model.complete, verified.level) == (commit, True, "file")
-    assert cache._home.store.usage() < 1.1 * before
+    assert cache._core.store.usage() < 1.1 * before
 
 
 def test_several_processes_may_go_online_at_once(hub, run, cli, brought, cache):
@@ -194,7 +194,7 @@ def test_the_budget_holds(hub, run, brought, monkeypatch):
     assert "PREHEAT_MAX_SIZE" in run("import", brought, "--as", SOURCE, code=1).err
     monkeypatch.setenv("PREHEAT_MAX_SIZE", str(most := size_of(TENSORS) * 3 // 2))
     run("import", brought, "--as", SOURCE)
-    assert offline()._home.store.usage() <= most
+    assert offline()._core.store.usage() <= most
     models.assert_same(load(SOURCE, offline()), TENSORS)
 
 

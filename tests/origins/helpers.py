@@ -26,7 +26,7 @@ def drain(reply):
     return bytes(body)
 
 
-class Opened:
+class OpenedModel:
     """An origin, used as the engine uses it, but with no retries."""
 
     def __init__(self, text, **options):

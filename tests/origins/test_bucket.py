@@ -19,7 +19,7 @@ from preheat._origins import base
 from tests.origins.helpers import (
     DATA,
     NAME,
-    Opened,
+    OpenedModel,
     drain,
     everything_in,
     in_child,
@@ -65,15 +65,15 @@ def s3(tiny, env):
 
 def test_a_listing_has_only_the_files_of_its_folder(minio):
     minio.put({"m/": b"", "m/void/": b"", "m/sub/": b"", "m/sub/a": b"", "m/b": b"", "m2/c": b"1"})
-    assert Opened(f"{minio.url}/m").paths() == ["b", "sub/a"]
-    assert Opened(f"{minio.url}/m").paths(recursive=False) == ["b"]
-    assert Opened(f"{minio.url}/absent").paths() == []
+    assert OpenedModel(f"{minio.url}/m").paths() == ["b", "sub/a"]
+    assert OpenedModel(f"{minio.url}/m").paths(recursive=False) == ["b"]
+    assert OpenedModel(f"{minio.url}/absent").paths() == []
 
 
 def test_markers_as_s3_lists_them_are_skipped(s3):
     keys = listed("m/", "m/sub/", "m/sub/a", "m/void/")
     s3(lambda request: keys if request.command == "GET" else (404, {}, b""))
-    assert Opened("s3://b/m").paths() == ["sub/a"]
+    assert OpenedModel("s3://b/m").paths() == ["sub/a"]
 
 
 @pytest.mark.parametrize("recursive", [True, False])
@@ -85,10 +85,10 @@ def test_a_listing_follows_its_pages_up_to_the_limit(s3, monkeypatch, recursive)
         return 200, {}, listed("a", "b")[2].replace(b"</List", more)
 
     s3(pages)
-    assert Opened("s3://b").paths(recursive) == ["a", "b", "c"]
+    assert OpenedModel("s3://b").paths(recursive) == ["a", "b", "c"]
     monkeypatch.setattr(base, "MAX_FILES", 2)
     with pytest.raises(FormatError, match="more than 2 files"):
-        Opened("s3://b").list(recursive)
+        OpenedModel("s3://b").list(recursive)
 
 
 @pytest.mark.parametrize(
@@ -105,25 +105,25 @@ def test_a_listing_follows_its_pages_up_to_the_limit(s3, monkeypatch, recursive)
 def test_a_failed_listing_is_asked_once_and_scrubbed(s3, answer, error, message):
     server = s3(lambda request: answer)
     with pytest.raises(error, match=message) as caught:
-        Opened("s3://b/m").list()
+        OpenedModel("s3://b/m").list()
     assert "SECRET" not in everything_in(caught.value)
     assert sum("list-type" in path for _, path, _ in server.requests) == 1
 
 
 def test_a_missing_bucket_and_wrong_keys_are_named(minio, env):
     with pytest.raises(NotFoundError, match="no such bucket"):
-        Opened("s3://no-such-bucket").list()
-    opened = Opened(minio.put({NAME: DATA}))
+        OpenedModel("s3://no-such-bucket").list()
+    opened = OpenedModel(minio.put({NAME: DATA}))
     file = opened.stat()
     env(AWS_SECRET_ACCESS_KEY="wrong")
-    for attempt in (Opened(minio.url).list, lambda: Opened(minio.url).read(file)):
+    for attempt in (OpenedModel(minio.url).list, lambda: OpenedModel(minio.url).read(file)):
         with pytest.raises(AccessError, match="AWS_PROFILE") as caught:
             attempt()
         assert "X-Amz" not in everything_in(caught.value)
 
 
 def test_a_deleted_object_is_a_change(minio):
-    opened = Opened(minio.put({NAME: DATA}))
+    opened = OpenedModel(minio.put({NAME: DATA}))
     file = opened.stat()
     minio.server.client.delete_object(Bucket=minio.name, Key=NAME)
     with pytest.raises(ChangedError):
@@ -134,15 +134,15 @@ def test_a_public_bucket_needs_no_credentials(minio, env, no_keys):
     source = minio.put({NAME: DATA})
     env(AWS_NO_SIGN_REQUEST="YES")
     with pytest.raises(AccessError, match="No credentials were used"):
-        Opened(source).list()
+        OpenedModel(source).list()
     everyone = {"Effect": "Allow", "Principal": "*", "Action": "s3:*"}
     everyone["Resource"] = [f"arn:aws:s3:::{minio.name}", f"arn:aws:s3:::{minio.name}/*"]
     policy = json.dumps({"Version": "2012-10-17", "Statement": [everyone]})
     minio.server.client.put_bucket_policy(Bucket=minio.name, Policy=policy)
-    assert Opened(source).read() == DATA
+    assert OpenedModel(source).read() == DATA
     env(AWS_NO_SIGN_REQUEST=None)
     no_keys()
-    assert Opened(source).paths() == [NAME]
+    assert OpenedModel(source).paths() == [NAME]
 
 
 def test_a_profile_gives_keys_and_the_endpoint(minio, env, no_keys):
@@ -152,9 +152,9 @@ def test_a_profile_gives_keys_and_the_endpoint(minio, env, no_keys):
     write_aws("config", f"[profile work]\nendpoint_url = {minio.server.url}\n")
     env(AWS_PROFILE="wrok")
     with pytest.raises(UsageError, match="no AWS profile 'wrok'"):
-        Opened(source).stat()
+        OpenedModel(source).stat()
     env(AWS_PROFILE="work", AWS_ENDPOINT_URL=None, AWS_SESSION_TOKEN="stray")
-    opened = Opened(source)
+    opened = OpenedModel(source)
     assert opened.origin.host in minio.server.url
     assert opened.read() == DATA
 
@@ -165,7 +165,7 @@ def test_a_profile_that_runs_a_program_goes_through_botocore(minio, no_keys, tmp
     keys = {"Version": 1, "AccessKeyId": ACCESS_KEY, "SecretAccessKey": SECRET_KEY}
     (tmp_path / "keys.json").write_text(json.dumps(keys))
     write_aws("config", f"[default]\ncredential_process = cat {tmp_path}/keys.json\n")
-    assert Opened(source).read() == DATA
+    assert OpenedModel(source).read() == DATA
 
 
 def test_bad_settings_are_named_and_not_echoed(env):
@@ -174,13 +174,13 @@ def test_bad_settings_are_named_and_not_echoed(env):
     write_aws("credentials", "SECRET\n")
     for source in ("s3://b", "gs://b", "az://b"):
         with pytest.raises(UsageError) as caught:
-            Opened(source).stat()
+            OpenedModel(source).stat()
         assert "SECRET" not in everything_in(caught.value)
 
 
 def test_the_endpoint_for_s3_wins(minio, env, nowhere):
     env(AWS_ENDPOINT_URL=nowhere, AWS_ENDPOINT_URL_S3=f"{minio.server.url}/")
-    assert Opened(minio.put({NAME: DATA})).read() == DATA
+    assert OpenedModel(minio.put({NAME: DATA})).read() == DATA
 
 
 @pytest.mark.parametrize("status", [301, 400])
@@ -191,7 +191,7 @@ def test_a_wrong_region_is_mended(s3, status):
         return status, {"X-Amz-Bucket-Region": "eu-west-3"}, b""
 
     server = s3(in_europe)
-    assert Opened("s3://b").read() == DATA
+    assert OpenedModel("s3://b").read() == DATA
     assert "eu-west-3" in server.requests[-1][2]["Authorization"]
 
 
@@ -204,10 +204,10 @@ def test_a_metadata_service_is_asked_only_where_allowed(tiny, env, no_keys, sche
     env(GOOGLE_BASE_URL=store.url, GCE_METADATA_HOST=address, GCE_METADATA_IP=address)
     env(STORAGE_EMULATOR_HOST=None, GOOGLE_SERVICE_ACCOUNT_KEY=None, AZURE_STORAGE_ACCOUNT_KEY=None)
     env(AZURE_STORAGE_ENDPOINT=store.url, IDENTITY_ENDPOINT=metadata.url)
-    assert Opened(f"{scheme}://b").read() == DATA
+    assert OpenedModel(f"{scheme}://b").read() == DATA
     assert not metadata.requests
     env(AWS_EC2_METADATA_DISABLED=None)
-    assert Opened(f"{scheme}://b").read() == DATA
+    assert OpenedModel(f"{scheme}://b").read() == DATA
     assert metadata.requests
     assert not any("Authorization" in sent for _, _, sent in store.requests)
 
@@ -223,7 +223,7 @@ def google(tiny, env, nowhere):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_read_with_a_token_is_exact_and_pinned(google):
-    opened = Opened("gs://b")
+    opened = OpenedModel("gs://b")
     file = opened.stat()
     assert opened.read(file, 7, 200_000) == DATA[7:200_000]
     assert google.requests[-1][2]["Authorization"] == "Bearer token"
@@ -243,7 +243,7 @@ def test_a_service_account_signs_its_own_token(google, env, tmp_path):
     account = {"type": "service_account", "client_email": "a@b.test", "private_key_id": "1"}
     (tmp_path / "key.json").write_text(json.dumps(account | {"private_key": pem.decode()}))
     env(GOOGLE_BEARER_TOKEN=None, GOOGLE_APPLICATION_CREDENTIALS=tmp_path / "key.json")
-    assert Opened("gs://b").read() == DATA
+    assert OpenedModel("gs://b").read() == DATA
     token = google.requests[-1][2]["Authorization"].removeprefix("Bearer ")
     public = key.public_key().public_bytes(forms.Encoding.PEM, forms.PublicFormat.PKCS1)
     claims = jwt.decode(token, public)
@@ -255,7 +255,7 @@ def test_a_stalled_read_times_out_or_is_aborted(google):
         status, headers, body = serve_data(request)
         return status, headers | {"Content-Length": len(body)}, body[:100]
 
-    opened = Opened("gs://b")
+    opened = OpenedModel("gs://b")
     file = opened.stat()
     google.answer = stall
     with pytest.raises(TransientError, match="timed out"):
@@ -271,16 +271,16 @@ def test_a_private_authority_needs_its_bundle(tmp_path, env):
         server.put({NAME: DATA}, "b")
         env(AWS_ENDPOINT_URL=server.url)
         with pytest.raises(OriginError, match="not trusted") as caught:
-            Opened("s3://b").stat()
+            OpenedModel("s3://b").stat()
         assert not isinstance(caught.value, TransientError)
         env(AWS_CA_BUNDLE=server.ca)
-        assert Opened("s3://b").read() == DATA
+        assert OpenedModel("s3://b").read() == DATA
 
 
 def test_a_bucket_is_reached_through_a_proxy(tiny, env):
     proxy = tiny(serve_data)
     env(HTTP_PROXY=proxy.url)
-    assert Opened("s3://b").read() == DATA
+    assert OpenedModel("s3://b").read() == DATA
     assert [method for method, _, _ in proxy.requests] == ["HEAD", "GET"]
 
 
@@ -297,5 +297,5 @@ def test_an_azure_connection_string(azure, env, secret):
     env(
         AZURE_STORAGE_ACCOUNT_NAME=None, AZURE_STORAGE_ACCOUNT_KEY=None, AZURE_STORAGE_ENDPOINT=None
     )
-    assert Opened(source).paths() == [NAME]
-    assert Opened(f"abfss://{azure.name}@{AZURE_ACCOUNT}.dfs.core.windows.net").read() == DATA
+    assert OpenedModel(source).paths() == [NAME]
+    assert OpenedModel(f"abfss://{azure.name}@{AZURE_ACCOUNT}.dfs.core.windows.net").read() == DATA

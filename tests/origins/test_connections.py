@@ -11,7 +11,7 @@ from tests.origins.helpers import (
     DATA,
     NAME,
     WAIT,
-    Opened,
+    OpenedModel,
     drain,
     everything_in,
     in_child,
@@ -32,12 +32,12 @@ def tls(tmp_path_factory):
 @pytest.fixture
 def web(hub):
     hub.add("org/name", {NAME: DATA})
-    return Opened(hub.plain_url("org/name"))
+    return OpenedModel(hub.plain_url("org/name"))
 
 
 def test_connections_are_kept_for_every_origin_of_the_process(hub, web):
     file = web.stat()
-    for opened in (web, Opened(hub.plain_url("org/name"))):
+    for opened in (web, OpenedModel(hub.plain_url("org/name"))):
         replies = [opened.ask(file, at, at + 10) for at in range(0, 700, 10)]
         assert b"".join(map(drain, replies)) == DATA[:700]
     assert hub.connections == 70
@@ -53,11 +53,11 @@ def test_a_child_makes_its_own_connection(hub, web):
 
 def test_only_a_dead_idle_connection_is_retried(tiny):
     server = tiny(lambda request: None if len(server.requests) == 2 else serve_data(request))
-    assert Opened(server.url).read() == DATA
+    assert OpenedModel(server.url).read() == DATA
     assert len(server.requests) == 3
     dead = tiny(lambda request: None)
     with pytest.raises(TransientError, match=NAME):
-        Opened(dead.url).stat()
+        OpenedModel(dead.url).stat()
     assert len(dead.requests) == 1
 
 
@@ -68,7 +68,7 @@ def test_late_bytes_of_one_reply_do_not_spoil_the_next(tiny):
         return serve_data(request)
 
     server = tiny(answer)
-    assert Opened(server.url).read() == DATA
+    assert OpenedModel(server.url).read() == DATA
     assert len(server.requests) == 3
 
 
@@ -77,10 +77,10 @@ def test_no_network_is_transient(nowhere, monkeypatch):
         raise socket.gaierror(socket.EAI_NONAME, "unknown")
 
     with pytest.raises(TransientError, match="connection refused"):
-        Opened(f"{nowhere}/a/b/c/").stat()
+        OpenedModel(f"{nowhere}/a/b/c/").stat()
     monkeypatch.setattr(socket, "getaddrinfo", no_such_host)
     with pytest.raises(TransientError, match="host name was not found"):
-        Opened("http://localhost:1").stat()
+        OpenedModel("http://localhost:1").stat()
 
 
 @pytest.mark.parametrize("name", BUNDLES)
@@ -88,23 +88,23 @@ def test_each_ca_bundle_is_honoured(tls, monkeypatch, name):
     for other in [*BUNDLES, "SSL_CERT_DIR"]:
         monkeypatch.delenv(other, raising=False)
     with pytest.raises(OriginError, match=r"not trusted.*SSL_CERT_FILE") as caught:
-        Opened(tls.url).stat()
+        OpenedModel(tls.url).stat()
     assert not isinstance(caught.value, TransientError)
     monkeypatch.setenv(name, str(tls.ca))
-    assert Opened(tls.url).read() == DATA
+    assert OpenedModel(tls.url).read() == DATA
 
 
 def test_a_missing_bundle_is_named(tls, monkeypatch, tmp_path):
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent.pem"))
     with pytest.raises(UsageError, match=r"absent\.pem"):
-        Opened(tls.url).stat()
+        OpenedModel(tls.url).stat()
 
 
 @pytest.mark.parametrize("name", ["HTTP_PROXY", "http_proxy", "ALL_PROXY"])
 def test_a_plain_proxy_with_a_password(tiny, nowhere, monkeypatch, name):
     proxy = tiny(serve_data)
     monkeypatch.setenv(name, proxy.url.replace("http://", "me:pw@"))
-    assert Opened(f"{nowhere}/a/b/c/").read() == DATA
+    assert OpenedModel(f"{nowhere}/a/b/c/").read() == DATA
     assert {(path, sent["Proxy-Authorization"]) for _, path, sent in proxy.requests} == {
         (f"{nowhere}/a/b/c/{NAME}", "Basic bWU6cHc=")
     }
@@ -123,11 +123,11 @@ def test_tls_through_a_proxy(tiny, tls, monkeypatch):
     proxy = tiny(tunnel)
     monkeypatch.setenv("SSL_CERT_FILE", str(tls.ca))
     monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("//", "//me:pw@"))
-    assert Opened(tls.url).read() == DATA
+    assert OpenedModel(tls.url).read() == DATA
     assert [request[:2] for request in proxy.requests] == [("CONNECT", f"127.0.0.1:{tls.port}")]
     monkeypatch.setenv("HTTPS_PROXY", proxy.url.replace("//", "//me:SECRET@"))
     with pytest.raises(AccessError, match="proxy replied 407") as caught:
-        Opened(tls.url).stat()
+        OpenedModel(tls.url).stat()
     assert "SECRET" not in everything_in(caught.value)
 
 
@@ -137,9 +137,9 @@ def test_no_proxy(tiny, nowhere, monkeypatch, entries):
     monkeypatch.setenv("HTTP_PROXY", nowhere)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1:1")
     with pytest.raises(TransientError, match="through the proxy"):
-        Opened(server.url).stat()
+        OpenedModel(server.url).stat()
     monkeypatch.setenv("NO_PROXY", entries.format(port=server.server_port))
-    assert Opened(server.url).read() == DATA
+    assert OpenedModel(server.url).read() == DATA
 
 
 def test_a_socks_proxy_is_named(web, nowhere, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 from preheat._errors import ChangedError, NotFoundError, TransientError, UsageError
 from preheat._origins import parse_destination, parse_source, upload
-from tests.origins.helpers import DATA, NAME, Opened, drain, in_child
+from tests.origins.helpers import DATA, NAME, OpenedModel, drain, in_child
 
 ODD_NAME = "sub/é +#%41&=.bin"
 FILES = {NAME: DATA, "config.json": b"{}", "empty": b"", ODD_NAME: b"odd bytes"}
@@ -43,7 +43,7 @@ def put(kind, request, tmp_path):
 
 
 def test_a_listing_has_every_file_as_stat_gives_it(put, kind):
-    opened = Opened(put(FILES))
+    opened = OpenedModel(put(FILES))
     files = [opened.stat(path) for path in sorted(FILES)]
     assert [file.size for file in files] == [len(FILES[path]) for path in sorted(FILES)]
     assert len({file.key for file in files}) == len(FILES)
@@ -53,7 +53,7 @@ def test_a_listing_has_every_file_as_stat_gives_it(put, kind):
 
 
 def test_a_reply_holds_just_the_range(put):
-    opened = Opened(put(FILES))
+    opened = OpenedModel(put(FILES))
     file = opened.stat()
     for start, end in [(0, 1), (0, len(DATA)), (7, 200_001), (len(DATA) - 1, len(DATA))]:
         reply = opened.ask(file, start, end)
@@ -63,7 +63,7 @@ def test_a_reply_holds_just_the_range(put):
 
 
 def test_threads_read_at_once(put):
-    opened = Opened(put(FILES))
+    opened = OpenedModel(put(FILES))
     file = opened.stat()
     with ThreadPoolExecutor(16) as pool:
         parts = pool.map(lambda at: opened.read(file, at, at + 10_000), range(0, len(DATA), 10_000))
@@ -71,17 +71,17 @@ def test_threads_read_at_once(put):
 
 
 def test_an_absent_file_is_an_error_only_if_required(put):
-    opened = Opened(put(FILES))
+    opened = OpenedModel(put(FILES))
     assert opened.stat("absent.json", required=False) is None
     with pytest.raises(NotFoundError, match=r"absent\.json"):
         opened.stat("absent.json")
 
 
 def test_a_replaced_file_is_never_read_as_the_old_one(put, kind):
-    opened = Opened(put(FILES))
+    opened = OpenedModel(put(FILES))
     old = opened.stat()
     assert opened.read(old, 0, 10) == DATA[:10]
-    again = Opened(put(FILES | {NAME: DATA[::-1]}))
+    again = OpenedModel(put(FILES | {NAME: DATA[::-1]}))
     if kind in ("hub", "cdn"):
         assert opened.read(old) == DATA
     else:
@@ -93,11 +93,11 @@ def test_a_replaced_file_is_never_read_as_the_old_one(put, kind):
 
 def test_a_key_stays_while_the_file_does(put):
     source = put(FILES)
-    assert Opened(source).stat() == Opened(source).stat()
+    assert OpenedModel(source).stat() == OpenedModel(source).stat()
 
 
 def test_an_aborted_or_abandoned_reply_spoils_no_other(put):
-    opened = Opened(put(FILES))
+    opened = OpenedModel(put(FILES))
     file = opened.stat()
     reply = opened.ask(file)
     reply.abort()
@@ -113,10 +113,10 @@ def test_an_aborted_or_abandoned_reply_spoils_no_other(put):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_and_its_child_can_read(put):
     source = put(FILES)
-    opened = Opened(source)
+    opened = OpenedModel(source)
 
     def reads():
-        return opened.read() == Opened(source).read() == DATA
+        return opened.read() == OpenedModel(source).read() == DATA
 
     assert reads()
     assert in_child(lambda: reads() and in_child(reads))
@@ -145,7 +145,7 @@ def test_an_upload_may_reuse_its_buffer(put, count):
 
     folder = put({"config.json": b"{}"}) + "/new"
     upload(parse_destination(folder), ODD_NAME, chunks())
-    opened = Opened(folder)
+    opened = OpenedModel(folder)
     assert opened.paths() == [ODD_NAME]
     is_equal = opened.read(opened.stat(ODD_NAME)) == b"".join(map(bytes, chunks()))
     assert is_equal
@@ -161,8 +161,8 @@ def test_a_failed_upload_leaves_the_old_file(put, count):
     folder = put({NAME: b"old"})
     with pytest.raises(OSError, match="the caller's own"):
         upload(parse_destination(folder), NAME, chunks())
-    assert Opened(folder).paths() == [NAME]
-    assert Opened(folder).read() == b"old"
+    assert OpenedModel(folder).paths() == [NAME]
+    assert OpenedModel(folder).read() == b"old"
 
 
 def test_an_upload_goes_only_where_it_can_and_should(tmp_path):

@@ -14,7 +14,7 @@ from preheat._errors import (
     UsageError,
 )
 from preheat._origins import FileReader, base, hub_cache_file
-from tests.origins.helpers import DATA, NAME, Opened, drain, everything_in
+from tests.origins.helpers import DATA, NAME, OpenedModel, drain, everything_in
 from tests.support import faults
 from tests.support.repos import git_id
 
@@ -32,28 +32,28 @@ def rows(*rows):
 
 
 def test_a_pinned_commit_costs_no_request(hub, commit):
-    assert Opened(f"org/name@{commit}").revision == commit
+    assert OpenedModel(f"org/name@{commit}").revision == commit
     assert not hub.requests
 
 
 @pytest.mark.parametrize("revision", ["refs/pr/1", "refs%2Fpr%2F1"])
 def test_a_revision_may_hold_slashes(hub, commit, revision):
     proposed = hub.add("org/name", FILES, "refs/pr/1")
-    assert Opened(f"org/name@{revision}").revision == proposed != commit
+    assert OpenedModel(f"org/name@{revision}").revision == proposed != commit
 
 
 def test_files_carry_their_published_hashes_and_share_keys(hub, commit):
-    config, weights = Opened("org/name").list()
+    config, weights = OpenedModel("org/name").list()
     assert (config.checksum, config.blob) == (f"git-sha1:{git_id(b'{}')}", git_id(b"{}"))
     assert weights.checksum == f"sha256:{hashlib.sha256(DATA).hexdigest()}"
     hub.add("other/name", {"renamed.bin": DATA})
-    assert Opened("other/name").list()[0].key == weights.key
+    assert OpenedModel("other/name").list()[0].key == weights.key
 
 
 def test_a_masked_hash_is_no_checksum(hub, commit):
     masked = {"size": 9, "oid": "a" * 40, "lfs": {"oid": "*" * 64, "size": 9}}
     hub.fail(rows({"path": "a.bin", **masked}, {"path": "b.bin", **masked}), path=TREE)
-    one, two = Opened("org/name").list()
+    one, two = OpenedModel("org/name").list()
     assert one.checksum == two.checksum == ""
     assert one.key != two.key
 
@@ -62,11 +62,11 @@ def test_a_listing_follows_its_pages_up_to_the_limit(hub, monkeypatch):
     paths = [f"part/{number:02}.json" for number in range(20)]
     hub.add("org/name", dict.fromkeys(paths, b""))
     hub.page_size = 3
-    assert Opened("org/name").paths() == paths
+    assert OpenedModel("org/name").paths() == paths
     hub.reset()
     monkeypatch.setattr(base, "MAX_FILES", 4)
     with pytest.raises(FormatError, match="more than 4 files"):
-        Opened("org/name").list()
+        OpenedModel("org/name").list()
     assert len(hub.requests) == 3
 
 
@@ -86,12 +86,12 @@ def test_a_listing_follows_its_pages_up_to_the_limit(hub, monkeypatch):
 def test_a_bad_listing_is_refused(hub, commit, fault, error, message):
     hub.fail(fault, path=TREE, times=None)
     with pytest.raises(error, match=message):
-        Opened("org/name").list()
+        OpenedModel("org/name").list()
 
 
 def test_a_signed_link_is_remembered_renewed_and_gets_no_token(hub, commit):
     hub.redirect = True
-    opened = Opened("org/name", hf_token="SECRET")
+    opened = OpenedModel("org/name", hf_token="SECRET")
     file = opened.stat()
     hub.reset()
     for at in range(4):
@@ -107,7 +107,7 @@ def test_a_refusing_cdn_is_not_taken_for_a_gate(hub, commit):
     hub.redirect = True
     hub.fail(faults.status(403), port="cdn", times=None)
     with pytest.raises(TransientError, match=NAME) as caught:
-        Opened("org/name").read()
+        OpenedModel("org/name").read()
     assert hub.signature not in everything_in(caught.value)
 
 
@@ -118,7 +118,7 @@ def test_a_renamed_repo_keeps_its_token(hub):
 
     hub.add("org/name", FILES, private="SECRET")
     hub.fail(moved, path="*old/name*", times=None)
-    assert Opened("old/name", hf_token="SECRET").read() == DATA
+    assert OpenedModel("old/name", hf_token="SECRET").read() == DATA
 
 
 @pytest.mark.parametrize("coded", [True, False])
@@ -140,25 +140,25 @@ def test_a_refusal_says_which_and_what_to_do(hub, commit, coded, text, token, er
     if not coded:
         hub.fail(faults.header("X-Error-Code", None), path="*", times=None)
     with pytest.raises(error, match=message) as caught:
-        Opened(text, hf_token=token).read()
+        OpenedModel(text, hf_token=token).read()
     assert "SECRET" not in everything_in(caught.value)
 
 
 def test_a_missing_file_and_a_bad_token_are_named(hub, commit):
     hub.fail(faults.status(404))
     with pytest.raises(NotFoundError, match=f"no file {NAME}"):
-        Opened("org/name").read()
+        OpenedModel("org/name").read()
     hub.fail(faults.status(401), path="*", times=None)
     with pytest.raises(AccessError, match="refused the token"):
-        Opened("org/name", hf_token="old")
+        OpenedModel("org/name", hf_token="old")
     with pytest.raises(UsageError, match="token") as caught:
-        Opened("org/name", hf_token="SECRET\nmore")
+        OpenedModel("org/name", hf_token="SECRET\nmore")
     assert "SECRET" not in everything_in(caught.value)
 
 
 def test_tokens_are_looked_for_in_order(hub, commit, tmp_path, monkeypatch):
     def sent(**options):
-        Opened("org/name", **options)
+        OpenedModel("org/name", **options)
         return hub.requests[-1].headers["Authorization"]
 
     monkeypatch.delenv("HF_HOME")
@@ -182,7 +182,7 @@ def test_tokens_are_looked_for_in_order(hub, commit, tmp_path, monkeypatch):
 def test_files_are_found_in_the_cache_of_huggingface_hub(hub, commit):
     import huggingface_hub
 
-    opened = Opened("org/name")
+    opened = OpenedModel("org/name")
     assert hub_cache_file(opened.source, opened.stat()) is None
     cache = Path(os.environ["HF_HOME"], "hub")
     huggingface_hub.snapshot_download("org/name", cache_dir=cache, endpoint=hub.url)
@@ -197,7 +197,7 @@ def test_files_are_found_in_the_cache_of_huggingface_hub(hub, commit):
 
 @pytest.mark.real_hub
 def test_the_real_hub():
-    opened = Opened("HuggingFaceTB/SmolLM2-135M-Instruct")
+    opened = OpenedModel("HuggingFaceTB/SmolLM2-135M-Instruct")
     files = {file.path: file for file in opened.list()}
     config = files["config.json"]
     assert config.checksum == f"git-sha1:{git_id(opened.read(config))}"

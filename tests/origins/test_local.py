@@ -3,7 +3,7 @@ import pytest
 from preheat._errors import ChangedError, NotFoundError
 from preheat._manifest import File
 from preheat._origins import FileReader
-from tests.origins.helpers import DATA, NAME, Opened, drain
+from tests.origins.helpers import DATA, NAME, OpenedModel, drain
 
 
 @pytest.fixture
@@ -21,22 +21,22 @@ def test_a_listing_follows_links_but_not_loops_or_hidden_folders(folder, tmp_pat
     links = {"sub": "../elsewhere", "sub/back": "../model", "up": "..", "me": "me", "gone": "no"}
     for name, target in links.items():
         (folder / name).symlink_to(target)
-    assert Opened(folder).paths() == [".gitattributes", NAME, "sub/a.json"]
+    assert OpenedModel(folder).paths() == [".gitattributes", NAME, "sub/a.json"]
 
 
 def test_a_linked_file_keeps_its_name(folder):
-    opened = Opened(folder / NAME)
+    opened = OpenedModel(folder / NAME)
     assert opened.origin.path(opened.stat()) == folder / NAME
 
 
 def test_a_folder_is_not_a_file(folder):
     (folder / "config.json").mkdir()
     with pytest.raises(NotFoundError, match="not a plain file"):
-        Opened(folder).stat("config.json")
+        OpenedModel(folder).stat("config.json")
 
 
 def test_a_change_in_mid_read_is_noticed(folder):
-    opened = Opened(folder)
+    opened = OpenedModel(folder)
     reply = opened.ask(opened.stat())
     (folder / NAME).write_bytes(DATA[:1000])
     with pytest.raises(ChangedError, match=NAME):

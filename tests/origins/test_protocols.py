@@ -17,7 +17,15 @@ from preheat._origins import (
     upload,
 )
 from preheat._origins.server import Server
-from tests.origins.helpers import DATA, NAME, Opened, everything_in, listed, serve_data, write_aws
+from tests.origins.helpers import (
+    DATA,
+    NAME,
+    OpenedModel,
+    everything_in,
+    listed,
+    serve_data,
+    write_aws,
+)
 from tests.support import faults, models
 
 
@@ -45,7 +53,7 @@ def resolves(hub):
 
 def test_links_that_are_bound_to_a_range_do_not_use_up_the_quota(hub, bound_links):
     hub.add("org/name", {NAME: DATA, "other.safetensors": DATA[::-1]})
-    opened = Opened("org/name", hf_token="SECRET")
+    opened = OpenedModel("org/name", hf_token="SECRET")
     first, second = opened.list()
     assert opened.read(first, 0, 9) == DATA[:9]
     with ThreadPoolExecutor(8) as pool:
@@ -68,7 +76,7 @@ def test_a_mirror_that_refuses_head_still_renews_its_links(hub):
     hub.add("org/name", {NAME: DATA})
     hub.redirect = True
     hub.fail(faults.status(405), method="HEAD", port="hub", times=None)
-    opened = Opened("org/name")
+    opened = OpenedModel("org/name")
     assert opened.read() == DATA
     hub.expire_links()
     assert opened.read(end=9) == opened.read(end=9) == DATA[:9]
@@ -89,7 +97,7 @@ def test_only_a_spent_quota_is_waited_for(hub, quota, seconds):
     hub.fail(faults.status(429, headers={"RateLimit": quota}), path="*", times=None)
     for token in (None, "token"):
         with pytest.raises(TransientError) as caught:
-            Opened("org/name", hf_token=token)
+            OpenedModel("org/name", hf_token=token)
         assert caught.value.retry_after == seconds
         assert ("HF_TOKEN" in str(caught.value)) == (token is None)
 
@@ -98,7 +106,7 @@ def test_a_spent_download_allowance_is_named(hub):
     hub.add("org/name", {NAME: DATA})
     hub.fail(faults.status(402, headers={"X-Error-Code": "EgressLimitReached"}))
     with pytest.raises(AccessError, match="download allowance"):
-        Opened("org/name").read()
+        OpenedModel("org/name").read()
 
 
 @pytest.mark.parametrize("status", [100, 102, 103])
@@ -109,14 +117,14 @@ def test_interim_replies_are_skipped(tiny, status):
         return serve_data(request)
 
     ports = set()
-    assert Opened(tiny(hinting).url).read() == DATA
+    assert OpenedModel(tiny(hinting).url).read() == DATA
     assert len(ports) == 1
 
 
 def test_endless_interim_replies_are_a_failure(tiny):
     server = tiny(lambda request: request.wfile.write(b"HTTP/1.1 103 Wait\r\n\r\n" * 99) and None)
     with pytest.raises(TransientError, match="not HTTP"):
-        Opened(server.url).stat()
+        OpenedModel(server.url).stat()
 
 
 @pytest.mark.parametrize("label", ["aws-chunked", "UTF-8", "identity, aws-chunked"])
@@ -125,7 +133,7 @@ def test_an_encoding_that_changes_no_byte_is_ignored(tiny, label):
         status, headers, body = serve_data(request)
         return status, headers | {"Content-Encoding": label}, body
 
-    web = Opened(tiny(labelled).url)
+    web = OpenedModel(tiny(labelled).url)
     assert web.read(web.stat(), 7, 99) == DATA[7:99]
 
 
@@ -134,7 +142,7 @@ def test_an_object_that_is_stored_compressed_is_named(minio):
     minio.server.client.put_object(Bucket=minio.name, Key=NAME, Body=packed, ContentEncoding="gzip")
     for end in (100, None):
         with pytest.raises(OriginError, match="stored compressed") as caught:
-            Opened(minio.url).read(end=end)
+            OpenedModel(minio.url).read(end=end)
         assert not isinstance(caught.value, TransientError)
 
 
@@ -155,7 +163,7 @@ def test_an_object_that_gcs_unpacks_is_named(store):
         head = b"HTTP/1.1 200 OK\r\nx-goog-stored-content-encoding: gzip\r\nConnection: close\r\n"
         request.wfile.write(head + b'ETag: W/"1"\r\nLast-Modified: 1 Jan 2024 00:00 GMT\r\n\r\n')
 
-    opened = Opened("gs://b")
+    opened = OpenedModel("gs://b")
     file = opened.stat()
     store.answer = unpacking
     for attempt in (opened.stat, lambda: opened.read(file)):
@@ -179,7 +187,7 @@ def test_an_object_that_gcs_unpacks_is_named(store):
     ],
 )
 def test_a_refusal_names_its_cause(store, scheme, status, code, detail, error, message):
-    opened = Opened(f"{scheme}://b")
+    opened = OpenedModel(f"{scheme}://b")
     file = opened.stat()
     body = f"<Error><Code>{code}</Code><Message>{detail} SECRET</Message></Error>".encode()
     store.answer = lambda request: (status, {}, body)
@@ -212,7 +220,9 @@ def test_the_folders_of_a_hierarchical_namespace_are_no_files(store):
     rows = row.format("v1.0", "directory") + row.format("a.json", "file")
     page = f"<EnumerationResults><Blobs>{rows}</Blobs></EnumerationResults>".encode()
     store.answer = lambda request: (200, {}, page)
-    assert [(file.path, file.etag) for file in Opened("az://b").list()] == [("a.json", '"0x1"')]
+    assert [(file.path, file.etag) for file in OpenedModel("az://b").list()] == [
+        ("a.json", '"0x1"')
+    ]
 
 
 @pytest.mark.parametrize("page", [0, 1])
@@ -227,13 +237,13 @@ def test_one_error_page_does_not_cut_a_listing_short(store, page):
 
     store.answer = pages
     with pytest.raises(TransientError, match="error page"):
-        Opened("s3://b").list()
-    assert Opened("s3://b").paths() == ["a", "b", "c"]
+        OpenedModel("s3://b").list()
+    assert OpenedModel("s3://b").paths() == ["a", "b", "c"]
 
 
 def test_the_requester_may_pay(store, monkeypatch):
     monkeypatch.setenv("AWS_REQUEST_PAYER", "requester")
-    assert Opened("s3://b").read() == DATA
+    assert OpenedModel("s3://b").read() == DATA
     assert [sent["x-amz-request-payer"] for _, _, sent in store.requests] == ["requester"] * 2
 
 
@@ -250,7 +260,7 @@ def test_keys_that_were_renewed_in_their_file_are_read_again(store, monkeypatch)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     issue("FIRST")
-    opened = Opened("s3://b")
+    opened = OpenedModel("s3://b")
     file = opened.stat()
     assert opened.read(file) == DATA
     issue("SECOND")
@@ -277,7 +287,7 @@ def test_an_upload_past_the_count_of_parts_leaves_nothing(minio, monkeypatch):
     monkeypatch.setitem(bucket_upload.MAX_PARTS, "s3", 2)
     with pytest.raises(UsageError, match="limit of 10,485,760 bytes"):
         upload(parse_destination(minio.url), NAME, [bytes(5 << 20)] * 3)
-    assert Opened(minio.url).paths() == []
+    assert OpenedModel(minio.url).paths() == []
     assert not minio.server.client.list_multipart_uploads(Bucket=minio.name).get("Uploads")
 
 
@@ -287,7 +297,7 @@ def test_a_versioned_bucket_gives_its_current_objects(minio):
     minio.put({NAME: DATA[::-1], "gone.json": b"{}"})
     minio.put({NAME: DATA})
     client.delete_object(Bucket=minio.name, Key="gone.json")
-    opened = Opened(minio.url)
+    opened = OpenedModel(minio.url)
     assert opened.list() == [opened.stat()]
     assert opened.read() == DATA
 
@@ -300,7 +310,7 @@ def test_a_container_endpoint_with_no_token_file_gives_keys(store, tiny, monkeyp
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{agent.url}/keys")
     monkeypatch.setenv("AWS_CONTAINER_AUTHORIZATION_TOKEN", "word")
-    assert Opened("s3://b").read() == DATA
+    assert OpenedModel("s3://b").read() == DATA
     assert "Credential=LENT" in store.requests[-1][2]["Authorization"]
     assert [sent["Authorization"] for _, _, sent in agent.requests] == ["word"]
 
@@ -310,7 +320,7 @@ def test_gcs_is_listed_and_read_by_its_xml_api(gcs, monkeypatch):
     monkeypatch.setenv("GOOGLE_BASE_URL", gcs.env["STORAGE_EMULATOR_HOST"])
     monkeypatch.setenv("GOOGLE_BEARER_TOKEN", "token")
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")
-    opened = Opened(source)
+    opened = OpenedModel(source)
     assert opened.list() == [opened.stat("config.json"), opened.stat()]
     assert opened.read(opened.stat(), 7, 200_000) == DATA[7:200_000]
 

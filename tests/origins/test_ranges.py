@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from preheat._errors import ChangedError, TransientError
-from tests.origins.helpers import DATA, NAME, Opened, drain
+from tests.origins.helpers import DATA, NAME, OpenedModel, drain
 from tests.support import faults
 from tests.support.faults import combine, header
 
@@ -16,7 +16,7 @@ SIZE = len(DATA)
 @pytest.fixture
 def web(hub):
     hub.add("org/name", {NAME: DATA, "config.json": b"{}".ljust(500)})
-    return Opened(hub.plain_url("org/name"))
+    return OpenedModel(hub.plain_url("org/name"))
 
 
 def longer(request, reply):
@@ -105,7 +105,7 @@ def test_a_file_that_is_markup_is_no_error_page(hub, path):
     content = faults.PAGES["xml"][1]
     hub.add("org/name", {path: content})
     hub.fail(combine(WHOLE, header("Content-Type", "application/xml")), times=None, method=None)
-    web = Opened(hub.plain_url("org/name"))
+    web = OpenedModel(hub.plain_url("org/name"))
     assert web.read(web.stat(path)) == content
 
 

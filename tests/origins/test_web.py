@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from preheat._errors import AccessError, OriginError, PreheatWarning, TransientError, UsageError
-from tests.origins.helpers import DATA, NAME, Opened, everything_in, serve_data
+from tests.origins.helpers import DATA, NAME, OpenedModel, everything_in, serve_data
 from tests.support import faults
 
 
@@ -27,14 +27,14 @@ def url(hub):
     ],
 )
 def test_a_get_finds_the_size_where_head_does_not(hub, url, head, get):
-    expected = Opened(url).stat()
+    expected = OpenedModel(url).stat()
     hub.fail(head, method="HEAD")
     hub.fail(get, times=None)
-    assert Opened(url).stat() == expected
+    assert OpenedModel(url).stat() == expected
 
 
 def test_a_signed_url_gets_no_head_and_lends_its_query(hub, url):
-    web = Opened(f"{url}/{NAME}?X-Amz-Signature=a%2Fb")
+    web = OpenedModel(f"{url}/{NAME}?X-Amz-Signature=a%2Fb")
     assert web.read() == DATA
     assert (web.stat("config.json").size, web.stat("empty.txt").size) == (2, 0)
     assert hub.requests[0].range == (0, 1)
@@ -43,38 +43,38 @@ def test_a_signed_url_gets_no_head_and_lends_its_query(hub, url):
 
 
 def test_the_key_follows_the_query_but_not_its_signature(url):
-    keys = [Opened(f"{url}?{query}").stat().key for query in ("v=1", "v=1&token=a", "v=2")]
+    keys = [OpenedModel(f"{url}?{query}").stat().key for query in ("v=1", "v=1&token=a", "v=2")]
     assert keys[0] == keys[1] != keys[2]
 
 
 def test_the_canonical_form_of_a_query_fetches_no_other_file(hub, url):
     with pytest.raises(UsageError, match="whole URL"):
-        Opened(str(Opened(f"{url}?v=1").source)).stat()
+        OpenedModel(str(OpenedModel(f"{url}?v=1").source)).stat()
     assert not hub.requests
 
 
 def test_a_page_in_place_of_a_file(hub, url):
     hub.fail(faults.page(), times=None, method=None)
-    assert Opened(url).stat("config.json", required=False) is None
+    assert OpenedModel(url).stat("config.json", required=False) is None
     with pytest.raises(TransientError, match="error page"):
-        Opened(url).stat()
+        OpenedModel(url).stat()
 
 
 def test_a_forbidden_file_is_absent_unless_required(hub, url):
     hub.fail(faults.status(403), times=None, method=None)
-    assert Opened(url).stat(required=False) is None
+    assert OpenedModel(url).stat(required=False) is None
     with pytest.raises(AccessError, match=NAME):
-        Opened(url).stat()
+        OpenedModel(url).stat()
 
 
 def test_an_outage_is_not_an_absence(hub, url):
     hub.fail(faults.status(500), times=None, method=None)
     with pytest.raises(TransientError):
-        Opened(url).stat(required=False)
+        OpenedModel(url).stat(required=False)
 
 
 def test_a_file_with_no_validator_is_never_reused(tiny):
-    web = Opened(tiny(lambda request: (200, {}, DATA)).url)
+    web = OpenedModel(tiny(lambda request: (200, {}, DATA)).url)
     with pytest.warns(PreheatWarning, match="cannot be reused"):
         keys = {web.stat().key, web.stat().key}
     assert len(keys) == 2
@@ -84,7 +84,7 @@ def test_credentials_stay_with_their_host_and_out_of_logs(tiny, caplog):
     caplog.set_level(logging.DEBUG)
     other = tiny(serve_data)
     home = tiny(lambda request: (302, {"Location": f"{other.url}/file"}, b"moved"))
-    web = Opened(home.url.replace("//", "//me:p%40ss@") + "/a%2Bb.bin?token=SECRET")
+    web = OpenedModel(home.url.replace("//", "//me:p%40ss@") + "/a%2Bb.bin?token=SECRET")
     assert web.read(web.stat("a+b.bin")) == DATA
     assert {(path, sent["Authorization"]) for _, path, sent in home.requests} == {
         ("/a%2Bb.bin?token=SECRET", "Basic bWU6cEBzcw==")
@@ -104,5 +104,5 @@ def test_credentials_stay_with_their_host_and_out_of_logs(tiny, caplog):
 )
 def test_a_failure_never_shows_the_signature(tiny, answer, message):
     with pytest.raises(OriginError, match=message) as caught:
-        Opened(f"{tiny(answer).url}/{NAME}?sig=SECRET").stat()
+        OpenedModel(f"{tiny(answer).url}/{NAME}?sig=SECRET").stat()
     assert "SECRET" not in everything_in(caught.value)

@@ -99,7 +99,7 @@ def test_ram_fills_the_page_cache(cli, zoo, cache):
 
 def profiled(cache, source):
     return profile(
-        cache._home, parse_source(source), Selection(), Target("numpy"), CallContext(), verify=False
+        cache._core, parse_source(source), Selection(), Target("numpy"), CallContext(), verify=False
     )
 
 
@@ -169,7 +169,7 @@ def test_simulate_replays_the_caches_history(cli, zoo, cache):
     cache.preload(C).wait()
     for source, layers in ((A, [0, 1]), (A, None), (A, [1]), (B, None)):
         cache.load(source, layers=layers, framework="numpy")
-    assert sum(trace_of(cache._home.history.read()).sizes.values()) == 2 * zoo.size
+    assert sum(trace_of(cache._core.history.read()).sizes.values()) == 2 * zoo.size
     report = json.loads(cli("simulate", "--max-size", "1GB", "--json", check=True).stdout)
     row = report["policies"]["demand"]
     assert (row["miss_rate"], row["bytes_fetched"]) == (0.75, 2 * zoo.size)

@@ -37,7 +37,7 @@ def load(*sources, **options):
 def rewrite_history(cache, requests):
     (cache.path / "history").unlink()
     for request in requests:
-        cache._home.history.add(request)
+        cache._core.history.add(request)
 
 
 def test_every_way_to_read_feeds_it(abc, cache):
@@ -48,7 +48,7 @@ def test_every_way_to_read_feeds_it(abc, cache):
         model.get_tensor(model.keys()[0])
     with preheat.Pool("1GB", framework="numpy").use(abc[0], layers="2:4"):
         pass
-    uses = [request.layers for request in cache._home.history.read() if not request.ahead]
+    uses = [request.layers for request in cache._core.history.read() if not request.ahead]
     assert uses == [None, None, ((1, 2),), None, ((2, 4),)]
 
 
@@ -61,7 +61,7 @@ def test_it_outlives_restarts_and_evictions(abc, cache):
 
 def test_of_equal_favourites_the_slower_to_fetch_stays(abc, cache):
     load(*abc[:2])
-    first, second = cache._home.history.read()
+    first, second = cache._core.history.read()
     timed = [(first, 100.0), (second, 0.01)]
     rewrite_history(
         cache, [Request(r.time, r.model, r.source, r.size, None, 9 * MB, s) for r, s in timed]
@@ -71,7 +71,7 @@ def test_of_equal_favourites_the_slower_to_fetch_stays(abc, cache):
 
 def test_the_last_request_before_a_lull_is_no_burst(abc, cache):
     load(*abc[:2])
-    (a, b), now = cache._home.history.read(), time.time()
+    (a, b), now = cache._core.history.read(), time.time()
     past = [(a, now - 5 * HOUR)] * 5 + [(b, now - 3 * HOUR)]
     rewrite_history(cache, [Request(when, r.model, r.source, r.size) for r, when in past])
     assert load(abc[2]) == {abc[0], abc[2]}
@@ -95,7 +95,7 @@ def test_a_plans_least_likely_model_goes_first(abc, cache, policy, whole):
 @pytest.mark.parametrize("policy", ["lru", "lfu", "demand"])
 def test_replay_misses_what_the_cache_missed(abc, cache, policy):
     load(*(abc[int(digit)] for digit in "0001210212201"), policy=policy)
-    history = cache._home.history.read()
+    history = cache._core.history.read()
     missed = sum(request.fetched > 0 for request in history)
     assert 3 < missed == Replay(trace_of(history)).run(policy, 8 * MB).misses
 
@@ -109,7 +109,7 @@ def test_replay_weighs_size_as_the_cache_does():
 
 
 def test_a_full_history_keeps_the_demand_and_the_cost(cache):
-    history = History(cache._home.store, max_size=20_000_000)
+    history = History(cache._core.store, max_size=20_000_000)
     requests = [Request(0.0, "daily", "daily", 1, fetched=10**8, seconds=2.0)]
     requests += [Request(30.0 * n, "daily", "daily", 1) for n in range(1, 2000)]
     requests += [Request(60_000 + n / 10, "burst", "burst", 1) for n in range(4000)]

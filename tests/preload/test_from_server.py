@@ -22,7 +22,7 @@ def ask(server, tmp_path):
     """Another worker's requests, which the server has heard of by the time this returns."""
     cache = preheat.Cache(tmp_path / "other", servers=server.url)
     pool = preheat.Pool("1GB", framework="numpy", cache=cache)
-    served = preheat.Cache(server.cache)._home.history
+    served = preheat.Cache(server.cache)._core.history
 
     def ask(source, times, **selection):
         before = sum(not request.ahead for request in served.read())

@@ -281,7 +281,7 @@ def test_a_preload_completes_a_model_that_is_in_use(pool_of):
 
 def test_a_slow_history_does_not_hold_up_the_loop(pool_of, cache, monkeypatch):
     pool, go_on, noted = pool_of(1, cache=cache), threading.Event(), threading.Semaphore(0)
-    monkeypatch.setattr(cache._home, "note", lambda _: go_on.wait(20) and noted.release())
+    monkeypatch.setattr(cache._core, "note", lambda _: go_on.wait(20) and noted.release())
 
     async def main():
         for _ in range(2):

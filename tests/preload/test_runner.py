@@ -38,12 +38,12 @@ def test_it_fills_the_budget_likeliest_first_and_in_layer_order(zoo, cache):
 
 def test_a_repeat_fetches_nothing_and_is_not_demand(zoo, cache):
     plan = zoo.plan({"source": A, "whole": True}, B, max_size="75%")
-    first, history = run_plan(cache, plan), cache._home.history.read()
+    first, history = run_plan(cache, plan), cache._core.history.read()
     zoo.hub.reset()
     again = run_plan(cache, plan)
     assert (again.fetched, zoo.hub.sent(".safetensors")) == (0, 0)
     assert (again.size, again.models[0].path) == (first.size, first.models[0].path)
-    assert cache._home.history.read() == history
+    assert cache._core.history.read() == history
     assert all(request.ahead for request in history)
 
 
@@ -105,7 +105,7 @@ def test_under_the_caches_budget_later_models_evict_no_likelier_one(zoo, policy)
     assert statuses(report) == [(A, "ready"), (B, "partial")]
     assert cached(cache)[A] == ALL
     assert cached(cache)[B] == report.models[1].layers != []
-    assert cache._home.store.usage() <= max_size
+    assert cache._core.store.usage() <= max_size
 
 
 def test_unwritten_shares_go_by_the_caches_own_demand(zoo, cache):
@@ -126,7 +126,7 @@ def test_it_gives_way_to_a_load(zoo, cache, monkeypatch):
 
     monkeypatch.setattr("preheat._transfer.transfer.Transfer.gives_way", gives_way)
     thread = threading.Thread(target=run_plan, args=(cache, Plan.of([A])))
-    with cache._home.store.lease(["foreground"]):  # as a load holds while it fetches
+    with cache._core.store.lease(["foreground"]):  # as a load holds while it fetches
         thread.start()
         assert waiting.wait(60)
         assert zoo.sent("a") == 0

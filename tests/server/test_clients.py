@@ -95,7 +95,7 @@ def test_a_server_learns_llama_cpps_hashes(hub, server, client):
 
         return home.run(parse_source(repo), CallContext(), read).manifest.fnv1a64
 
-    home = client(server.url)._home
+    home = client(server.url)._core
     load(client(server.url), repo, layers=2)
     assert until(lambda: known() == models.layers_of(want, [2]))
     server.get(f"/{repo}/resolve/main/model.gguf")
@@ -111,7 +111,7 @@ def test_warm_loads_are_told_and_the_server_shares_the_demand(hub, serve, client
     cache.preload(add(hub, llama())).wait()
 
     def wishes():
-        found = cache._home.servers.demand(CallContext())
+        found = cache._core.servers.demand(CallContext())
         return [(wish.source, wish.layers, round(wish.share, 1)) for wish in found]
 
     until(lambda: wishes() == [(f"hf://{often}", ((1, 3),), 0.8), (f"hf://{seldom}", None, 0.2)])
@@ -254,7 +254,7 @@ def test_uses_wait_for_one_thread_and_the_oldest_are_dropped(monkeypatch):
 
 def test_prune_forgets_servers_whose_rest_is_over(hub, cli):
     load(cache := preheat.Cache(), add(hub, llama()), layers=1)
-    records, now = cache._home.store.records, time.time()
+    records, now = cache._core.store.records, time.time()
     for name, text in {"resting": now + 500, "over": now - 1, "far": now + 1e6, "bad": "x"}.items():
         records.put(f"servers/{name}", str(text).encode())
     cli("prune", check=True)

@@ -152,7 +152,7 @@ def test_the_tally_follows_every_change(hub, cli):
     ]
     for step in steps:
         step()
-        assert preheat.Cache(max_size=10 * MB)._home.store.usage() == disk_use(cache.path)
+        assert preheat.Cache(max_size=10 * MB)._core.store.usage() == disk_use(cache.path)
 
 
 @pytest.mark.parametrize("name", ["census", "changes", "models"])

@@ -40,7 +40,7 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
         layers = [1, 2] if repo == "org/part" else range(4)
         assert_same(cache.load(repo, layers=layers, framework="np"), layers_of(tensors, layers))
     assert_same(models.reference(cache.pull("org/pulled")), TENSORS["org/pulled"])
-    assert cache._home.history.read()[0].source == "hf://org/pulled"
+    assert cache._core.history.read()[0].source == "hf://org/pulled"
 
 
 def source_of(repo):

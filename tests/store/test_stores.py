@@ -83,7 +83,7 @@ def test_models_are_listed_verified_exported_and_removed(hub, make, tmp_path):
     assert models.read(cache.export(SOURCE, tmp_path / "out")) == models.checkpoint(TENSORS)
     assert cache.remove(SOURCE) >= size_of(TENSORS)
     assert cache.list() == []
-    assert not cache._home.store.sizes()
+    assert not cache._core.store.sizes()
 
 
 def test_a_wrong_byte_is_not_kept(hub, make):
@@ -99,7 +99,7 @@ def test_a_fifth_of_the_model_fits_and_stays_put(hub, make):
     for _ in range(3):
         hub.reset()
         assert_same(load(make(max_size=budget)), TENSORS)
-        assert make()._home.store.usage() <= budget
+        assert make()._core.store.usage() <= budget
     assert hub.sent(WEIGHTS) == 8 * MB
 
 

@@ -1,9 +1,9 @@
 """The front door: settings, open, pull, list, remove."""
 
-from preheat._cache.cache import Cache
-from preheat._cache.home import Home
+from preheat._cache.cache import Cache, core_of
+from preheat._cache.core import CacheCore
 from preheat._cache.inventory import CachedModel
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._cache.verify import Verification
 
-__all__ = ["Cache", "CachedModel", "Home", "Opened", "Verification"]
+__all__ = ["Cache", "CacheCore", "CachedModel", "OpenedModel", "Verification", "core_of"]

@@ -17,10 +17,10 @@ _MARGIN = 32 << 10
 class Budget:
     """The transfer engine's `Room`."""
 
-    def __init__(self, home: HomeView, max_size: int) -> None:
-        self._home, self.max_size = home, max_size
-        home.store.keep_tally()
-        self._margin = _MARGIN if isinstance(home.store, DiskStore) else 0
+    def __init__(self, core: HomeView, max_size: int) -> None:
+        self._core, self.max_size = core, max_size
+        core.store.keep_tally()
+        self._margin = _MARGIN if isinstance(core.store, DiskStore) else 0
         self.evicted = 0
         """The bytes that this object has freed."""
         self.evictions = 0
@@ -35,15 +35,15 @@ class Budget:
 
         Where that cannot be reached it evicts all that it can, `or_not` at all.
         """
-        store = self._home.store
+        store = self._core.store
         usage = before = store.usage()
         if usage > target:
-            eviction = Eviction(self._home, spare)
+            eviction = Eviction(self._core, spare)
             eviction.sweep()
             while (usage := store.usage()) > target:
                 step = eviction.plan(usage - target)
                 if or_not and step.size < usage - target:
-                    eviction = Eviction(self._home, spare, at_any_cost=True)
+                    eviction = Eviction(self._core, spare, at_any_cost=True)
                     if (step := eviction.plan(usage - target)).size < usage - target:
                         break
                 if not (step.units or step.kept):
@@ -58,7 +58,7 @@ class Budget:
 
     def settle(self, spare: Mapping[str, Spans]) -> None:
         """Get back within the budget, at the cost of `spare` only if nothing else will do."""
-        store = self._home.store
+        store = self._core.store
         if store.writable and store.usage() > self.max_size:
             with contextlib.suppress(StoreError), store.exclusive():
                 with store.lease(spare):
@@ -69,7 +69,7 @@ class Budget:
     def check(self, keep: Mapping[str, Spans], extra: int = 0) -> None:
         need = sum(spans.size for spans in keep.values()) + extra
         room = need + len(keep) * self._margin // 2
-        is_tight = room > self.max_size - self._margin - self._home.store.usage()
+        is_tight = room > self.max_size - self._margin - self._core.store.usage()
         if is_tight and room > self.available(keep):
             raise self.refuse(need, keep)
 
@@ -79,8 +79,8 @@ class Budget:
 
     def _kept(self, keep: Mapping[str, Spans]) -> int:
         """The room of pinned models and only copies, but for these files."""
-        has_any = self._home.catalog.marks() or any(self._home.store.records.list("imports/"))
-        return Eviction(self._home, keep).kept_size if has_any else 0
+        has_any = self._core.catalog.marks() or any(self._core.store.records.list("imports/"))
+        return Eviction(self._core, keep).kept_size if has_any else 0
 
     def refuse(self, need: int, keep: Mapping[str, Spans] | None = None) -> NoSpaceError:
         pinned = self._kept(keep or {})

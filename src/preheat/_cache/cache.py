@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from preheat._cache import filling, inventory, upkeep
-from preheat._cache.home import Home
+from preheat._cache.core import CacheCore
 from preheat._cache.inventory import CachedModel
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._cache.settings import Settings
 from preheat._cache.verify import Verification, verify
 from preheat._formats.pulling import FileFilter, Globs
@@ -40,14 +40,16 @@ class Cache:
         offline: bool | None = None,
         hf_token: str | None = None,
     ) -> None:
-        self._home = Home(Settings.read(path, max_size, policy, servers, offline, hf_token), store)
+        self._core = CacheCore(
+            Settings.read(path, max_size, policy, servers, offline, hf_token), store
+        )
         self._store = store
 
     def __getstate__(self) -> tuple[Settings, Store | None]:
-        return self._home.settings, self._store
+        return self._core.settings, self._store
 
     def __setstate__(self, state: tuple[Settings, Store | None]) -> None:
-        self._home, self._store = Home(*state), state[1]
+        self._core, self._store = CacheCore(*state), state[1]
 
     def __repr__(self) -> str:
         return f"<preheat.Cache {self.path}>"
@@ -55,7 +57,7 @@ class Cache:
     @property
     def path(self) -> Path:
         """The disk store's folder."""
-        return self._home.settings.path
+        return self._core.settings.path
 
     def load(
         self,
@@ -79,7 +81,7 @@ class Cache:
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
         parsed, target = parse_source(source), Target(framework, device)
         with watched(progress, str(parsed)) as call:
-            return self._home.run(
+            return self._core.run(
                 parsed, call, lambda it: it.model(target, call)._load(selection, verify, call)
             )
 
@@ -105,12 +107,14 @@ class Cache:
         )
         parsed, target = parse_source(source), Target(framework, device)
 
-        def begin(opened: Opened, call: CallContext) -> tuple[Opened, Iterator[tuple[str, Any]]]:
+        def begin(
+            opened: OpenedModel, call: CallContext
+        ) -> tuple[OpenedModel, Iterator[tuple[str, Any]]]:
             return opened, opened.model(target, call)._stream(selection, verify, call)
 
         def items() -> Generator[tuple[str, Any], None, None]:
             with watched(progress, str(parsed)) as call:
-                opened, rest = self._home.run(parsed, call, lambda opened: begin(opened, call))
+                opened, rest = self._core.run(parsed, call, lambda opened: begin(opened, call))
                 with opened:
                     yield from rest
 
@@ -134,7 +138,7 @@ class Cache:
         """
         parsed, wanted = parse_source(source), FileFilter.of(all, include, exclude)
         with watched(progress, str(parsed)) as call:
-            return self._home.run(
+            return self._core.run(
                 parsed, call, lambda it: filling.pull(it, call, wanted, verify=verify)
             )
 
@@ -154,7 +158,7 @@ class Cache:
         call = new_call(progress, str(parsed), Priority.BACKGROUND)
         return Job(
             call,
-            lambda: self._home.run(parsed, call, lambda it: filling.preload(it, selection, call)),
+            lambda: self._core.run(parsed, call, lambda it: filling.preload(it, selection, call)),
         )
 
     def open(
@@ -171,37 +175,37 @@ class Cache:
         """
         parsed, target = parse_source(source), Target(framework, device)
 
-        def read(opened: Opened) -> Model:
+        def read(opened: OpenedModel) -> Model:
             if not opened.choice.layer_ids:  # a layer a file: only those that are needed
                 opened.checkpoint(call).listed_homes(call)
             opened.settle({})
             return opened.model(target, call)
 
         with watched(False, "") as call:
-            return self._home.run(parsed, call, read)
+            return self._core.run(parsed, call, read)
 
     def list(self) -> builtins.list[CachedModel]:
         """What is cached, a revision of a model each, once this process's writes have ended."""
         wait_for_writes()
-        return inventory.describe(self._home, inventory.held_models(self._home))
+        return inventory.describe(self._core, inventory.held_models(self._core))
 
     def remove(self, source: Location) -> int:
         """Remove a model: every revision, unless one is named. Returns the bytes freed.
 
         Tensors that are in use stay valid, and so do files that another model has too.
         """
-        return upkeep.remove(self._home, parse_source(source)).freed
+        return upkeep.remove(self._core, parse_source(source)).freed
 
     def verify(
         self, source: Location | None = None, *, repair: bool = False
     ) -> builtins.list[Verification]:
         """Hash one cached model again, or all. `repair` fetches the blocks that are wrong."""
         wait_for_writes()
-        models = inventory.held_models(self._home)
+        models = inventory.held_models(self._core)
         if source is not None:
-            models = inventory.matching(self._home, parse_source(source), models)
+            models = inventory.matching(self._core, parse_source(source), models)
         with watched(False, "") as call:
-            return verify(self._home, models, call, repair=repair)
+            return verify(self._core, models, call, repair=repair)
 
     def export(
         self,
@@ -232,8 +236,13 @@ class Cache:
         parsed, wanted = parse_source(source), FileFilter.of(all, include, exclude)
         wanted.check(selection)
 
-        def write(opened: Opened) -> Path:
+        def write(opened: OpenedModel) -> Path:
             return export(opened, dest, selection, wanted, call, link=link, force=force)
 
         with watched(progress, str(parsed)) as call:
-            return copying(self._home, parsed, call, write)
+            return copying(self._core, parsed, call, write)
+
+
+def core_of(cache: Cache | None = None) -> CacheCore:
+    """For the floors above: what lies behind a user's cache, or behind the environment's."""
+    return (cache or Cache())._core

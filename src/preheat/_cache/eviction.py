@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from preheat._cache import folders
 from preheat._cache.catalog import Outline, kept_ids
 from preheat._cache.history import Request, counted, includes, rate_of
-from preheat._cache.inventory import Held, held_model
+from preheat._cache.inventory import HeldModel, held_model
 from preheat._cache.opened import HomeView
 from preheat._demand import Policy, fetch_seconds, policy_named
 from preheat._manifest import BLOCK_SIZE, File
@@ -27,7 +27,7 @@ _MOST_COPIED = 1.5
 class Unit:
     """What is evicted in one step. A file's bytes go once no unit is left that claims them."""
 
-    model: Held
+    model: HeldModel
     spans: Mapping[str, Spans]
     rank: tuple[float, ...] = ()
     is_whole: bool = False
@@ -57,16 +57,16 @@ class Eviction:
 
     def __init__(
         self,
-        home: HomeView,
+        core: HomeView,
         spare: Mapping[str, Spans],
         *,
         without: Collection[str] = (),
         at_any_cost: bool = False,
     ) -> None:
-        self._home, self._store, self._spare = home, home.store, spare
+        self._core, self._store, self._spare = core, core.store, spare
         self._at_any_cost, self._now = at_any_cost, time.time()
-        self._sizes, self._marks = home.store.sizes(), home.catalog.marks()
-        self._take([it for it in home.catalog.outlines() if it.id not in without])
+        self._sizes, self._marks = core.store.sizes(), core.catalog.marks()
+        self._take([it for it in core.catalog.outlines() if it.id not in without])
         self._files: dict[str, File] = {}
         self._present: dict[str, Spans] = {}
         self._claims: dict[str, list[Unit]] = {}
@@ -82,7 +82,7 @@ class Eviction:
                 self._owners.setdefault(key, []).append(outline.id)
         # What may never go is not left to an outline.
         ids = kept_ids(self._marks) | {outline.id for outline in outlines if outline.is_only_copy}
-        models = [held_model(self._home, each, self._marks) for each in ids]
+        models = [held_model(self._core, each, self._marks) for each in ids]
         self._has_lost = None in models
         self._kept = {key for model in models if model and model.is_kept for key in model.keys}
         if self._has_lost:  # any file with no owner may be that model's
@@ -104,7 +104,7 @@ class Eviction:
             return [key for key in unowned if not self._is_in_use(key)]
 
         if idle := orphans():  # a model is recorded before its files are let go
-            self._take(self._home.catalog.outlines(reread=True))
+            self._take(self._core.catalog.outlines(reread=True))
             for key in set(idle).intersection(orphans()):
                 self._store.remove(key)
         if not self._has_lost:
@@ -112,8 +112,8 @@ class Eviction:
 
     @functools.cached_property
     def _demand(self) -> tuple[Policy, dict[str, list[Request]]]:
-        policy, requests = policy_named(self._home.settings.policy), dict[str, list[Request]]()
-        history = self._home.history.read()
+        policy, requests = policy_named(self._core.settings.policy), dict[str, list[Request]]()
+        history = self._core.history.read()
         for request in counted(history):
             policy.record(request.item, request.time, request.weight)
         for request in history:
@@ -143,9 +143,9 @@ class Eviction:
         return queue
 
     def _units_of(self, outline: Outline) -> Iterator[Unit]:
-        model = held_model(self._home, outline.id, self._marks)
+        model = held_model(self._core, outline.id, self._marks)
         if model is None:  # its record is damaged, so the next round finds its files unowned
-            self._home.catalog.sweep()
+            self._core.catalog.sweep()
         if model is None or model.is_kept:
             return
         self._read.add(outline.id)
@@ -196,7 +196,7 @@ class Eviction:
         kept = Spans(span for spans in wanted for span in spans) & self._present[key]
         return kept, max(self._sizes[key] - kept.size, 1)
 
-    def _reckon(self, key: str, model: Held) -> None:
+    def _reckon(self, key: str, model: HeldModel) -> None:
         is_free = key in self._sizes and self._read.issuperset(self._owners.get(key, ()))
         if not (is_free and key in self._files) or key in self._kept or self._is_in_use(key):
             return
@@ -236,10 +236,10 @@ class Eviction:
                     blocks = [] if stored.ledger.condemned else stored.ledger.blocks_in(kept)
                     stored.keep_only(blocks, evicting=True)  # which checks what it copies
         for model in gone:
-            self._home.catalog.drop(model.record)
+            self._core.catalog.drop(model.record)
             del self._outlines[model.record.id]
         if gone:
-            self._home.catalog.sweep_after([it.record for it in gone], self._outlines.values())
+            self._core.catalog.sweep_after([it.record for it in gone], self._outlines.values())
 
 
 def is_bloated(room: int, present: int) -> bool:

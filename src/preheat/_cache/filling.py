@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from preheat import _formats
 from preheat._cache import folders
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._errors import (
     AccessError,
     ChangedError,
@@ -44,7 +44,9 @@ T = TypeVar("T")
 _MAX_NAMED = 8  # of the files that are left out for one reason
 
 
-def whole_files(opened: Opened, call: CallContext, wanted: FileFilter | None = None) -> list[File]:
+def whole_files(
+    opened: OpenedModel, call: CallContext, wanted: FileFilter | None = None
+) -> list[File]:
     """Every file that the model's folder needs.
 
     A user's own call gives `wanted`, and is told on stderr what is left out.
@@ -59,7 +61,7 @@ def whole_files(opened: Opened, call: CallContext, wanted: FileFilter | None = N
     return files
 
 
-def _left_out(opened: Opened, found: Pull) -> str:
+def _left_out(opened: OpenedModel, found: Pull) -> str:
     """A line for each reason, in which a folder stands for its files if none of them is taken."""
     used = set[str]()
     for path in found.taken:
@@ -82,7 +84,10 @@ def _left_out(opened: Opened, found: Pull) -> str:
 
 
 def with_whole_files(
-    opened: Opened, call: CallContext, wanted: FileFilter | None, action: Callable[[list[File]], T]
+    opened: OpenedModel,
+    call: CallContext,
+    wanted: FileFilter | None,
+    action: Callable[[list[File]], T],
 ) -> T:
     """`action` on `whole_files`.
 
@@ -93,8 +98,8 @@ def with_whole_files(
     try:
         return action(files)
     except (OriginError, AccessError) as error:
-        record = opened.home.catalog.model(opened.id)
-        folder = record and not record.pulled and folders.pulled_folder(opened.home.store, record)
+        record = opened.core.catalog.model(opened.id)
+        folder = record and not record.pulled and folders.pulled_folder(opened.core.store, record)
         if not folder or isinstance(error, ChangedError) or any(wanted or ()):
             raise
         lacking = [file.path for file in files if not (folder / file.path).exists()]
@@ -108,7 +113,7 @@ def with_whole_files(
         return result
 
 
-def layouts_of(opened: Opened, files: Sequence[File], call: CallContext) -> dict[str, Layout]:
+def layouts_of(opened: OpenedModel, files: Sequence[File], call: CallContext) -> dict[str, Layout]:
     """Some of those files by path, each cut into blocks as a load would cut it."""
     paths, layouts = {file.path for file in files}, dict[str, Layout]()
     if not opened.content.readers.offline:
@@ -132,7 +137,7 @@ def layout_of(content: SnapshotContent, file: File, call: CallContext) -> Layout
 
 
 def fill_whole(
-    opened: Opened, files: Sequence[File], call: CallContext, *, verify: bool = False
+    opened: OpenedModel, files: Sequence[File], call: CallContext, *, verify: bool = False
 ) -> None:
     """Have the store keep all of these files."""
     content = opened.content
@@ -148,7 +153,7 @@ def fill_whole(
 
 
 def fill_selection(
-    opened: Opened,
+    opened: OpenedModel,
     selection: Selection,
     call: CallContext,
     *,
@@ -173,7 +178,7 @@ def fill_selection(
     return picked
 
 
-def preload(opened: Opened, selection: Selection, call: CallContext) -> None:
+def preload(opened: OpenedModel, selection: Selection, call: CallContext) -> None:
     """Have the store keep a selection or, given none, all that `pull` would take."""
     if not selection.is_all:
         fill_selection(opened, selection, call)
@@ -189,14 +194,14 @@ def preload(opened: Opened, selection: Selection, call: CallContext) -> None:
     with_whole_files(opened, call, None if opened.is_local else FileFilter(), keep)
 
 
-def _kept(opened: Opened, use: Use, *, ahead: bool) -> None:
+def _kept(opened: OpenedModel, use: Use, *, ahead: bool) -> None:
     if not opened.is_local:
         opened.used(use, ahead=ahead)
-        opened.home.catalog.sync(opened.record, opened.asked)
+        opened.core.catalog.sync(opened.record, opened.asked)
 
 
 def pull(
-    opened: Opened,
+    opened: OpenedModel,
     call: CallContext,
     wanted: FileFilter | None = None,
     *,
@@ -216,14 +221,14 @@ def pull(
 
 
 def pull_files(
-    opened: Opened,
+    opened: OpenedModel,
     files: Sequence[File],
     call: CallContext,
     verify: bool = False,
     ahead: bool = False,
 ) -> Path:
     """The model's folder, once it has these files."""
-    store = opened.home.store
+    store = opened.core.store
     if not isinstance(store, DiskStore):
         raise UsageError("Only the disk store has folders to give out. Use `export` with this one.")
     folder = folders.folder_for(store, opened.record)
@@ -237,7 +242,7 @@ def pull_files(
             fill_whole(opened, files, call, verify=verify)
             if not all((folder / file.path).exists() for file in files):
                 pulled = replace(opened.record, pulled=tuple(file.path for file in files))
-                opened.home.catalog.add(pulled, opened.asked, opened.snapshot)
+                opened.core.catalog.add(pulled, opened.asked, opened.snapshot)
             _kept(opened, Use(None, call.progress), ahead=ahead)
             folders.publish(store, folder, {f.path: opened.content.path(f) for f in files})
         finally:
@@ -245,7 +250,7 @@ def pull_files(
     return folder / opened.choice.folder
 
 
-def _unlink_stale(opened: Opened, folder: Path, files: Sequence[File]) -> None:
+def _unlink_stale(opened: OpenedModel, folder: Path, files: Sequence[File]) -> None:
     """Names of files that the store no longer has would take the budget's room twice."""
     for file in files if folder.is_dir() else ():
         with contextlib.suppress(StoreError):
@@ -253,4 +258,4 @@ def _unlink_stale(opened: Opened, folder: Path, files: Sequence[File]) -> None:
                 continue
         with contextlib.suppress(OSError):
             (folder / file.path).unlink()
-            opened.home.store.recount()
+            opened.core.store.recount()

@@ -10,7 +10,7 @@ import msgspec
 from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.catalog import ModelRecord, is_only_copy, kept_ids
-from preheat._cache.opened import HomeView, Opened, choose, model_id
+from preheat._cache.opened import HomeView, OpenedModel, choose, model_id
 from preheat._cache.servers.owned import owned_error
 from preheat._errors import Error, NotFoundError
 from preheat._manifest import File, Level, Snapshot
@@ -52,16 +52,16 @@ class Contents:
         self.weights: dict[str, Spans] = {}
 
 
-class Held:
+class HeldModel:
     """A cached model."""
 
     def __init__(
-        self, home: HomeView, record: ModelRecord, snapshot: Snapshot, marks: Collection[str]
+        self, core: HomeView, record: ModelRecord, snapshot: Snapshot, marks: Collection[str]
     ) -> None:
-        self.home, self.record, self.snapshot = home, record, snapshot
+        self.core, self.record, self.snapshot = core, record, snapshot
         self.pinned = f"pins/{record.id}" in marks
         self.is_only_copy = is_only_copy(record, snapshot, marks)
-        self.folder: Path | None = folders.pulled_folder(home.store, record)
+        self.folder: Path | None = folders.pulled_folder(core.store, record)
         paths = set(record.paths)
         self.files = [file for file in snapshot.files if file.path in paths]
         self.keys = {file.key for file in self.files}
@@ -79,7 +79,7 @@ class Held:
 
     def present(self, file: File, within: Spans | None = None) -> tuple[Spans, Level]:
         """What is here of a file, or of these spans of it, and its weakest level."""
-        stored = self.home.store.peek(file.key, file.size)
+        stored = self.core.store.peek(file.key, file.size)
         if stored is None:
             return Spans(), Level.PUBLISHED
         with contextlib.closing(stored):
@@ -92,23 +92,23 @@ class Held:
         """Where the disk store has each file that is complete. None is an empty one."""
         found: dict[str, Path | None] = {file.path: None for file in self.files if not file.size}
         for file in self.files:
-            if file.size and (mirror := self.home.store.peek(file.key, file.size)):
+            if file.size and (mirror := self.core.store.peek(file.key, file.size)):
                 with contextlib.closing(mirror):
                     if isinstance(mirror, DiskMirror) and mirror.complete:
                         found[file.path] = mirror.path
         return found
 
     def mend_folder(self) -> None:
-        if self.folder is not None and isinstance(store := self.home.store, DiskStore):
+        if self.folder is not None and isinstance(store := self.core.store, DiskStore):
             with contextlib.suppress(OSError):
                 folders.relink(store, self.folder, self.whole_files())
 
-    def peek(self) -> Opened:
+    def peek(self) -> OpenedModel:
         source = self.source
         content = SnapshotContent(
-            self.home.store, self.snapshot, FileReader(""), offline=True, peek=True
+            self.core.store, self.snapshot, FileReader(""), offline=True, peek=True
         )
-        return Opened(self.home, source, content)
+        return OpenedModel(self.core, source, content)
 
     @property
     def contents(self) -> Contents:
@@ -175,46 +175,46 @@ class Held:
         return str(self.folder)
 
 
-def held_models(home: HomeView) -> list[Held]:
-    marks, snapshot = home.catalog.marks(), functools.cache(home.catalog.snapshot)
+def held_models(core: HomeView) -> list[HeldModel]:
+    marks, snapshot = core.catalog.marks(), functools.cache(core.catalog.snapshot)
     return [
-        Held(home, record, found, marks)
-        for record in sorted(home.catalog.models(), key=lambda r: (r.source, -r.created))
+        HeldModel(core, record, found, marks)
+        for record in sorted(core.catalog.models(), key=lambda r: (r.source, -r.created))
         if (found := snapshot(record.name, record.revision)) is not None
     ]
 
 
-def held_model(home: HomeView, model_id: str, marks: Collection[str]) -> Held | None:
-    record = home.catalog.model(model_id)
-    snapshot = record and home.catalog.snapshot(record.name, record.revision)
-    return Held(home, record, snapshot, marks) if record and snapshot else None
+def held_model(core: HomeView, model_id: str, marks: Collection[str]) -> HeldModel | None:
+    record = core.catalog.model(model_id)
+    snapshot = record and core.catalog.snapshot(record.name, record.revision)
+    return HeldModel(core, record, snapshot, marks) if record and snapshot else None
 
 
-def lost_ids(home: HomeView, models: Iterable[Held]) -> set[str]:
+def lost_ids(core: HomeView, models: Iterable[HeldModel]) -> set[str]:
     """Kept models whose records cannot be read. Any file with no owner may be one of theirs."""
-    return kept_ids(home.catalog.marks()) - {model.record.id for model in models}
+    return kept_ids(core.catalog.marks()) - {model.record.id for model in models}
 
 
-def last_uses(home: HomeView, models: Iterable[Held]) -> dict[str, float]:
+def last_uses(core: HomeView, models: Iterable[HeldModel]) -> dict[str, float]:
     """By model id."""
     times = {model.record.id: model.record.created for model in models}
-    for request in home.history.read():
+    for request in core.history.read():
         if request.model in times:
             times[request.model] = max(times[request.model], request.time)
     return times
 
 
-def describe(home: HomeView, models: list[Held]) -> list[CachedModel]:
-    sizes, times = home.store.sizes(), last_uses(home, models)
+def describe(core: HomeView, models: list[HeldModel]) -> list[CachedModel]:
+    sizes, times = core.store.sizes(), last_uses(core, models)
     return [model.describe(sizes, times[model.record.id]) for model in models]
 
 
-def matching(home: HomeView, source: Source, models: list[Held]) -> list[Held]:
+def matching(core: HomeView, source: Source, models: list[HeldModel]) -> list[HeldModel]:
     """The models that a source names. With no revision, that is all of theirs."""
-    source = home.catalog.respelt(source)
-    revisions = home.catalog.revisions(source) if source.revision else ()
+    source = core.catalog.respelt(source)
+    revisions = core.catalog.revisions(source) if source.revision else ()
 
-    def matches(model: Held) -> bool:
+    def matches(model: HeldModel) -> bool:
         record = model.record
         is_inside = not source.path and model.source.base == source.base
         if record.name != source.name and not is_inside:
@@ -234,6 +234,6 @@ def matching(home: HomeView, source: Source, models: list[Held]) -> list[Held]:
 
     if found := list(filter(matches, models)):
         return found
-    if home.is_misnamed(source):
+    if core.is_misnamed(source):
         raise owned_error(source)
     raise NotFoundError(f"{source} is not in the cache. `preheat ls` shows what is.")

@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class HomeView(Protocol):
-    """As much of a `Home` as its own parts need."""
+    """As much of a `CacheCore` as its own parts need."""
 
     settings: Settings
     store: FileStore
@@ -38,7 +38,7 @@ class HomeView(Protocol):
 
     def is_misnamed(self, source: Source) -> bool: ...
 
-    def adopt(self, opened: "Opened", call: CallContext) -> None: ...
+    def adopt(self, opened: "OpenedModel", call: CallContext) -> None: ...
 
     def note(self, request: Request) -> None: ...
 
@@ -71,11 +71,11 @@ def imports_key(source: Source) -> str:
     return f"imports/{file_key(source.base)}"
 
 
-class Opened:
+class OpenedModel:
     """Close it when done. It reads an index only once something needs it."""
 
-    def __init__(self, home: HomeView, source: Source, content: SnapshotContent) -> None:
-        self.home, self.content, self.snapshot = home, content, content.snapshot
+    def __init__(self, core: HomeView, source: Source, content: SnapshotContent) -> None:
+        self.core, self.content, self.snapshot = core, content, content.snapshot
         self.asked = source
         """As the user gave it."""
         self.source = source.at(self.snapshot.revision)
@@ -156,9 +156,9 @@ class Opened:
 
     def _adopt(self, call: CallContext) -> None:
         """Before anything is fetched, look for it among the files that were imported."""
-        store, may_adopt, self._may_adopt = self.home.store, self._may_adopt, False
+        store, may_adopt, self._may_adopt = self.core.store, self._may_adopt, False
         if may_adopt and store.records.get(imports_key(self.source)) and store.writable:
-            self.home.adopt(self, call)
+            self.core.adopt(self, call)
 
     def restarting(self, action: Callable[[], T]) -> T:
         """Run `action`, and again if a file fails its hash under it."""
@@ -199,14 +199,14 @@ class Opened:
     def register(self) -> None:
         """Put the model in the catalog, so that its files have an owner."""
         if not self.is_local and not self.content.peek:
-            self.home.catalog.add(self.record, self.asked, self.snapshot)
+            self.core.catalog.add(self.record, self.asked, self.snapshot)
 
     def used(self, use: Use, *, ahead: bool = False, weight: float = 1.0, ago: float = 0) -> None:
         if self.is_local:
             return
         self.register()  # it may have been evicted since it was opened
         progress = use.progress
-        self.home.note(
+        self.core.note(
             Request(
                 round(time.time() - ago, 3),
                 self.id,
@@ -223,6 +223,6 @@ class Opened:
     def settle(self, spare: Mapping[str, Spans]) -> None:
         if self.is_local:
             return
-        if not spare and self.home.catalog.model(self.id) is None:
+        if not spare and self.core.catalog.model(self.id) is None:
             self.register()  # it was removed, and a model that was still open has fetched more
-        self.home.settle(spare)
+        self.core.settle(spare)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._formats.pulling import FileFilter
 from preheat._manifest import File, Level, TensorInfo
 from preheat._model import Checkpoint
@@ -55,7 +55,7 @@ class Survey(Share, kw_only=True):
 
 
 def survey(
-    opened: Opened, selection: Selection, worlds: Iterable[int], call: CallContext
+    opened: OpenedModel, selection: Selection, worlds: Iterable[int], call: CallContext
 ) -> Survey:
     """`worlds` are the numbers of stages to try. With none, the usual ones that fit."""
     opened.identify(call, fetch=True)
@@ -82,11 +82,11 @@ def survey(
     return result
 
 
-def _state(opened: Opened, file: File) -> tuple[Spans, Level | None]:
+def _state(opened: OpenedModel, file: File) -> tuple[Spans, Level | None]:
     """What is here of a file, and the weakest level of what is here of its weights."""
     if opened.is_local:
         return Spans.first(file.size), None
-    stored = opened.home.store.peek(file.key, file.size)
+    stored = opened.core.store.peek(file.key, file.size)
     if stored is None:
         return Spans(), None
     try:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from preheat._cache import folders
 from preheat._cache.budget import Budget
+from preheat._cache.core import CacheCore
 from preheat._cache.eviction import Eviction, is_bloated
-from preheat._cache.home import Home
 from preheat._cache.inventory import (
     CachedModel,
-    Held,
+    HeldModel,
     describe,
     held_models,
     last_uses,
@@ -31,64 +31,66 @@ class Removal(NamedTuple):
     freed: int
 
 
-def _require_writable(home: Home) -> None:
-    if isinstance(home.store, DiskStore) and not home.store.writable:
-        raise StoreError(f"{home.store.unwritable}.")
+def _require_writable(core: CacheCore) -> None:
+    if isinstance(core.store, DiskStore) and not core.store.writable:
+        raise StoreError(f"{core.store.unwritable}.")
 
 
-def pin(home: Home, source: Source, pinned: bool) -> list[Held]:
+def pin(core: CacheCore, source: Source, pinned: bool) -> list[HeldModel]:
     """Pinning takes the newest cached revision, unless one is named; unpinning takes them all."""
-    models = matching(home, source, held_models(home))
+    models = matching(core, source, held_models(core))
     if pinned:
         known = {model.record.revision: model.record.created for model in models}
-        newest = [revision for revision in home.catalog.revisions(source) if revision in known]
+        newest = [revision for revision in core.catalog.revisions(source) if revision in known]
         revision = newest[0] if newest else max(known, key=known.__getitem__)
         models = [model for model in models if model.record.revision == revision]
-    _require_writable(home)
-    with home.store.exclusive():
+    _require_writable(core)
+    with core.store.exclusive():
         for model in models:
-            home.catalog.pin(model.record, pinned)
+            core.catalog.pin(model.record, pinned)
             model.pinned = pinned
     return models
 
 
-def remove(home: Home, source: Source, *, dry_run: bool = False) -> Removal:
-    def pick(models: list[Held]) -> list[Held]:
-        doomed = matching(home, source, models)
+def remove(core: CacheCore, source: Source, *, dry_run: bool = False) -> Removal:
+    def pick(models: list[HeldModel]) -> list[HeldModel]:
+        doomed = matching(core, source, models)
         if pinned := [model for model in doomed if model.pinned]:
             name = pinned[0].source
             raise UsageError(f"{name} is pinned. To remove it, first run: preheat unpin {name}")
         return doomed
 
-    doomed = pick(models := held_models(home))
+    doomed = pick(models := held_models(core))
     if dry_run:
-        return _remove(home, doomed, models, dry_run=True)
-    _require_writable(home)
-    with home.store.exclusive():
-        return _remove(home, pick(models := held_models(home)), models, dry_run=False)
+        return _remove(core, doomed, models, dry_run=True)
+    _require_writable(core)
+    with core.store.exclusive():
+        return _remove(core, pick(models := held_models(core)), models, dry_run=False)
 
 
-def _remove(home: Home, doomed: list[Held], models: list[Held], *, dry_run: bool) -> Removal:
+def _remove(
+    core: CacheCore, doomed: list[HeldModel], models: list[HeldModel], *, dry_run: bool
+) -> Removal:
     """A file that another model has too stays."""
     needed = {key for model in models if model not in doomed for key in model.keys}
     keys = {key for model in doomed for key in model.keys} - needed
-    sizes = home.store.sizes()
-    removal = Removal(describe(home, doomed), [], sum(sizes.get(key, 0) for key in keys))
+    sizes = core.store.sizes()
+    removal = Removal(describe(core, doomed), [], sum(sizes.get(key, 0) for key in keys))
     if not dry_run:
         for model in doomed:
             if model.folder is not None:
-                folders.withdraw(home.store, model.folder)
+                folders.withdraw(core.store, model.folder)
         for key in keys:
-            home.store.remove(key)
+            core.store.remove(key)
         for model in doomed:
-            home.catalog.drop(model.record)
+            core.catalog.drop(model.record)
         if doomed:
-            home.catalog.sweep()
+            core.catalog.sweep()
     return removal
 
 
 def prune(
-    home: Home,
+    core: CacheCore,
     *,
     max_size: int | None = None,
     older_than: float | None = None,
@@ -96,35 +98,35 @@ def prune(
 ) -> Removal:
     """Leftovers and old revisions always go. Pins, only copies and models in use never do."""
     if not dry_run:
-        _require_writable(home)
-        home.catalog.shelter_all()
-        if isinstance(home.store, DiskStore):
-            home.store.share_all()
-        home.store.recount()
-    store = home.store
+        _require_writable(core)
+        core.catalog.shelter_all()
+        if isinstance(core.store, DiskStore):
+            core.store.share_all()
+        core.store.recount()
+    store = core.store
     with contextlib.nullcontext() if dry_run else store.exclusive():
-        usage, models = store.usage(), held_models(home)
-        doomed = _old_revisions(home, models)
+        usage, models = store.usage(), held_models(core)
+        doomed = _old_revisions(core, models)
         if older_than is not None:
-            times = last_uses(home, models)
+            times = last_uses(core, models)
             doomed |= {m for m in models if times[m.record.id] < time.time() - older_than}
         idle = [m for m in models if not m.is_kept and not any(map(store.is_leased, m.keys))]
-        freed = _sweep(home, dry_run=dry_run)
-        removal = _remove(home, [m for m in idle if m in doomed], models, dry_run=dry_run)
+        freed = _sweep(core, dry_run=dry_run)
+        removal = _remove(core, [m for m in idle if m in doomed], models, dry_run=dry_run)
         rest = [model for model in models if model not in doomed or model not in idle]
-        freed += removal.freed + _deflate(home, rest, dry_run=dry_run)
+        freed += removal.freed + _deflate(core, rest, dry_run=dry_run)
         if max_size is None or usage - freed <= max_size:
             return removal._replace(freed=freed)
-        eviction = Eviction(home, {}, without={m.record.id for m in models if m not in rest})
+        eviction = Eviction(core, {}, without={m.record.id for m in models if m not in rest})
         step = eviction.plan(usage - freed - max_size)
         whole = {unit.model.record.id for unit in step.units if unit.is_whole}
         touched = [m for m in rest if m.record.id in whole or not m.keys.isdisjoint(step.kept)]
-        before = dict(zip(touched, describe(home, touched), strict=True))
+        before = dict(zip(touched, describe(core, touched), strict=True))
         if dry_run:
             freed += sum(step.freed.values())
         else:
-            freed = max(usage - Budget(home, max_size).shrink(max_size, {}), 0)
-            whole = {m.record.id for m in touched if home.catalog.model(m.record.id) is None}
+            freed = max(usage - Budget(core, max_size).shrink(max_size, {}), 0)
+            whole = {m.record.id for m in touched if core.catalog.model(m.record.id) is None}
         return Removal(
             removal.models + [before[model] for model in touched if model.record.id in whole],
             [before[model] for model in touched if model.record.id not in whole],
@@ -132,14 +134,14 @@ def prune(
         )
 
 
-def _old_revisions(home: Home, models: list[Held]) -> set[Held]:
+def _old_revisions(core: CacheCore, models: list[HeldModel]) -> set[HeldModel]:
     """Those that a branch has moved on from, to a revision of which at least as much is here."""
-    branches = home.catalog.branches()
+    branches = core.catalog.branches()
     heads = {(name, revisions[0]) for name, revisions in branches}
     moves = {(name, old, revisions[0]) for name, revisions in branches for old in revisions[1:]}
-    found = dict(zip(models, describe(home, models), strict=True))
+    found = dict(zip(models, describe(core, models), strict=True))
 
-    def replaces(new: Held, old: Held) -> bool:
+    def replaces(new: HeldModel, old: HeldModel) -> bool:
         if (old.record.name, old.record.revision, new.record.revision) not in moves:
             return False
         has, had = found[new], found[old]
@@ -154,9 +156,9 @@ def _old_revisions(home: Home, models: list[Held]) -> set[Held]:
     }
 
 
-def _deflate(home: Home, models: list[Held], *, dry_run: bool) -> int:
+def _deflate(core: CacheCore, models: list[HeldModel], *, dry_run: bool) -> int:
     """Give back the room that fetches which were cut short had reserved."""
-    store, freed = home.store, 0
+    store, freed = core.store, 0
     sizes = store.sizes()
     for file in {file.key: file for model in models for file in model.files}.values():
         if file.key in sizes and not store.is_leased(file.key):
@@ -170,14 +172,14 @@ def _deflate(home: Home, models: list[Held], *, dry_run: bool) -> int:
     return freed
 
 
-def _sweep(home: Home, *, dry_run: bool) -> int:
+def _sweep(core: CacheCore, *, dry_run: bool) -> int:
     """Remove what belongs to no model: what killed processes and lost records left behind."""
-    store = home.store
+    store = core.store
     idle = {key: size for key, size in store.sizes().items() if not store.is_leased(key)}
-    models = held_models(home)  # only now: a model is recorded before its files are let go
-    if lost := lost_ids(home, models):
-        marks = (key for key in home.catalog.marks() if key.partition("/")[2] in lost)
-        places = " or ".join(map(str, filter(None, (home.settings.path, home.settings.shelter))))
+    models = held_models(core)  # only now: a model is recorded before its files are let go
+    if lost := lost_ids(core, models):
+        marks = (key for key in core.catalog.marks() if key.partition("/")[2] in lost)
+        places = " or ".join(map(str, filter(None, (core.settings.path, core.settings.shelter))))
         warn(
             "The record of a pinned, imported or uploaded model is damaged or missing, so files "
             "that belong to no model were kept.\nBring that model again, or give it up: delete "
@@ -194,8 +196,8 @@ def _sweep(home: Home, *, dry_run: bool) -> int:
             store.remove(key)
         folders.remove_strays(store, strays)
         known = {model.record.id for model in models}
-        for record in home.catalog.models():
+        for record in core.catalog.models():
             if record.id not in known and record.created < time.time() - folders.ABANDONED:
-                home.catalog.drop(record)
-        home.catalog.sweep()
+                core.catalog.drop(record)
+        core.catalog.sweep()
     return freed

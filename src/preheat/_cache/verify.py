@@ -8,9 +8,9 @@ import msgspec
 
 from preheat import _formats
 from preheat._cache import filling, folders
-from preheat._cache.home import Home
-from preheat._cache.inventory import Held
-from preheat._cache.opened import Opened
+from preheat._cache.core import CacheCore
+from preheat._cache.inventory import HeldModel
+from preheat._cache.opened import OpenedModel
 from preheat._cache.resolve import Resolver
 from preheat._errors import AccessError, Error, NotFoundError, OriginError
 from preheat._manifest import File, Level, Snapshot
@@ -47,22 +47,22 @@ class _Finding(msgspec.Struct):
 
 
 def verify(
-    home: Home, models: Iterable[Held], call: CallContext, *, repair: bool
+    core: CacheCore, models: Iterable[HeldModel], call: CallContext, *, repair: bool
 ) -> list[Verification]:
     findings: dict[str, _Finding] = {}  # a file that models share is hashed once
     results = []
     for model in models:
-        with home.store.lease(model.keys):
+        with core.store.lease(model.keys):
             fresh = [file for file in model.files if file.key not in findings]
             for file in fresh:
                 call.tick()
-                findings[file.key] = _check(home, file)
+                findings[file.key] = _check(core, file)
             if unproven := [file for file in fresh if findings[file.key].is_unproven]:
-                _judge_again(home, model, unproven, findings, call)
+                _judge_again(core, model, unproven, findings, call)
             found = {file.path: findings[file.key] for file in model.files}
             damaged = {file.path: [(0, file.size)] for file in _lost_from_folder(model)}
             damaged |= {path: each.damaged for path, each in found.items() if each.damaged}
-        error = _repair(home, model, findings, call) if damaged and repair else ""
+        error = _repair(core, model, findings, call) if damaged and repair else ""
         results.append(
             Verification(
                 model.record.source,
@@ -77,9 +77,9 @@ def verify(
     return results
 
 
-def _pulled_files(model: Held) -> list[File]:
+def _pulled_files(model: HeldModel) -> list[File]:
     """Those that its folder was given. For a folder with no list, those that it can be seen to."""
-    folder, sizes, listed = model.folder, model.home.store.sizes(), set(model.record.pulled)
+    folder, sizes, listed = model.folder, model.core.store.sizes(), set(model.record.pulled)
 
     def was_pulled(file: File) -> bool:
         if folder is not None and os.path.lexists(folder / file.path):
@@ -91,7 +91,7 @@ def _pulled_files(model: Held) -> list[File]:
     return list(filter(was_pulled, model.files))
 
 
-def _lost_from_folder(model: Held) -> list[File]:
+def _lost_from_folder(model: HeldModel) -> list[File]:
     """A pulled folder's files are the store's own, unless one was deleted or replaced."""
     if (folder := model.folder) is None:
         return []
@@ -100,16 +100,16 @@ def _lost_from_folder(model: Held) -> list[File]:
     return [file for file in _pulled_files(model) if file.path not in sound and folder.is_dir()]
 
 
-def level_of(model: Held) -> Level:
+def level_of(model: HeldModel) -> Level:
     """The weakest level of what is here of a model's weights."""
     weights = model.contents.weights
     found = [model.present(f, weights[f.key]) for f in model.files if f.key in weights]
     return min((level for present, level in found if present), default=Level.FIRST_USE)
 
 
-def _check(home: Home, file: File) -> _Finding:
+def _check(core: CacheCore, file: File) -> _Finding:
     # Unchecked, or opening it would hash it too, and mend it unseen.
-    stored = home.store.peek(file.key, file.size)
+    stored = core.store.peek(file.key, file.size)
     if stored is None:
         return _Finding()
     with contextlib.closing(stored):
@@ -125,7 +125,11 @@ def _check(home: Home, file: File) -> _Finding:
 
 
 def _judge_again(
-    home: Home, model: Held, files: list[File], findings: dict[str, _Finding], call: CallContext
+    core: CacheCore,
+    model: HeldModel,
+    files: list[File],
+    findings: dict[str, _Finding],
+    call: CallContext,
 ) -> None:
     """A file may be complete by now, a manifest may have appeared, or a server may know better."""
     layouts = dict[str, Layout]()
@@ -134,8 +138,8 @@ def _judge_again(
             layouts |= checkpoint.shards.cached(checkpoint.shards.paths)
     source, snapshot = model.source, model.snapshot
     if any(_formats.is_weights(file.path) for file in files):
-        snapshot = _newest_with(home, model, files, call)
-    with contextlib.closing(home.content(source, snapshot, home.origin(source))) as content:
+        snapshot = _newest_with(core, model, files, call)
+    with contextlib.closing(core.content(source, snapshot, core.origin(source))) as content:
         for file in files:
             with contextlib.suppress(OriginError, AccessError):
                 wrong = content.judge_again(layouts.get(file.path) or Layout(file), call)
@@ -143,20 +147,24 @@ def _judge_again(
                 findings[file.key].damaged = list(spans)
 
 
-def _newest_with(home: Home, model: Held, files: list[File], call: CallContext) -> Snapshot:
+def _newest_with(
+    core: CacheCore, model: HeldModel, files: list[File], call: CallContext
+) -> Snapshot:
     """The source as it is now, if it still has these very files. Else as it was."""
     source = model.source.at("")
-    if not model.snapshot.imported and not home.is_offline(source):
+    if not model.snapshot.imported and not core.is_offline(source):
         with contextlib.suppress(OriginError, AccessError, NotFoundError):
-            origin = home.origin(source)
-            resolver = Resolver(source, origin, home.store, home.catalog, call, home.servers)
+            origin = core.origin(source)
+            resolver = Resolver(source, origin, core.store, core.catalog, call, core.servers)
             now = resolver.resolve(offline=False).snapshot
             if {(f.path, f.key) for f in files} <= {(f.path, f.key) for f in now.files}:
                 return now
     return model.snapshot
 
 
-def _repair(home: Home, model: Held, findings: dict[str, _Finding], call: CallContext) -> str:
+def _repair(
+    core: CacheCore, model: HeldModel, findings: dict[str, _Finding], call: CallContext
+) -> str:
     """Fetch the damaged blocks and no others. Returns why that failed, if it did."""
     source = model.source
     spans = {
@@ -166,12 +174,12 @@ def _repair(home: Home, model: Held, findings: dict[str, _Finding], call: CallCo
     }
     try:
         for file, bad in spans.items():
-            if stored := home.store.hold(file.key, file.size):  # which drops what is denounced
+            if stored := core.store.hold(file.key, file.size):  # which drops what is denounced
                 with contextlib.closing(stored):
                     if wrong := set(stored.damaged(stored.ledger.blocks_in(bad))):
                         stored.keep_only([b for b in stored.ledger.blocks() if b not in wrong])
-        content = home.content(source, model.snapshot, home.origin(source))
-        with Opened(home, source, content) as opened:
+        content = core.content(source, model.snapshot, core.origin(source))
+        with OpenedModel(core, source, content) as opened:
             if model.folder is not None:
                 filling.pull_files(opened, pulled := _pulled_files(model), call, ahead=True)
                 if rest := {file: bad for file, bad in spans.items() if file not in pulled}:
@@ -184,6 +192,6 @@ def _repair(home: Home, model: Held, findings: dict[str, _Finding], call: CallCo
     return ""
 
 
-def _refetch(opened: Opened, spans: dict[File, Spans], call: CallContext) -> None:
+def _refetch(opened: OpenedModel, spans: dict[File, Spans], call: CallContext) -> None:
     layouts = filling.layouts_of(opened, list(spans), call)
     opened.content.fill([Want(layouts[file.path], bad) for file, bad in spans.items()], call)

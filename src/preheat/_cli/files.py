@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from preheat._cache import Cache, Opened
+from preheat._cache import OpenedModel, core_of
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_path
 from preheat._errors import UsageError
@@ -47,12 +47,12 @@ def export(
     wanted = FileFilter.of(all_, include, exclude)
     wanted.check(selection)
 
-    def write(opened: Opened) -> dict[str, object]:
+    def write(opened: OpenedModel) -> dict[str, object]:
         path = export(opened, dest, selection, wanted, call, link=link, force=force)
         return {"source": str(opened.source), "path": path}
 
     with watched(not quiet, str(parsed)) as call:
-        result = copying(Cache()._home, parsed, call, write)
+        result = copying(core_of(), parsed, call, write)
     if json:
         say_json(result | {"fetched": call.progress.fetched})
     else:
@@ -75,7 +75,7 @@ def import_(
 
     wanted = FileFilter.of(all_, include, exclude)
     with watched(not quiet, path) as call:
-        opened = import_files(Cache()._home, path, parse_source(source), call, wanted)
+        opened = import_files(core_of(), path, parse_source(source), call, wanted)
     sizes = {path: opened.content.files[path].size for path in opened.record.paths}
     size = sum(sizes.values())
     if json:
@@ -122,7 +122,7 @@ def hash_(
         raise UsageError(f"There is no hash {shown(min(odd))}. Choose from {', '.join(KINDS)}.")
     parsed = parse_source(path)
     with watched(not quiet, str(parsed)) as call:
-        weights = Weights(Cache()._home.settings, parsed, call)
+        weights = Weights(core_of().settings, parsed, call)
         if list_:
             kinds = [name for name in KINDS if not kind or name in map(str.lower, kind)]
             # llama-gguf-hash --check finds a line by the file's name as it was typed.
@@ -165,9 +165,7 @@ def split(
 
     parsed, place = parse_source(source), parse_destination(dest)
     with watched(not quiet, str(parsed)) as call:
-        result = copying(
-            Cache()._home, parsed, call, lambda it: split(it, place, call, force=force)
-        )
+        result = copying(core_of(), parsed, call, lambda it: split(it, place, call, force=force))
     if json:
         say_json({"source": result.source, "layers": result.layers, "files": _listed(result.sizes)})
     else:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from preheat._cache import Cache
+from preheat._cache import core_of
 from preheat._cache.survey import Share, Survey, survey
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table
@@ -30,9 +30,7 @@ def inspect(
     selection = options.selection(layers, stage, names, stack, by_layer=True)
     parsed = parse_source(source)
     with watched(False, "") as call:
-        found = Cache()._home.run(
-            parsed, call, lambda it: survey(it, selection, stages or (), call)
-        )
+        found = core_of().run(parsed, call, lambda it: survey(it, selection, stages or (), call))
     if json:
         return say_json(found)
     say(found.source)

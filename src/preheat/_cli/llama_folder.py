@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from preheat._cache import Cache
+from preheat._cache import core_of
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table, tell
 from preheat._errors import Error, NotFoundError
@@ -34,7 +34,7 @@ def worker_folder() -> EntryFolder:
 
 
 def open_weights(source: Source, call: CallContext) -> contextlib.closing[GgufModel]:
-    return contextlib.closing(Cache()._home.run(source, call, lambda it: GgufModel(it, call)))
+    return contextlib.closing(core_of().run(source, call, lambda it: GgufModel(it, call)))
 
 
 def _claims(folder: EntryFolder, source: str | None) -> list[Claim]:

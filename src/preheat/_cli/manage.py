@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from preheat._cache import Cache, CachedModel, Verification, inventory, upkeep
+from preheat._cache import Cache, CachedModel, Verification, core_of, inventory, upkeep
 from preheat._cache.settings import parse_budget
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table, tell
@@ -27,11 +27,11 @@ def _label(model: CachedModel | Verification) -> str:
 
 def ls(source: OptionalSource = None, json: options.Json = False) -> None:
     """List the cached models."""
-    home = Cache()._home
-    held = inventory.held_models(home)
+    core = core_of()
+    held = inventory.held_models(core)
     if source is not None:
-        held = inventory.matching(home, parse_source(source), held)
-    models = inventory.describe(home, held)
+        held = inventory.matching(core, parse_source(source), held)
+    models = inventory.describe(core, held)
     if json:
         return say_json(models)
     rows = [
@@ -47,9 +47,9 @@ def ls(source: OptionalSource = None, json: options.Json = False) -> None:
     ]
     if rows:
         say_table(("MODEL", "REVISION", "SIZE", "LAYERS", "LAST USE", ""), rows, right="SIZE")
-    budget = "" if home.budget is None else f" of {format_size(home.budget.max_size)}"
-    usage = format_size(home.store.usage())
-    tell(f"{counted(len(models), 'model')}; {usage}{budget} in {home.settings.path}")
+    budget = "" if core.budget is None else f" of {format_size(core.budget.max_size)}"
+    usage = format_size(core.store.usage())
+    tell(f"{counted(len(models), 'model')}; {usage}{budget} in {core.settings.path}")
 
 
 def _say_removal(removal: upkeep.Removal, *, dry_run: bool) -> None:
@@ -68,9 +68,9 @@ def rm(
     json: options.Json = False,
 ) -> None:
     """Remove a model from the cache: every revision, unless one is named."""
-    home, parsed = Cache()._home, parse_source(source)
+    core, parsed = core_of(), parse_source(source)
     if not yes:
-        removal = upkeep.remove(home, parsed, dry_run=True)
+        removal = upkeep.remove(core, parsed, dry_run=True)
         for model in removal.models:
             tell(f"{_label(model)}, {format_size(model.size)}")
         print(f"Remove, and free {format_size(removal.freed)}? [y/N] ", end="", file=sys.stderr)
@@ -82,7 +82,7 @@ def rm(
         if answer.strip().lower() not in ("y", "yes"):
             tell("Nothing was removed.")
             raise typer.Exit(1)
-    removal = upkeep.remove(home, parsed)
+    removal = upkeep.remove(core, parsed)
     if json:
         return say_json({"removed": removal.models, "freed": removal.freed})
     _say_removal(removal, dry_run=False)
@@ -104,22 +104,22 @@ def prune(
     A revision is old once its branch has moved on to one of which as much is cached.
     Pinned models stay, and so do imports and uploads that no origin is known to have.
     """
-    home = Cache()._home
-    size = home.settings.max_size if max_size is None else parse_budget(max_size, what="--max-size")
+    core = core_of()
+    size = core.settings.max_size if max_size is None else parse_budget(max_size, what="--max-size")
     age = None if older_than is None else parse_age(older_than)
-    removal = upkeep.prune(home, max_size=size, older_than=age, dry_run=dry_run)
+    removal = upkeep.prune(core, max_size=size, older_than=age, dry_run=dry_run)
     if json:
         say_json({"removed": removal.models, "shrunk": removal.shrunk, "freed": removal.freed})
     else:
         _say_removal(removal, dry_run=dry_run)
-    if size is not None and not dry_run and home.store.sizes() and home.store.usage() > size:
-        left = format_size(home.store.usage())
+    if size is not None and not dry_run and core.store.sizes() and core.store.usage() > size:
+        left = format_size(core.store.usage())
         tell(f"warning: {left} is left, which is pinned or in use, or an only copy.")
 
 
 def _set_pin(source: str, pinned: bool, json: bool) -> None:
-    home = Cache()._home
-    models = inventory.describe(home, upkeep.pin(home, parse_source(source), pinned))
+    core = core_of()
+    models = inventory.describe(core, upkeep.pin(core, parse_source(source), pinned))
     if json:
         return say_json(models)
     for model in models:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from preheat._cache import Cache
+from preheat._cache import Cache, core_of
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table, tell
 from preheat._errors import Error, UsageError
@@ -66,7 +66,7 @@ def preload(
     servers = [text for text in typed if from_server and _SERVER.fullmatch(text)]
     typed, cache = [text for text in typed if text not in servers], Cache(servers=servers or None)
     seconds = parse_age(interval + "s" if interval.replace(".", "").isdigit() else interval)
-    if from_server and not cache._home.settings.servers:
+    if from_server and not core_of(cache).settings.servers:
         raise UsageError("--from-server needs a server. Set PREHEAT_SERVERS=http://host:port.")
     if not typed and not from_server:
         raise UsageError("Give a plan (PLAN.yaml), some sources, or --from-server.")

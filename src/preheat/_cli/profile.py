@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from preheat._cache import Cache
+from preheat._cache import Cache, core_of
 from preheat._cli import options
 from preheat._cli.output import say, say_json, say_table
 from preheat._frameworks import Target
@@ -55,7 +55,7 @@ def profile(
         _empty(cache) if cold else contextlib.nullcontext(cache) as used,
         watched(None, str(parsed)) as call,
     ):
-        result = measure(used._home, parsed, selection, target, call, verify=verify)
+        result = measure(core_of(used), parsed, selection, target, call, verify=verify)
     (say_json if json else _say)(result)
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from preheat._cache import Cache, Opened, filling
+from preheat._cache import OpenedModel, core_of, filling
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_path
 from preheat._formats.pulling import FileFilter
@@ -32,7 +32,7 @@ def pull(
     wanted = FileFilter.of(all_, include, exclude)
     wanted.check(selection)
 
-    def fetch(opened: Opened) -> dict[str, Any]:
+    def fetch(opened: OpenedModel) -> dict[str, Any]:
         if selection.is_all:
             return {
                 "source": str(opened.source),
@@ -47,7 +47,7 @@ def pull(
         }
 
     with watched(not quiet, str(parsed)) as call:
-        result = Cache()._home.run(parsed, call, fetch)
+        result = core_of().run(parsed, call, fetch)
     progress = call.progress
     if json:
         say_json(result | {"size": progress.total, "fetched": progress.fetched})

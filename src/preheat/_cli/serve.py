@@ -76,7 +76,7 @@ def serve(
 
 
 def _announce(service: "Service", url: str) -> None:
-    settings = service.home.settings
+    settings = service.core.settings
     budget = f"at most {format_size(settings.max_size)}" if settings.max_size else "no budget"
     say(f"Serving on {url} from {settings.path} ({budget}).")
     say("\nOn a client, for any program that downloads from the hub:")
@@ -97,7 +97,7 @@ def _preload(service: "Service", plan: "Plan") -> None:
     def each(outcome: Outcome, _: object) -> None:
         tell(f"plan: {outcome.source}: {outcome.error or outcome.status}")
 
-    run = Run(service.home, CallContext(priority=Priority.BACKGROUND))
+    run = Run(service.core, CallContext(priority=Priority.BACKGROUND))
     try:
         run.carry_out(plan, from_server=False, each=each)
     except Error as error:

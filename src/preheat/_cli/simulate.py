@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from preheat._cache import Cache
+from preheat._cache import core_of
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table
 from preheat._errors import UsageError, warn
@@ -42,7 +42,7 @@ def simulate(
     from preheat._simulate.trace import trace_of
 
     hit_rate = parse_part(target, what="--target")
-    replay = Replay(trace_of(Cache()._home.history.read()) if trace is None else read_trace(trace))
+    replay = Replay(trace_of(core_of().history.read()) if trace is None else read_trace(trace))
     report: dict[str, Any] = {
         "requests": len(replay.trace.requests),
         "total_size": replay.total,

@@ -20,11 +20,11 @@ class Client:
     def __init__(
         self, home: str = "", credentials: Mapping[str, str] | None = None, *, address: str = ""
     ) -> None:
-        self._home, self._address = place_of(home), address
+        self._core, self._address = place_of(home), address
         self._credentials = {name: value for name, value in (credentials or {}).items() if value}
 
     def is_home(self, place: Place) -> bool:
-        return self._home is not None and self._home.shares_credentials_with(place)
+        return self._core is not None and self._core.shares_credentials_with(place)
 
     def request(
         self,
@@ -53,7 +53,7 @@ class Client:
             sent = {**_HEADERS, **(headers or {})}
             if self.is_home(place):
                 sent.update(self._credentials)
-            address = self._address if place == self._home else ""
+            address = self._address if place == self._core else ""
             connection, raw = connections.exchange(
                 method, url, place, sent, body, what=what, timeout=timeout, address=address
             )

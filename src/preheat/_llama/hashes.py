@@ -29,7 +29,7 @@ class ModelHashes:
         self.weights = weights
         self.entries: dict[str, EntryHashes] = {}
         self._key, self._saved = f"llama/{weights.files[0].file.key}-{weights.key}", b""
-        stored = weights.opened.home.store.records
+        stored = weights.opened.core.store.records
         with contextlib.suppress(StoreError, FormatError):
             if data := stored.get(self._key) or stored.get(f"llama/{weights.key}"):
                 self._saved, given = data, [records.parse(self._key, data), *given]
@@ -143,7 +143,7 @@ class ModelHashes:
 
     def save(self) -> None:
         """Keep what was learnt for this host's next run, if its cache can be written."""
-        store, data = self.weights.opened.home.store, records.encode(self.record())
+        store, data = self.weights.opened.core.store, records.encode(self.record())
         if data != self._saved and store.writable:
             with contextlib.suppress(StoreError):
                 store.records.put(self._key, data)

@@ -74,7 +74,7 @@ def run(
 ) -> int:
     """The program's exit status."""
     weights, delivery = hashes.weights, TensorDelivery(hashes, say)
-    folder = choose_folder([weights.opened.home.settings.path, Path(tempfile.gettempdir())])
+    folder = choose_folder([weights.opened.core.settings.path, Path(tempfile.gettempdir())])
 
     def prepare() -> tuple[RunPlan, Stub]:
         stack.close()  # the stub of an attempt whose file failed its hash

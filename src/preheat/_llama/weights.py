@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from preheat._cache import Opened
+from preheat._cache import OpenedModel
 from preheat._errors import DiscardedError, UsageError
 from preheat._llama.records import joined
 from preheat._manifest import Level, file_key
@@ -47,7 +47,7 @@ class FetchedTensor(NamedTuple):
 class GgufModel:
     """Any thread may read. `call` counts what is fetched, and cancels it."""
 
-    def __init__(self, opened: Opened, call: CallContext) -> None:
+    def __init__(self, opened: OpenedModel, call: CallContext) -> None:
         opened.identify(call, fetch=True)
         heads: list[bytes] = []
         if opened.choice.weights or opened.choice.is_ambiguous:  # then it raises: "Name one"

@@ -56,14 +56,14 @@ def authorization(token: str | None) -> str:
     return f"Bearer {token}" if token else ""
 
 
-def _home() -> Path:
+def _core() -> Path:
     caches = path_setting("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(path_setting("HF_HOME") or os.path.join(caches, "huggingface"))
 
 
 def _saved_token() -> str:
     try:
-        saved = Path(path_setting("HF_TOKEN_PATH") or _home() / "token").read_bytes()
+        saved = Path(path_setting("HF_TOKEN_PATH") or _core() / "token").read_bytes()
     except OSError:
         return ""
     is_wide = saved.startswith((b"\xff\xfe", b"\xfe\xff"))
@@ -75,7 +75,7 @@ def hub_cache_file(source: Source, file: File) -> Path | None:
     digest = file.checksum.partition(":")[2]
     if source.scheme != "hf" or not digest.isalnum():
         return None
-    cache = Path(path_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or _home() / "hub")
+    cache = Path(path_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or _core() / "hub")
     repo = cache / "--".join(["models", *source.base.removeprefix("hf://").split("/")])
     places = [repo / "blobs" / digest]
     if source.is_pinned:  # Where links cannot be made, the blob is moved into the snapshot.

@@ -5,7 +5,7 @@ import re
 import time
 from dataclasses import dataclass, field, replace
 
-from preheat._cache import Home
+from preheat._cache import CacheCore
 from preheat._demand import Demand
 from preheat._errors import CancelledError, Error, warn
 from preheat._model import OUTSIDE
@@ -38,11 +38,11 @@ class RankedModel:
         return max(self.share, _LEAST_WEIGHT)
 
 
-def rank(home: Home, plan: Plan, call: CallContext, *, from_server: bool) -> list[RankedModel]:
+def rank(core: CacheCore, plan: Plan, call: CallContext, *, from_server: bool) -> list[RankedModel]:
     """By the server's shares if asked; then by written shares, this cache's demand, and order."""
     if from_server and not plan.models:
-        return _from_server(home, call)
-    listed = [(planned, _expanded(home, planned, call)) for planned in plan.models]
+        return _from_server(core, call)
+    listed = [(planned, _expanded(core, planned, call)) for planned in plan.models]
     # A wildcard's share is split among its matches, and what is not written among all the rest.
     unwritten = sum(len(matches) for planned, matches in listed if planned.share is None)
     rest = max(1 - sum(planned.share or 0 for planned in plan.models), 0) / max(unwritten, 1)
@@ -53,19 +53,19 @@ def rank(home: Home, plan: Plan, call: CallContext, *, from_server: bool) -> lis
         for planned, matches in listed
         for model in matches
     ]
-    own = _own_demand(home)
+    own = _own_demand(core)
     models.sort(key=lambda model: (-model.share, -own.share([_key(model.source)], time.time())))
     if from_server:
-        shares = _server_shares(home, call)
+        shares = _server_shares(core, call)
         if shares:
             models = [replace(model, share=shares.get(_key(model.source), 0.0)) for model in models]
             models.sort(key=lambda model: -model.share)
     return models
 
 
-def _expanded(home: Home, planned: PlannedModel, call: CallContext) -> list[RankedModel]:
+def _expanded(core: CacheCore, planned: PlannedModel, call: CallContext) -> list[RankedModel]:
     try:
-        sources = wildcards.expand(home, planned.source, call)
+        sources = wildcards.expand(core, planned.source, call)
     except CancelledError:
         raise
     except Error as error:
@@ -92,9 +92,9 @@ def _key(source: Source | None) -> str:
     return str(source.at("") if source.is_pinned or source.revision == "main" else source)
 
 
-def _own_demand(home: Home) -> Demand:
+def _own_demand(core: CacheCore) -> Demand:
     demand, keys = Demand(), dict[str, str]()
-    for request in home.history.read():
+    for request in core.history.read():
         if not request.ahead:
             with contextlib.suppress(Error):
                 if request.source not in keys:
@@ -103,10 +103,10 @@ def _own_demand(home: Home) -> Demand:
     return demand
 
 
-def _server_shares(home: Home, call: CallContext) -> dict[str, float]:
+def _server_shares(core: CacheCore, call: CallContext) -> dict[str, float]:
     shares: dict[str, float] = {}
     try:
-        for model in _from_server(home, call):
+        for model in _from_server(core, call):
             shares[_key(model.source)] = shares.get(_key(model.source), 0) + model.share
     except CancelledError:
         raise
@@ -115,9 +115,9 @@ def _server_shares(home: Home, call: CallContext) -> dict[str, float]:
     return shares
 
 
-def _from_server(home: Home, call: CallContext) -> list[RankedModel]:
+def _from_server(core: CacheCore, call: CallContext) -> list[RankedModel]:
     models = []
-    for wanted in home.servers.demand(call):
+    for wanted in core.servers.demand(call):
         # Another machine's word must not make this one read its own files.
         if REMOTE.match(wanted.source):
             try:

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from preheat._cache import Cache, Home, filling, folders
+from preheat._cache import Cache, CacheCore, core_of, filling, folders
 from preheat._errors import Error, warn
 from preheat._model import OUTSIDE, Use
 from preheat._plans.layers import layers_of, touched, wants_in
@@ -84,7 +84,7 @@ def run_plan(
     A plan that cannot be read raises. A model that fails is reported, and its room goes to others.
     """
     run = Run(
-        cache._home, call or CallContext(priority=Priority.BACKGROUND), dry_run, ram, progress
+        core_of(cache), call or CallContext(priority=Priority.BACKGROUND), dry_run, ram, progress
     )
     return run.carry_out(as_plan(plan), from_server, lambda outcome, _: each(outcome))
 
@@ -99,7 +99,7 @@ def as_plan(plan: Plan | str | os.PathLike[str]) -> Plan:
 class Run:
     """One round of a plan."""
 
-    home: Home
+    core: CacheCore
     call: CallContext
     dry_run: bool = False
     ram: bool = False
@@ -113,11 +113,11 @@ class Run:
     def carry_out(
         self, plan: Plan, from_server: bool, each: Callable[[Outcome, Portion | None], object]
     ) -> Report:
-        ranking = rank(self.home, plan, self.call, from_server=from_server)
+        ranking = rank(self.core, plan, self.call, from_server=from_server)
         measured = parallel(self._measure, ranking, _MEASURED_AT_ONCE)
         models = [model for model in measured if isinstance(model, SizedModel)]
         budget = plan.budget(total_of(models))
-        portions = {portion.model: portion for portion in allot(self.home, models, budget)}
+        portions = {portion.model: portion for portion in allot(self.core, models, budget)}
         spare = union(portion.spans for portion in portions.values())
         self.call.expect(sum(size_of(portion.spans) for portion in portions.values()))
         outcomes = []
@@ -130,7 +130,7 @@ class Run:
                 result = Outcome(ranked.name, "failed", ranked.share, error=str(result))
                 if portion is not None:
                     models.remove(portion.model)
-                    portions = {it.model: it for it in allot(self.home, models, budget)}
+                    portions = {it.model: it for it in allot(self.core, models, budget)}
                     spare, portion = union(it.spans for it in portions.values()), None
             outcomes.append(result)
             each(result, portion)
@@ -145,7 +145,7 @@ class Run:
             return ranked.error or Error()
         call = self.call.aside()
         try:
-            return self.home.run(ranked.source, call, lambda it: measure(ranked, it, call))
+            return self.core.run(ranked.source, call, lambda it: measure(ranked, it, call))
         except Error as error:
             self.call.check()
             return error
@@ -213,7 +213,7 @@ class Run:
         """Publish a `whole` model's folder. Only news is noted: a repeated plan is not demand."""
         opened, ranked, path = portion.model.opened, portion.model.ranked, None
         if ranked.whole:
-            folder = folders.pulled_folder(opened.home.store, opened.record)
+            folder = folders.pulled_folder(opened.core.store, opened.record)
             files = filling.whole_files(opened, call)  # the folder may have been pulled with fewer
             if is_new or folder is None or not all((folder / it.path).exists() for it in files):
                 is_new, path = True, filling.pull(opened, call.aside(), ahead=True)
@@ -225,7 +225,7 @@ class Run:
             self._noted_at -= 0.01
             ago = time.time() - self._noted_at
             opened.used(Use(layers, call.progress), ahead=True, weight=ranked.weight, ago=ago)
-            opened.home.catalog.sync(opened.record, opened.asked)
+            opened.core.catalog.sync(opened.record, opened.asked)
         return None if path is None else str(path)
 
 

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from preheat._cache import Home, Opened, filling
+from preheat._cache import CacheCore, OpenedModel, filling
 from preheat._errors import UsageError
 from preheat._model import OUTSIDE
 from preheat._origins.source import BINARY_SUFFIXES
@@ -33,7 +33,7 @@ def size_of(wanted: Bytes, *, without: Bytes | None = None) -> int:
     return sum((spans - (without or {}).get(key, Spans())).size for key, spans in wanted.items())
 
 
-class _OpenedToMeasure(Opened):
+class _OpenedToMeasure(OpenedModel):
     """Measuring a model does not put it in the cache's list."""
 
     def register(self) -> None:
@@ -45,7 +45,7 @@ class SizedModel:
     """A ranked model, with the bytes that it asks for."""
 
     ranked: RankedModel
-    opened: Opened
+    opened: OpenedModel
     """Pinned."""
     everything: Bytes
     layers: list[Layer] = field(default_factory=list)
@@ -61,15 +61,15 @@ class SizedModel:
             return self.everything
         found = {}
         for file in self.opened.snapshot.files:
-            store = self.opened.home.store
+            store = self.opened.core.store
             if file.key in self.everything and (stored := store.peek(file.key, file.size)):
                 with contextlib.closing(stored):
                     found[file.key] = stored.ledger.present
         return found
 
 
-def measure(ranked: RankedModel, opened: Opened, call: CallContext) -> SizedModel:
-    model, selection = _OpenedToMeasure(opened.home, opened.asked, opened.content), ranked.selection
+def measure(ranked: RankedModel, opened: OpenedModel, call: CallContext) -> SizedModel:
+    model, selection = _OpenedToMeasure(opened.core, opened.asked, opened.content), ranked.selection
     model.identify(call, fetch=opened.is_local)
     path = opened.source.path.lower()
     if opened.is_local and path and model.choice.why_not and not path.endswith(BINARY_SUFFIXES):
@@ -110,12 +110,12 @@ class Portion:
         return self.model.layers[: self.count]
 
 
-def allot(home: Home, models: Sequence[SizedModel], budget: int | None) -> list[Portion]:
+def allot(core: CacheCore, models: Sequence[SizedModel], budget: int | None) -> list[Portion]:
     """Give each model in turn all that it asks for, or else as many layers as fit."""
     room = None
-    if home.budget is not None:
+    if core.budget is not None:
         wanted = union(model.everything for model in models)
-        room = home.budget.available(wanted) - home.history.most
+        room = core.budget.available(wanted) - core.history.most
     taken: dict[str, Spans] = {}
     portions = []
     for model in models:

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from preheat._cache import Home
+from preheat._cache import CacheCore
 from preheat._errors import NotFoundError, OriginError, UsageError
 from preheat._formats import families, names
 from preheat._manifest import MAX_HEADER_SIZE
@@ -33,7 +33,7 @@ def is_wildcard(text: str) -> bool:
     return "*" in text.partition("?")[0]
 
 
-def expand(home: Home, text: str, call: CallContext) -> list[Source]:
+def expand(core: CacheCore, text: str, call: CallContext) -> list[Source]:
     """The sources that `text` names, in order of name. Without a wildcard, that is itself."""
     if not is_wildcard(text):
         return [parse_source(text)]
@@ -43,9 +43,9 @@ def expand(home: Home, text: str, call: CallContext) -> list[Source]:
     pattern = re.compile(fnmatch.translate(last))
     owner = _OWNER.fullmatch(above)
     if owner and (above != owner[1] or not os.path.isdir(above)):
-        found = _repos(home, owner[1], re.compile(pattern.pattern, re.IGNORECASE), call)
+        found = _repos(core, owner[1], re.compile(pattern.pattern, re.IGNORECASE), call)
     else:
-        found = _inside(home, parse_source(above + "/" if slash else "./"), pattern, call)
+        found = _inside(core, parse_source(above + "/" if slash else "./"), pattern, call)
     if not found:
         raise NotFoundError("No model matches the wildcard. Check the path and the letter case.")
     if len(found) > MAX_MATCHES:
@@ -53,16 +53,16 @@ def expand(home: Home, text: str, call: CallContext) -> list[Source]:
     return found
 
 
-def _check_online(home: Home, source: Source) -> None:
-    if home.is_offline(source):
+def _check_online(core: CacheCore, source: Source) -> None:
+    if core.is_offline(source):
         raise OriginError("A wildcard cannot be listed offline. Name each model.")
 
 
 def _inside(
-    home: Home, folder: Source, pattern: re.Pattern[str], call: CallContext
+    core: CacheCore, folder: Source, pattern: re.Pattern[str], call: CallContext
 ) -> list[Source]:
-    _check_online(home, folder)
-    origin = home.origin(folder)
+    _check_online(core, folder)
+    origin = core.origin(folder)
     files = retrying(lambda timeout: origin.list("", recursive=True, timeout=timeout), call)
     if files is None:
         raise UsageError("A web server's folder cannot be listed for a wildcard. Name each model.")
@@ -85,10 +85,12 @@ def _models(paths: list[str], pattern: re.Pattern[str]) -> Iterator[str]:
             yield next(f for f in map(str, PurePosixPath(path).parents[-2::-1]) if f in homes)
 
 
-def _repos(home: Home, owner: str, pattern: re.Pattern[str], call: CallContext) -> list[Source]:
-    _check_online(home, Source("hf", f"hf://{owner}"))
+def _repos(
+    core: CacheCore, owner: str, pattern: re.Pattern[str], call: CallContext
+) -> list[Source]:
+    _check_online(core, Source("hf", f"hf://{owner}"))
     endpoint = hub_settings.endpoint_root()
-    client = HubClient(endpoint, home.settings.hf_token)
+    client = HubClient(endpoint, core.settings.hf_token)
     url, what = f"{endpoint}/api/models?author={quote(owner)}&limit=1000", f"the models of {owner}"
 
     def page(timeout: float) -> tuple[list[_Repo], str]:

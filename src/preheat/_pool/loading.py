@@ -10,7 +10,7 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from preheat._cache import Opened
+from preheat._cache import OpenedModel
 from preheat._cache.history import Request, as_runs
 from preheat._errors import NoSpaceError
 from preheat._frameworks import Framework
@@ -71,7 +71,7 @@ class PoolLoad:
             if claim := tier.find(self.source, self.selection, self.user):
                 claim.is_hit = False  # it waited for the request before it
                 return claim
-            return self._among_residents() or tier.home.run(self.source, self.call, self._load)
+            return self._among_residents() or tier.core.run(self.source, self.call, self._load)
         finally:
             turn.release()
 
@@ -89,13 +89,13 @@ class PoolLoad:
         model.selections[self.selection] = wanted
         return self.tier.find(self.source, self.selection, self.user)
 
-    def _resolved(self, opened: Opened, layers: Sequence[Layer]) -> ResolvedSelection:
+    def _resolved(self, opened: OpenedModel, layers: Sequence[Layer]) -> ResolvedSelection:
         runs = None if self.selection.is_all else as_runs({layer.number for layer in layers})
         source = self.source.at("") if self.source.is_pinned else self.source
         request = Request(0.0, opened.id, str(source), sum(layer.size for layer in layers), runs)
         return ResolvedSelection(tuple(name for layer in layers for name in layer.names), request)
 
-    def _load(self, opened: Opened) -> LayerClaim:
+    def _load(self, opened: OpenedModel) -> LayerClaim:
         checkpoint, attempts = opened.checkpoint(self.call), itertools.count()
 
         def attempt() -> LayerClaim:
@@ -123,7 +123,7 @@ class PoolLoad:
 
         return checkpoint.restarting(attempt, self.call)
 
-    def _fitting(self, opened: Opened, layers: list[Layer]) -> list[Layer]:
+    def _fitting(self, opened: OpenedModel, layers: list[Layer]) -> list[Layer]:
         residents, sizes = self.tier.residents, [layer.size for layer in layers]
         if self.ahead is not None:
             with self.tier.changed:
@@ -141,7 +141,7 @@ class PoolLoad:
         return layers
 
     def _bring(
-        self, opened: Opened, layers: list[Layer], here: set[str], wanted: ResolvedSelection
+        self, opened: OpenedModel, layers: list[Layer], here: set[str], wanted: ResolvedSelection
     ) -> tuple[LayerClaim, ResidentModel]:
         """Fetch all that is not `here`, take room for what is not resident by then, and keep it."""
         tier, call = self.tier, self.call
@@ -173,7 +173,7 @@ class PoolLoad:
 
     @contextlib.contextmanager
     def _room(
-        self, opened: Opened, layers: list[Layer], here: set[str], wanted: ResolvedSelection
+        self, opened: OpenedModel, layers: list[Layer], here: set[str], wanted: ResolvedSelection
     ) -> Iterator[tuple[ResidentModel, dict[ResidentLayer, Layer]]]:
         """Yields what has to be brought in, with room for it, while the rest cannot be evicted."""
         tier, residents = self.tier, self.tier.residents
@@ -202,7 +202,7 @@ class PoolLoad:
             tier.release(claim)
 
     def _wait_for_room(
-        self, opened: Opened, layers: list[Layer], wanted: ResolvedSelection
+        self, opened: OpenedModel, layers: list[Layer], wanted: ResolvedSelection
     ) -> tuple[ResidentModel, list[Layer], list[ResidentLayer]]:
         """Has the lock, except while it waits. It claims nothing meanwhile, so it blocks no one."""
         residents, deadline = self.tier.residents, time.monotonic() + self.tier.timeout

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import msgspec
 
-from preheat._cache import Cache
+from preheat._cache import Cache, core_of
 from preheat._cache.cache import Location
 from preheat._demand import policy_named
 from preheat._errors import Error, UsageError
@@ -57,9 +57,9 @@ class Pool:
                 raise UsageError(f"Cannot use {name} {shown(seconds)}. Give seconds, from zero up.")
         if not isinstance(cache, Cache | None):
             raise UsageError(f"Cannot use cache {shown(cache)}. Give a preheat.Cache.")
-        home, size = (cache or Cache())._home, parse_size(max_size, what="max_size")
-        residents = Residents(size, policy_named(policy or home.settings.policy))
-        self._tier = MemoryTier(home, Target(framework, device), residents, timeout, check_every)
+        core, size = core_of(cache), parse_size(max_size, what="max_size")
+        residents = Residents(size, policy_named(policy or core.settings.policy))
+        self._tier = MemoryTier(core, Target(framework, device), residents, timeout, check_every)
         # A pool that is just dropped must not free a device's memory under queued work either.
         weakref.finalize(self, self._tier.free, residents.layers).atexit = False
         if framework.strip().lower() in ("numpy", "np"):  # now, rather than under a request
@@ -144,7 +144,7 @@ class Pool:
             if run.errors:
                 raise run.errors[0]
 
-        run = Run(self._tier.home, call)
+        run = Run(self._tier.core, call)
         return Job(call, carry_out)
 
     def _preload(
@@ -197,9 +197,9 @@ class Pool:
             request = msgspec.structs.replace(claim.request, time=now, **timing)
             if in_loop:  # the history is on a disk or in a store, for which a loop must not wait
                 with contextlib.suppress(RuntimeError):  # the interpreter is ending
-                    self._history_writer.submit(self._tier.home.note, request)
+                    self._history_writer.submit(self._tier.core.note, request)
             else:
-                self._tier.home.note(request)
+                self._tier.core.note(request)
 
 
 class Lease:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from preheat._cache import Opened
+from preheat._cache import OpenedModel
 from preheat._cache.history import Request, includes
 from preheat._demand import Policy
 from preheat._manifest import Block, File
@@ -56,7 +56,7 @@ class ResolvedSelection:
 class ResidentModel:
     """One revision of one model."""
 
-    opened: Opened
+    opened: OpenedModel
     size: int = 0
     """That of its largest selection so far."""
     layers: dict[str, ResidentLayer] = field(default_factory=dict)
@@ -102,7 +102,7 @@ class Residents:
         self._policy.record(request.item, now, weight)
         self._items.setdefault(request.model, set()).add(request.item)
 
-    def model(self, opened: Opened) -> ResidentModel:
+    def model(self, opened: OpenedModel) -> ResidentModel:
         """The one that is known, or else a new one that counts once it is `enrolled`."""
         return self._by_id.get(opened.id) or ResidentModel(opened)
 
@@ -112,7 +112,7 @@ class Residents:
         self._by_id[model.opened.id] = self.by_source[source] = model
         model.checked[source] = time.monotonic()
 
-    def supersede(self, source: Source, opened: Opened) -> list[ResidentLayer]:
+    def supersede(self, source: Source, opened: OpenedModel) -> list[ResidentLayer]:
         """`source` now leads to `opened`. Returns the layers that this has made useless."""
         older = self.by_source.get(source)
         if older is None or older.opened.id == opened.id:

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Collection, Hashable
 
-from preheat._cache import Home, Opened
+from preheat._cache import CacheCore, OpenedModel
 from preheat._cache.history import counted
 from preheat._errors import Error, NoSpaceError, NotFoundError, StoreError, UsageError, warn
 from preheat._frameworks import Target
@@ -27,14 +27,19 @@ class MemoryTier:
     """A pool's residents, and the lock on them, which is never held over I/O."""
 
     def __init__(
-        self, home: Home, target: Target, residents: Residents, timeout: float, check_every: float
+        self,
+        core: CacheCore,
+        target: Target,
+        residents: Residents,
+        timeout: float,
+        check_every: float,
     ) -> None:
-        self.home, self.target, self.residents = home, target, residents
+        self.core, self.target, self.residents = core, target, residents
         self.timeout, self._check_every = timeout, check_every
         self.changed = renewed_in_child(threading.Condition())
         self._turns: weakref.WeakValueDictionary[Hashable, threading.Semaphore]
         self._turns = weakref.WeakValueDictionary()
-        for request in counted(home.history.read()):
+        for request in counted(core.history.read()):
             residents.record(request, request.time, request.weight)
 
     def find(self, source: Source, selection: Selection, user: Hashable) -> LayerClaim | None:
@@ -101,13 +106,13 @@ class MemoryTier:
             parts = [(it, was) for it in set(model.layers.values()) for was in it.stored_as]
         now: dict[File, tuple[bytes, dict[int, bytes]]] = {}
         for file in {was.file for _, was in parts if was.blocks}:
-            if stored := self.home.store.peek(file.key, file.size):
+            if stored := self.core.store.peek(file.key, file.size):
                 with contextlib.closing(stored):
                     digests = {block.offset: block.digest for block in stored.ledger.blocks()}
                     now[file] = stored.generation, digests
         self.retire([it for it, was in parts if was.file in now and _differs(was, *now[was.file])])
 
-    def supersede(self, source: Source, opened: Opened) -> None:
+    def supersede(self, source: Source, opened: OpenedModel) -> None:
         """Requests for `source` get `opened` from now on. Those under way keep what they have."""
         with self.changed:
             gone = self.residents.supersede(source, opened)
@@ -128,12 +133,12 @@ class MemoryTier:
         """Take up mended bytes at once, and a new revision once it is on this machine."""
         call = CallContext(priority=Priority.BACKGROUND)
 
-        def fetch(opened: Opened, selection: Selection) -> None:
+        def fetch(opened: OpenedModel, selection: Selection) -> None:
             wants = wants_in(layers_of(opened.checkpoint(call), selection, call))
             opened.content.fill(wants, call)
             opened.settle(spans_by_key(wants))
 
-        def switch(opened: Opened) -> None:
+        def switch(opened: OpenedModel) -> None:
             for selection in list(model.selections):
                 # What the cache cannot keep, or the revision lacks, is its request's to find out.
                 with contextlib.suppress(NoSpaceError, StoreError, NotFoundError, UsageError):
@@ -144,9 +149,9 @@ class MemoryTier:
             self.retire_overruled(model)
             if source.is_pinned:
                 return
-            now = self.home.resolve(source, self.home.origin(source), call)
+            now = self.core.resolve(source, self.core.origin(source), call)
             if now.older is None and now.snapshot.revision != model.opened.snapshot.revision:
-                self.home.run(source, call, switch)
+                self.core.run(source, call, switch)
         except Error as error:
             warn(f"The pool goes on with {model.opened.source}. {error}")
         finally:

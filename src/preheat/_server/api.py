@@ -9,7 +9,7 @@ import msgspec
 from aiohttp import web
 
 from preheat import _formats
-from preheat._cache import Opened, inventory
+from preheat._cache import OpenedModel, inventory
 from preheat._cache.history import Request, as_runs
 from preheat._cache.servers import Resolved, Runs, Wish, Wishes
 from preheat._cache.servers.owned import owned_error
@@ -22,7 +22,7 @@ from preheat._selection import Selection
 from preheat._server.access import remote_source
 from preheat._server.delivery import Delivery, asked_span
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
-from preheat._server.served import Served
+from preheat._server.served import ServedSnapshot
 from preheat._server.service import Service
 from preheat._server.snapshots import PendingError
 from preheat._server.threads import finishes, in_thread
@@ -43,7 +43,7 @@ def parameter(request: web.Request, name: str) -> str:
 
 def admitted(service: Service, request: web.Request, text: str) -> Source:
     """A source that this request may read, under its true name."""
-    source = service.home.named(given := remote_source(text))
+    source = service.core.named(given := remote_source(text))
     service.access.admit(request, source)
     # A client that names no version answers any refusal by loading the hub's repo of that name.
     if source.scheme != given.scheme and request.headers.get("User-Agent") != "preheat":
@@ -55,7 +55,7 @@ def _source(service: Service, request: web.Request) -> Source:
     return admitted(service, request, parameter(request, "source"))
 
 
-async def _file(service: Service, request: web.Request) -> tuple[Served, File]:
+async def _file(service: Service, request: web.Request) -> tuple[ServedSnapshot, File]:
     source, path = _source(service, request), parameter(request, "path")
     served = (await service.snapshots.find(source, wait=_WAIT)).served
     if (file := served.files.get(path)) is None:
@@ -67,7 +67,7 @@ async def _file(service: Service, request: web.Request) -> tuple[Served, File]:
     return served, file
 
 
-async def _settled(service: Service, served: Served, file: File) -> None:
+async def _settled(service: Service, served: ServedSnapshot, file: File) -> None:
     """Until a copy that is all here has passed its hash, or has been discarded."""
     view = await in_thread(lambda: View.of(served.direct, file))
     if view is not None and view.awaits_hash:
@@ -113,9 +113,9 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
     served = (await service.snapshots.find(source)).served
     selection = Selection.of(layers=number, stack=request.query.get("stack"))
 
-    def pick() -> tuple[Opened, Picked]:
+    def pick() -> tuple[OpenedModel, Picked]:
         with contextlib.closing(served):
-            opened, call = Opened(served.home, source, served.direct), CallContext()
+            opened, call = OpenedModel(served.core, source, served.direct), CallContext()
             return opened, opened.restarting(lambda: opened.checkpoint(call).pick(selection, call))
 
     opened, picked = await in_thread(pick)
@@ -162,7 +162,7 @@ def _is_trusted(service: Service, request: web.Request) -> bool:
 async def models(service: Service, request: web.Request) -> web.Response:
     trusted = _is_trusted(service, request)
     found = await in_thread(
-        lambda: inventory.describe(service.home, service.models(trusted=trusted))
+        lambda: inventory.describe(service.core, service.models(trusted=trusted))
     )
     rows = [{k: v for k, v in msgspec.structs.asdict(m).items() if k != "path"} for m in found]
     return json_reply({"models": rows})
@@ -177,7 +177,7 @@ class _Use(msgspec.Struct):
 
 async def _note(service: Service, use: _Use) -> None:
     request = Request(round(time.time(), 3), use.model, use.source, use.size, use.layers)
-    await in_thread(lambda: service.home.note(request))
+    await in_thread(lambda: service.core.note(request))
 
 
 async def uses(service: Service, request: web.Request) -> web.Response:
@@ -198,7 +198,7 @@ async def uses(service: Service, request: web.Request) -> web.Response:
 
 def _known_size(service: Service, source: Source, model_id: str) -> int:
     """0 unless the catalog has that model, and has it from that repo or folder."""
-    catalog = service.home.catalog
+    catalog = service.core.catalog
     record = catalog.model(model_id)
     if record is None or record.name != source.name:
         return 0
@@ -212,7 +212,7 @@ async def demand(service: Service, request: web.Request) -> web.Response:
     def wishes() -> Wishes:
         policy, sizes, now = Demand(), dict[tuple[str, Runs | None], int](), time.time()
         named = functools.cache(functools.partial(_true_name, service))
-        for use in service.home.history.read():
+        for use in service.core.history.read():
             if not use.ahead:
                 policy.record(item := (named(use.source), use.layers), use.time, use.weight)
                 sizes[item] = use.size
@@ -225,7 +225,7 @@ async def demand(service: Service, request: web.Request) -> web.Response:
 
 def _true_name(service: Service, text: str) -> str:
     try:
-        return str(service.home.named(remote_source(text)))
+        return str(service.core.named(remote_source(text)))
     except (Refusal, ValueError):
         return text
 

@@ -102,7 +102,7 @@ class App:
 
     async def _health(self, request: web.Request) -> web.Response:
         is_draining = self._service.is_draining
-        health = Health("draining" if is_draining else "ok", self._service.home.id, [API])
+        health = Health("draining" if is_draining else "ok", self._service.core.id, [API])
         return json_reply(health, status=503 if is_draining else 200)
 
     async def _sent(self, request: web.Request) -> web.Response:

@@ -10,7 +10,7 @@ from preheat._errors import DiscardedError
 from preheat._manifest import BLOCK_SIZE, File
 from preheat._server.fills import Fill, Fills
 from preheat._server.sent import TrueDigests
-from preheat._server.served import Served
+from preheat._server.served import ServedSnapshot
 from preheat._server.threads import in_thread
 from preheat._server.view import View
 from preheat._spans import Span
@@ -52,7 +52,7 @@ class StoredBody:
     def __init__(
         self,
         fills: Fills,
-        served: Served,
+        served: ServedSnapshot,
         content: SnapshotContent,
         file: File,
         span: Span,
@@ -128,7 +128,7 @@ class PassingBody:
     def __init__(
         self,
         fills: Fills,
-        served: Served,
+        served: ServedSnapshot,
         content: SnapshotContent,
         file: File,
         span: Span,

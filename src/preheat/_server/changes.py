@@ -59,7 +59,7 @@ class _Preload(msgspec.Struct, forbid_unknown_fields=True):
 
 class Changes:
     def __init__(self, service: Service) -> None:
-        self._service, self._home = service, service.home
+        self._service, self._core = service, service.core
         self._leases: dict[str, tuple[float, contextlib.ExitStack]] = {}
         """On staged files, by key."""
         self._jobs: dict[str, tuple[str, Job]] = {}
@@ -84,19 +84,19 @@ class Changes:
     def _name(self, text: str) -> Source:
         source = remote_source(text)
         is_plain = not (source.path or source.revision or source.variant)
-        if source.scheme != "preheat" or not is_plain or aliased(self._home.aliases, source):
+        if source.scheme != "preheat" or not is_plain or aliased(self._core.aliases, source):
             message = "An upload is named preheat://org/name, and `org` cannot be an alias."
             raise Refusal(400, message, "request")
-        return self._home.named(source)
+        return self._core.named(source)
 
     def _check_size(self, size: int | None) -> None:
         if size is None:
             raise Refusal(411, "An upload needs a Content-Length.", "request")
-        budget = self._home.budget
+        budget = self._core.budget
         if size > (most := min(MAX_UPLOAD, budget.max_size if budget else MAX_UPLOAD)):
             message = f"The file has {format_size(size)}. The limit here is {format_size(most)}."
             raise Refusal(413, message, "request")
-        if (free := disk.free_space(self._home.settings.path)) is not None and 2 * size > free:
+        if (free := disk.free_space(self._core.settings.path)) is not None and 2 * size > free:
             raise NoSpaceError(
                 f"An upload needs twice its size for a moment; the server has {format_size(free)}."
             )
@@ -104,7 +104,7 @@ class Changes:
     async def _receive(self, request: web.Request, path: str) -> Layout:
         uploads.file_of(path, 0, "")
         self._check_size(request.content_length)
-        with contextlib.closing(uploads.Spool(self._home)) as spool:
+        with contextlib.closing(uploads.Spool(self._core)) as spool:
             while not request.content.at_eof():
                 async with asyncio.timeout(_STALL):
                     try:
@@ -116,7 +116,7 @@ class Changes:
             if file.size != request.content_length:
                 raise Refusal(400, "The body is shorter than its Content-Length.", "request")
             lease = contextlib.ExitStack()
-            lease.enter_context(self._home.store.lease([file.key]))
+            lease.enter_context(self._core.store.lease([file.key]))
             self._release([file.key])
             self._leases[file.key] = time.monotonic(), lease
             return await in_thread(lambda: spool.stage(file))
@@ -145,7 +145,7 @@ class Changes:
         model = msgspec.json.decode(await small_body(request), type=_Model)
         source = self._name(model.source)
         files = [uploads.file_of(file.path, file.size, file.sha256) for file in model.files]
-        pinned = await self._change(lambda: uploads.publish(self._home, source, files))
+        pinned = await self._change(lambda: uploads.publish(self._core, source, files))
         self._release(file.key for file in files)
         return json_reply({"source": str(pinned)}, status=201)
 
@@ -154,17 +154,17 @@ class Changes:
         layout = await self._receive(request, uploads.layer_path(number))
         try:
             pinned = await self._change(
-                lambda: uploads.add_layer(self._home, source, number, layout)
+                lambda: uploads.add_layer(self._core, source, number, layout)
             )
         finally:
             self._release([layout.file.key])
         return json_reply({"source": str(pinned)}, status=201)
 
     async def _delete_model(self, request: web.Request) -> web.Response:
-        source = self._home.named(given := remote_source(parameter(request, "source")))
+        source = self._core.named(given := remote_source(parameter(request, "source")))
         if source.scheme != given.scheme:
             raise owned_error(given)
-        return json_reply({"freed": await self._change(lambda: uploads.remove(self._home, source))})
+        return json_reply({"freed": await self._change(lambda: uploads.remove(self._core, source))})
 
     async def _post_preload(self, request: web.Request) -> web.Response:
         asked = msgspec.json.decode(await small_body(request), type=_Preload)
@@ -177,13 +177,13 @@ class Changes:
             raise Refusal(429, f"{_RUNNING} preloads are running. Wait for one.", "request")
         for name in done[:-_REMEMBERED]:
             del self._jobs[name]
-        name, call, home = (
+        name, call, core = (
             os.urandom(8).hex(),
             CallContext(priority=Priority.BACKGROUND),
-            self._home,
+            self._core,
         )
         job = Job(
-            call, lambda: home.run(source, call, lambda it: filling.preload(it, selection, call))
+            call, lambda: core.run(source, call, lambda it: filling.preload(it, selection, call))
         )
         self._jobs[name] = str(source), job
         return json_reply(self._describe(name), status=201)

@@ -22,7 +22,7 @@ from preheat._server.body import Body, PassingBody, StoredBody
 from preheat._server.replies import Refusal, refusal_for
 from preheat._server.sender import BodySender, StockSender
 from preheat._server.sent import TrueDigests
-from preheat._server.served import Served
+from preheat._server.served import ServedSnapshot
 from preheat._server.service import Service
 from preheat._server.threads import finishes, in_thread
 from preheat._server.view import View
@@ -104,7 +104,9 @@ class Delivery:
             if self.wire.is_started:
                 metrics.requests[self._result] += 1
 
-    async def file(self, served: Served, file: File, span: Span | None) -> web.StreamResponse:
+    async def file(
+        self, served: ServedSnapshot, file: File, span: Span | None
+    ) -> web.StreamResponse:
         """The whole reply, or only its headers to HEAD."""
         response = self.wire.response
         if self._request.method == "HEAD":
@@ -121,7 +123,7 @@ class Delivery:
                         raise
         return response
 
-    async def _describe_copy(self, served: Served, file: File, span: Span) -> None:
+    async def _describe_copy(self, served: ServedSnapshot, file: File, span: Span) -> None:
         headers = self.wire.response.headers
         if not self._stock:
             view = await self._view(served, file)
@@ -130,12 +132,12 @@ class Delivery:
             # Older llama.cpp never gets past a 200 to a resume, but on this it starts afresh.
             headers["Accept-Ranges"] = "none"
 
-    async def part(self, served: Served, file: File, span: Span) -> None:
+    async def part(self, served: ServedSnapshot, file: File, span: Span) -> None:
         """One piece of a longer body."""
         view = await self._view(served, file)
         await self._send(served, file, span, view, _present(view, span))
 
-    async def _reply(self, served: Served, file: File, span: Span | None) -> None:
+    async def _reply(self, served: ServedSnapshot, file: File, span: Span | None) -> None:
         service, (start, end) = self._service, span or (0, file.size)
         view = await self._view(served, file)
         present = _present(view, (0, file.size))
@@ -162,7 +164,7 @@ class Delivery:
         describe(self.wire.response, file.size, span)
         await self._send(served, file, span or (0, file.size), view, present, truth)
 
-    async def _has_hash(self, served: Served, file: File, *, is_cached: bool) -> bool:
+    async def _has_hash(self, served: ServedSnapshot, file: File, *, is_cached: bool) -> bool:
         def look() -> bool:
             with contextlib.closing(served):
                 if is_cached:  # it is served with its origin down
@@ -177,7 +179,7 @@ class Delivery:
         return _HUB_LIBRARY if f"{_HUB_LIBRARY}/" in self._agent else name[0] if name else "-"
 
     async def _may_complete(
-        self, served: Served, file: File, start: int, truth: TrueDigests
+        self, served: ServedSnapshot, file: File, start: int, truth: TrueDigests
     ) -> bool:
         """Whether the client's bytes before `start` are right. False if it can start again."""
         sent, all_told = self._service.sent, True
@@ -201,7 +203,7 @@ class Delivery:
             "integrity",
         )
 
-    async def _view(self, served: Served, file: File) -> View | None:
+    async def _view(self, served: ServedSnapshot, file: File) -> View | None:
         sent = self._service.sent
 
         def look() -> View | None:
@@ -214,7 +216,7 @@ class Delivery:
 
     async def _send(
         self,
-        served: Served,
+        served: ServedSnapshot,
         file: File,
         span: Span,
         view: View | None,
@@ -252,7 +254,7 @@ class Delivery:
                 else StoredBody(*given, hashed=hashed)
             )
             sender = (StockSender if self._stock else BodySender)(
-                body, span, served.home.meter, self.wire, start_by, on_sent
+                body, span, served.core.meter, self.wire, start_by, on_sent
             )
             if hashed and isinstance(sender, StockSender):
                 sender.on_unconfirmed = lambda it: service.sent.add(file.key, it, self._program)
@@ -267,7 +269,9 @@ class Delivery:
                     service.proofs.passed(file, body)
                 return
 
-    def _count(self, served: Served, file: File, present: Spans, start: int, end: int) -> None:
+    def _count(
+        self, served: ServedSnapshot, file: File, present: Spans, start: int, end: int
+    ) -> None:
         sent = self._service.metrics.served
         cached = sum(high - low for low, high in present.within(start, end))
         sent["hit"] += cached

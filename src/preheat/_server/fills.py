@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from preheat._errors import DiscardedError, IntegrityError, NoSpaceError
 from preheat._manifest import File
-from preheat._server.served import Served
+from preheat._server.served import ServedSnapshot
 from preheat._server.threads import in_thread
 from preheat._server.view import View
 from preheat._spans import Span, Spans
@@ -37,7 +37,7 @@ class Fill:
 
     def __init__(
         self,
-        served: Served,
+        served: ServedSnapshot,
         content: SnapshotContent,
         file: File,
         span: Span,
@@ -110,13 +110,13 @@ class Fill:
 
     def _check_room(self, spans: Spans) -> None:
         """Raise before anything is evicted for bytes that will not be kept."""
-        home, relay = self.served.home, self.content.readers.peers
-        if (budget := home.budget) is not None:
+        core, relay = self.served.core, self.content.readers.peers
+        if (budget := core.budget) is not None:
             budget.check({self.file.key: spans})
             if (
                 relay
                 and relay.readers(self.file)
-                and home.store.usage() + spans.size > budget.max_size
+                and core.store.usage() + spans.size > budget.max_size
             ):
                 raise NoSpaceError("A copy of a peer's file is not worth evicting for.")
 
@@ -164,7 +164,7 @@ class Fills:
 
     def join(
         self,
-        served: Served,
+        served: ServedSnapshot,
         content: SnapshotContent,
         file: File,
         span: Span,

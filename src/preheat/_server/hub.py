@@ -17,7 +17,7 @@ from preheat._server.aliases import as_commit
 from preheat._server.delivery import Delivery, asked_span
 from preheat._server.hub_replies import Json
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
-from preheat._server.served import Served
+from preheat._server.served import ServedSnapshot
 from preheat._server.service import Service
 from preheat._server.threads import finishes, in_thread
 from preheat._transfer import Priority
@@ -39,7 +39,7 @@ async def answer(service: Service, request: web.Request) -> web.StreamResponse:
         if found := re.fullmatch(pattern, request.rel_url.raw_path):
             parts = {name: unquote(part or "") for name, part in found.groupdict().items()}
             repo = f"kernels/{parts['repo']}" if route is _publisher else parts["repo"]
-            source = service.home.named(_source(repo, parts.get("revision", "")))
+            source = service.core.named(_source(repo, parts.get("revision", "")))
             service.access.admit(request, source)
             if request.method == "OPTIONS":
                 return web.Response(status=204)
@@ -77,7 +77,7 @@ async def _resolve(
     return await delivery.file(served, file, asked_span(request, file.size, (etag, file.key)))
 
 
-async def _true_hash(service: Service, served: Served, file: File, wait: float) -> str:
+async def _true_hash(service: Service, served: ServedSnapshot, file: File, wait: float) -> str:
     """exo takes the ETag for the file's hash. A bucket gives none, so `wait` to learn it first."""
     learning = service.learning
     if file.checksum.startswith(("sha256:", "git-sha1:")):
@@ -109,7 +109,7 @@ def _row(service: Service, file: File) -> Row:
     }
 
 
-def _rows(service: Service, served: Served, wanted: Callable[[str], bool]) -> list[Row]:
+def _rows(service: Service, served: ServedSnapshot, wanted: Callable[[str], bool]) -> list[Row]:
     oid = as_commit(served.snapshot.revision)
     rows: list[Row] = [
         {"type": "directory", "path": path, "size": 0, "oid": oid}

@@ -11,8 +11,8 @@ import msgspec
 from preheat._errors import Error
 from preheat._formats.names import suffix
 from preheat._manifest import MANIFEST_VERSION, File, Level, Manifest
-from preheat._server.home import ServerHome
-from preheat._server.served import Served
+from preheat._server.core import ServerCore
+from preheat._server.served import ServedSnapshot
 from preheat._server.threads import in_thread
 from preheat._store import Mirror
 from preheat._system.fnv import checksum, fnv1a64
@@ -35,14 +35,14 @@ class Learnt(msgspec.Struct, omit_defaults=True):
 class Learning:
     """Works them out in the background, and keeps them in the store."""
 
-    def __init__(self, home: ServerHome) -> None:
-        self._store = home.store
+    def __init__(self, core: ServerCore) -> None:
+        self._store = core.store
         self._has_fnv = importlib.util.find_spec("fnv_c") is not None
         self._turn = threading.Lock()  # one core at most goes to FNV
         self._jobs: dict[str, asyncio.Future[None]] = {}
         self._again: set[str] = set()
 
-    def schedule(self, served: Served, file: File) -> "asyncio.Future[None] | None":
+    def schedule(self, served: ServedSnapshot, file: File) -> "asyncio.Future[None] | None":
         """Learn what can be from the bytes that are here now. None if there is nothing to."""
         if not (self._wants_fnv(file) or _wants_sha256(file)):
             return None
@@ -55,7 +55,7 @@ class Learning:
     def _wants_fnv(self, file: File) -> bool:
         return self._has_fnv and suffix(file.path) == ".gguf"
 
-    async def _run(self, served: Served, file: File) -> None:
+    async def _run(self, served: ServedSnapshot, file: File) -> None:
         try:
             while True:
                 self._again.discard(file.key)
@@ -66,7 +66,7 @@ class Learning:
         finally:
             del self._jobs[file.key]
 
-    def _learn(self, served: Served, file: File) -> None:
+    def _learn(self, served: ServedSnapshot, file: File) -> None:
         mirror = self._store.hold(file.key, file.size)
         if not isinstance(mirror, Mirror):
             return
@@ -110,7 +110,7 @@ class Learning:
         with contextlib.closing(stored) if stored else contextlib.nullcontext():
             return self._read(file, stored.generation if stored else b"").sha256
 
-    def published_hash(self, served: Served, file: File) -> str:
+    def published_hash(self, served: ServedSnapshot, file: File) -> str:
         """The SHA-256 in the manifest beside a file, if that is bound to it."""
         with contextlib.suppress(Error), contextlib.closing(served):
             known = served.direct.digests(file, CallContext())

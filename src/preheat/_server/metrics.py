@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from preheat._server.home import ServerHome
+from preheat._server.core import ServerCore
 from preheat._server.replies import KINDS
 
 # What is passed on from a peer is a hit or a miss there, so hit rates leave `peer` out.
@@ -17,8 +17,8 @@ _BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 
 
 
 class Metrics(Collector):
-    def __init__(self, home: ServerHome, transfers: Callable[[], int]) -> None:
-        self._home, self._transfers = home, transfers
+    def __init__(self, core: ServerCore, transfers: Callable[[], int]) -> None:
+        self._core, self._transfers = core, transfers
         self.requests = Counter(dict.fromkeys(RESULTS, 0))
         self.served = Counter(dict.fromkeys(RESULTS, 0))
         self.errors = Counter(dict.fromkeys(KINDS, 0))
@@ -40,7 +40,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        home, budget = self._home, self._home.budget
+        core, budget = self._core, self._core.budget
         for name, text, label, counts in (
             ("requests", "Requests for bytes. A hit had them all cached.", "result", self.requests),
             ("served_bytes", "Bytes sent. A hit was cached when asked for.", "result", self.served),
@@ -51,13 +51,13 @@ class Metrics(Collector):
                 family.add_metric([value], count)
             yield family
         for name, text, count in (
-            ("origin_bytes", "Bytes of files read from origins.", home.meter.total),
+            ("origin_bytes", "Bytes of files read from origins.", core.meter.total),
             ("evictions", "Layers and models evicted.", budget.evictions if budget else 0),
             ("evicted_bytes", "Bytes freed by eviction.", budget.evicted if budget else 0),
         ):
             yield CounterMetricFamily(f"preheat_{name}", text, count)
         for name, text, count in (
-            ("cache_size_bytes", "Disk space that the cache takes.", home.store.usage()),
+            ("cache_size_bytes", "Disk space that the cache takes.", core.store.usage()),
             ("cache_max_bytes", "The budget, or 0 without one.", budget.max_size if budget else 0),
             ("transfers", "Files that are being fetched.", self._transfers()),
         ):

@@ -11,7 +11,7 @@ from preheat._server.body import Body, PassingBody, StoredBody
 from preheat._server.fills import LINGER, Fills
 from preheat._server.sender import BodyReader
 from preheat._server.sent import SentBlocks, TrueDigests
-from preheat._server.served import Served
+from preheat._server.served import ServedSnapshot
 from preheat._server.threads import finishes, in_thread, remember
 from preheat._transfer import SnapshotContent
 
@@ -28,7 +28,9 @@ class Proofs:
         self._running: dict[str, tuple[asyncio.Task[TrueDigests], float]] = {}
         """By file key, with when each was last waited for."""
 
-    async def prove(self, served: Served, content: SnapshotContent, file: File) -> TrueDigests:
+    async def prove(
+        self, served: ServedSnapshot, content: SnapshotContent, file: File
+    ) -> TrueDigests:
         task = self._running.get(file.key, (None,))[0]
         if task is None or task.done():
             self._fills.refuse_if_spoilt(file)
@@ -39,12 +41,14 @@ class Proofs:
             if await finishes(task, LINGER / 2):
                 return task.result()
 
-    async def _prove(self, served: Served, content: SnapshotContent, file: File) -> TrueDigests:
+    async def _prove(
+        self, served: ServedSnapshot, content: SnapshotContent, file: File
+    ) -> TrueDigests:
         whole = 0, file.size
 
         async def read(body: Body) -> Body:
             with contextlib.closing(body):
-                await BodyReader(body, whole, served.home.meter).run()
+                await BodyReader(body, whole, served.core.meter).run()
             return body
 
         try:

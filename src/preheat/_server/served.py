@@ -7,32 +7,32 @@ from dataclasses import replace
 import msgspec
 
 from preheat import _formats
-from preheat._cache import Opened, filling
+from preheat._cache import OpenedModel, filling
 from preheat._cache.catalog import ModelRecord
 from preheat._errors import Error, FormatError, NotFoundError, OriginError
 from preheat._formats.names import MLC_INDEX_NAMES, folder_of, join
 from preheat._manifest import File, Snapshot, file_key
 from preheat._origins import Source
-from preheat._server.home import ServerHome
+from preheat._server.core import ServerCore
 from preheat._transfer import CallContext, Layout, SnapshotContent
 
 
-class Served:
+class ServedSnapshot:
     """Any thread may use it. Its methods block."""
 
-    def __init__(self, home: ServerHome, source: Source, snapshot: Snapshot) -> None:
-        self.home, self.snapshot = home, snapshot
+    def __init__(self, core: ServerCore, source: Source, snapshot: Snapshot) -> None:
+        self.core, self.snapshot = core, snapshot
         self.source = source.at(snapshot.revision)
-        self.direct = home.content(source, snapshot, home.origin(self.source))
+        self.direct = core.content(source, snapshot, core.origin(self.source))
         self.files = self.direct.files
-        self.route = home.peers.route(self.source)
+        self.route = core.peers.route(self.source)
         self.peered = self.direct.through(self.route) if self.route else self.direct
         """For stock clients, who cannot go to a file's own server themselves."""
         self.branches: dict[str, Source] = {}
         """Those that have resolved to it."""
         self._layouts: dict[str, Layout] = {}
         self._asked: set[Layout] = set()
-        self._models: dict[str, Opened | None] = {}
+        self._models: dict[str, OpenedModel | None] = {}
 
     def close(self) -> None:
         """Let go of open files, which would keep an evicted file's room taken."""
@@ -77,14 +77,16 @@ class Served:
 
     def discard(self, file: File, content: SnapshotContent) -> None:
         """Bytes that passed through were wrong, and the fault may be in what is cached of them."""
-        self.home.store.remove(file.key)
+        self.core.store.remove(file.key)
         self.forget(file)
         content.readers.distrust(file.key)
 
-    def _model(self, path: str) -> Opened | None:
+    def _model(self, path: str) -> OpenedModel | None:
         if path not in self._models:
             try:
-                self._models[path] = Opened(self.home, replace(self.source, path=path), self.direct)
+                self._models[path] = OpenedModel(
+                    self.core, replace(self.source, path=path), self.direct
+                )
             except Error:
                 self._models[path] = None
         return self._models.get(path)
@@ -106,7 +108,7 @@ class Served:
             )
         if file.path not in record.paths:
             record = msgspec.structs.replace(record, paths=(*record.paths, file.path))
-        catalog = self.home.catalog
+        catalog = self.core.catalog
         catalog.add(record, self.source, snapshot)
         for branch in list(self.branches.values()):
             if not catalog.revisions(branch):  # swept while no model needed it
@@ -114,7 +116,7 @@ class Served:
         return record
 
     @staticmethod
-    def _holds(model: Opened | None, file: File, call: CallContext) -> bool:
+    def _holds(model: OpenedModel | None, file: File, call: CallContext) -> bool:
         if model is None:
             return False
         with contextlib.suppress(FormatError, NotFoundError, OriginError):

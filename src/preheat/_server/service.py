@@ -7,20 +7,20 @@ import time
 import msgspec
 
 from preheat._cache.history import Request
-from preheat._cache.inventory import Held, held_models
+from preheat._cache.inventory import HeldModel, held_models
 from preheat._errors import Error
 from preheat._manifest import File
 from preheat._origins import Source
 from preheat._server.access import Access
+from preheat._server.core import ServerCore
 from preheat._server.fills import Fill, Fills
-from preheat._server.home import ServerHome
 from preheat._server.hub_replies import HubReplies
 from preheat._server.learning import Learning
 from preheat._server.metrics import Metrics
 from preheat._server.options import Options
 from preheat._server.proofs import Proofs
 from preheat._server.sent import SentBlocks
-from preheat._server.served import Served
+from preheat._server.served import ServedSnapshot
 from preheat._server.snapshots import SnapshotCache
 from preheat._server.threads import in_thread
 from preheat._transfer import CallContext, Priority
@@ -34,15 +34,15 @@ class Service:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.home = home = ServerHome(options)
+        self.core = core = ServerCore(options)
         self.access = Access(options)
-        self.snapshots = SnapshotCache(home)
-        self.hub_replies = HubReplies(home.store)
+        self.snapshots = SnapshotCache(core)
+        self.hub_replies = HubReplies(core.store)
         self.fills = Fills(self._filled)
-        self.sent = SentBlocks(home.store, options)
+        self.sent = SentBlocks(core.store, options)
         self.proofs = Proofs(self.fills, self.sent)
-        self.learning = Learning(home)
-        self.metrics = Metrics(home, lambda: len(self.transfers()))
+        self.learning = Learning(core)
+        self.metrics = Metrics(core, lambda: len(self.transfers()))
         self.is_draining = False
         self._swept = -math.inf
         self._noted: dict[tuple[str, ...], float] = {}
@@ -59,7 +59,7 @@ class Service:
             self.fills.join(served, served.direct, file, (0, file.size), Priority.READ_AHEAD, 0)
         self.learning.schedule(served, file)
 
-    def note(self, served: Served, file: File, client: str) -> None:
+    def note(self, served: ServedSnapshot, file: File, client: str) -> None:
         """Count a read of weights as a use of their model. With no `client`, as a preload."""
 
         def note() -> None:
@@ -68,7 +68,7 @@ class Service:
                 if self.is_new_use(client, record.id):
                     size = sum(served.files[path].size for path in record.paths)
                     use = Request(round(time.time(), 3), record.id, record.source, size)
-                    self.home.note(msgspec.structs.replace(use, ahead=not client))
+                    self.core.note(msgspec.structs.replace(use, ahead=not client))
 
         if self.is_new_use(client, served.snapshot.name, file.key):
             in_thread(note)
@@ -81,21 +81,21 @@ class Service:
     def transfers(self) -> list[tuple[Source, File]]:
         """The files that are being fetched, each once. Any thread may ask."""
         found = [(fill.served.source, fill.file) for fill in list(self.fills.running)]
-        found += list(self.home.meter.open.values())
+        found += list(self.core.meter.open.values())
         return list({file.key: (source, file) for source, file in found}.values())
 
     def _sweep(self) -> None:
         """Forget what no model needs, and get within a budget that was lowered. This blocks."""
-        home = self.home
-        if home.store.writable:
-            if home.budget is not None:
-                home.budget.settle({})
-            with home.store.exclusive():
-                home.catalog.sweep()
+        core = self.core
+        if core.store.writable:
+            if core.budget is not None:
+                core.budget.settle({})
+            with core.store.exclusive():
+                core.catalog.sweep()
 
-    def models(self, *, trusted: bool) -> list[Held]:
+    def models(self, *, trusted: bool) -> list[HeldModel]:
         """The cached models that a client may know of. This blocks."""
-        return [m for m in held_models(self.home) if trusted or self.access.is_public(m.source)]
+        return [m for m in held_models(self.core) if trusted or self.access.is_public(m.source)]
 
     async def tidy(self) -> None:
         """Called every second."""

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from preheat._errors import NoSuchRevisionError, NotCachedError, OriginError, TransientError
 from preheat._manifest import Snapshot
 from preheat._origins import Source, hub_settings
-from preheat._server.home import ServerHome
-from preheat._server.served import Served
+from preheat._server.core import ServerCore
+from preheat._server.served import ServedSnapshot
 from preheat._server.threads import finishes, in_thread, remember
 from preheat._transfer import CallContext, retry
 
@@ -26,7 +26,7 @@ _REST = 5  # after a check has failed, the next waits this many times as long as
 class Found(NamedTuple):
     """A source's snapshot."""
 
-    served: Served
+    served: ServedSnapshot
     checked: bool
     """False if the origin could not be asked just now."""
 
@@ -73,15 +73,15 @@ class _Check:
 class SnapshotCache:
     """The snapshots that are being served, and the latest check of each branch."""
 
-    def __init__(self, home: ServerHome) -> None:
-        self._home = home
-        self._served: OrderedDict[Key, Served] = OrderedDict()
+    def __init__(self, core: ServerCore) -> None:
+        self._core = core
+        self._served: OrderedDict[Key, ServedSnapshot] = OrderedDict()
         self._checks: OrderedDict[Key, _Check] = OrderedDict()
         self._login = ""
 
     def is_on_hub(self, source: Source) -> bool:
         """Whether the hub may be asked about it."""
-        return source.scheme == "hf" and not self._home.is_offline(source)
+        return source.scheme == "hf" and not self._core.is_offline(source)
 
     async def find(
         self, source: Source, *, max_age: float = 0.0, wait: float | None = None
@@ -114,26 +114,26 @@ class SnapshotCache:
         return Found(self._serve(source, snapshot), checked)
 
     def _resolve(self, source: Source) -> tuple[Snapshot, bool]:
-        home = self._home
+        core = self._core
         # What was listed for a login that could not read it has no hashes.
-        known = source.is_pinned and home.catalog.snapshot(source.name, source.revision)
+        known = source.is_pinned and core.catalog.snapshot(source.name, source.revision)
         insist = bool(known and known.is_masked)
         try:
-            snapshot, older = home.resolve(source, home.origin(source), _Impatient(), insist=insist)
+            snapshot, older = core.resolve(source, core.origin(source), _Impatient(), insist=insist)
         except OriginError as error:
-            if isinstance(error, NotCachedError) and home.is_upload(source):
+            if isinstance(error, NotCachedError) and core.is_upload(source):
                 message = f"{source.name} has no revision {source.revision!r}. It was uploaded."
                 raise NoSuchRevisionError(message) from None
             if cached := self._best_cached(source):
                 return cached, False
             raise
-        if older is None or home.is_upload(source):
+        if older is None or core.is_upload(source):
             return snapshot, True
         return self._best_cached(source) or snapshot, False
 
     def _best_cached(self, source: Source) -> Snapshot | None:
         """The newest that has been fetched from: one that was only listed is of no use now."""
-        catalog = self._home.catalog
+        catalog = self._core.catalog
         twin = catalog.respelt(source)  # the hub ignores letter case
         snapshots = [
             *catalog.snapshots(source),
@@ -143,13 +143,13 @@ class SnapshotCache:
         fetched = (it for it in snapshots if (it.name, it.revision) in used)
         return next(fetched, snapshots[0] if snapshots else None)
 
-    def _serve(self, source: Source, snapshot: Snapshot) -> Served:
+    def _serve(self, source: Source, snapshot: Snapshot) -> ServedSnapshot:
         if source.is_repo:
             source = replace(source, base=snapshot.name)
         key = snapshot.name, snapshot.revision
         served = self._served.get(key)
         if served is None or served.snapshot != snapshot:
-            served = Served(self._home, source, snapshot)
+            served = ServedSnapshot(self._core, source, snapshot)
         if not source.is_pinned:
             served.branches[source.revision] = source
         return remember(self._served, key, served, _SNAPSHOTS)

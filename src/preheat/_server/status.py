@@ -52,22 +52,22 @@ def _text(value: object) -> str:
 
 
 def _render(service: Service, *, trusted: bool) -> str:
-    home, metrics = service.home, service.metrics
+    core, metrics = service.core, service.metrics
     models = service.models(trusted=trusted)
-    pairs = list(zip(models, inventory.describe(home, models), strict=True))
+    pairs = list(zip(models, inventory.describe(core, models), strict=True))
     pairs.sort(key=lambda pair: -pair[1].last_used)
     transfers = [
         _transfer(service, source, file)
         for source, file in sorted(service.transfers(), key=lambda pair: pair[1].path)
         if trusted or service.access.is_public(source)
     ]
-    budget = f"of {format_size(home.budget.max_size)}" if home.budget else "no budget"
-    evicted = format_size(home.budget.evicted if home.budget else 0)
+    budget = f"of {format_size(core.budget.max_size)}" if core.budget else "no budget"
+    evicted = format_size(core.budget.evicted if core.budget else 0)
     cards = (
         ("Hit rate, by bytes", *_rate(metrics.served, format_size, "served")),
         ("Hit rate, by requests", *_rate(metrics.requests, "{:,}".format, "requests")),
-        ("From origins", format_size(home.meter.total), "since the server started"),
-        ("Cache", format_size(home.store.usage()), f"{budget}, {evicted} evicted"),
+        ("From origins", format_size(core.meter.total), "since the server started"),
+        ("Cache", format_size(core.store.usage()), f"{budget}, {evicted} evicted"),
     )
     more = f"<p>And {len(pairs) - _MOST_MODELS:,} more.</p>" if len(pairs) > _MOST_MODELS else ""
     return (
@@ -106,7 +106,7 @@ def _bar(cells: Iterable[bool], caption: str) -> str:
 
 def _transfer(service: Service, source: Source, file: File) -> tuple[str, ...]:
     present = Spans()
-    if stored := service.home.store.peek(file.key, file.size):
+    if stored := service.core.store.peek(file.key, file.size):
         with contextlib.closing(stored):
             present = stored.ledger.present
     middles = ((2 * cell + 1) * file.size // (2 * _CELLS) for cell in range(_CELLS))
@@ -117,7 +117,7 @@ def _transfer(service: Service, source: Source, file: File) -> tuple[str, ...]:
     )
 
 
-def _model(held: inventory.Held, model: inventory.CachedModel) -> tuple[str, ...]:
+def _model(held: inventory.HeldModel, model: inventory.CachedModel) -> tuple[str, ...]:
     known = sorted((held.contents.layers.keys() | held.contents.unknown) - {OUTSIDE})
     here = set(model.layers)
     if known:

@@ -13,14 +13,14 @@ from pathlib import Path
 import msgspec
 
 from preheat import _formats
-from preheat._cache import Opened, inventory, upkeep
+from preheat._cache import OpenedModel, inventory, upkeep
 from preheat._errors import FormatError, NotFoundError, UsageError
 from preheat._manifest import File, Snapshot, file_key, fingerprint, is_safe_path
 from preheat._origins import FileReader, Source
 from preheat._origins.base import folders_of
 from preheat._selection import Selection
 from preheat._server.aliases import as_commit
-from preheat._server.home import ServerHome, upload_key
+from preheat._server.core import ServerCore, upload_key
 from preheat._store import DiskStore
 from preheat._system import disk
 from preheat._transfer import CallContext, Layout, SnapshotContent, Want
@@ -39,9 +39,9 @@ def file_of(path: str, size: int, sha256: str) -> File:
 class Spool:
     """A body on its way in. It lies beside the store, and outside its budget."""
 
-    def __init__(self, home: ServerHome) -> None:
-        assert isinstance(home.store, DiskStore)
-        self._home, self._root = home, home.store.root
+    def __init__(self, core: ServerCore) -> None:
+        assert isinstance(core.store, DiskStore)
+        self._core, self._root = core, core.store.root
         self._path: Path = disk.temporary_name(self._root / "upload")
         with disk.explained(self._root):
             self._path.touch(exist_ok=False)
@@ -63,9 +63,9 @@ class Spool:
 
     def stage(self, file: File) -> Layout:
         """Bring it into the store. Weights whose header does not parse are refused."""
-        home, call = self._home, CallContext()
+        core, call = self._core, CallContext()
         snapshot = Snapshot("The upload", "", (file,))
-        content = SnapshotContent(home.store, snapshot, FileReader(self._path), room=home.budget)
+        content = SnapshotContent(core.store, snapshot, FileReader(self._path), room=core.budget)
         with contextlib.closing(content):
             has_header = _formats.has_header(file.path)
             layout = content.layout(file, call) if has_header else Layout(file)
@@ -76,40 +76,40 @@ class Spool:
         self._path.unlink(missing_ok=True)
 
 
-def _peek(home: ServerHome, source: Source, files: Sequence[File]) -> SnapshotContent:
+def _peek(core: ServerCore, source: Source, files: Sequence[File]) -> SnapshotContent:
     ordered = tuple(sorted(files, key=lambda file: file.path))
     snapshot = Snapshot(source.name, as_commit(fingerprint(ordered)), ordered)
-    return SnapshotContent(home.store, snapshot, FileReader(""), offline=True, peek=True)
+    return SnapshotContent(core.store, snapshot, FileReader(""), offline=True, peek=True)
 
 
-def publish(home: ServerHome, source: Source, files: Sequence[File]) -> Source:
+def publish(core: ServerCore, source: Source, files: Sequence[File]) -> Source:
     """Check that staged files make a model, and only then make it the source's `main`."""
-    content, call = _peek(home, source, files), CallContext()
+    content, call = _peek(core, source, files), CallContext()
     if len(content.files) < len(files) or not folders_of(content.files).isdisjoint(content.files):
         raise UsageError("Two of the files have the same path, or one's path is another's folder.")
-    with home.store.lease([file.key for file in files]):
+    with core.store.lease([file.key for file in files]):
         for file in files:
             if file.size and not content.state(file).has():
                 raise UsageError(f"{file.path} has not been uploaded with that size and SHA-256.")
             if _formats.has_header(file.path):  # it may have been staged under another name
                 content.layout(file, call)
         try:
-            opened = Opened(home, source, content)
+            opened = OpenedModel(core, source, content)
             for checkpoint in opened.checkpoints(call):
                 checkpoint.pick(Selection(), call)
         except NotFoundError as error:
             raise FormatError(str(error)) from None
         record = msgspec.structs.replace(opened.record, paths=tuple(content.files))
-        catalog = home.catalog
-        with home.store.exclusive():
+        catalog = core.catalog
+        with core.store.exclusive():
             catalog.add(record, opened.source, content.snapshot)
             catalog.pin(record, True)  # there is no origin to fetch it from again
-            home.store.records.put(upload_key(source.name), b"")
-            home.spellings[source.name.lower()] = source.name
+            core.store.records.put(upload_key(source.name), b"")
+            core.spellings[source.name.lower()] = source.name
             catalog.remember(source, content.snapshot)
             catalog.sync(record, source)
-            if isinstance(home.store, DiskStore):
-                home.store.records.sync(upload_key(source.name))
+            if isinstance(core.store, DiskStore):
+                core.store.records.sync(upload_key(source.name))
             for older in catalog.models():
                 if older.name == record.name and older.revision != record.revision:
                     catalog.pin(older, False)
@@ -120,21 +120,21 @@ def layer_path(number: int) -> str:
     return f"layer-{number:05}.safetensors"
 
 
-def add_layer(home: ServerHome, source: Source, number: int, layout: Layout) -> Source:
+def add_layer(core: ServerCore, source: Source, number: int, layout: Layout) -> Source:
     """Publish a revision that has this staged file as one layer, and a new index."""
     new, names = layout.file, [tensor.name for tensor in layout.tensors]
     strays = [name for name in names if str(number) not in re.split(r"[./]", name)]
     if strays or not names:
         found = f"the tensor {shown(strays[0])}" if strays else "no tensors"
         raise FormatError(f"The body has {found}. Each of layer {number}'s has that in its name.")
-    before = next(home.catalog.snapshots(source), None) if home.is_upload(source) else None
+    before = next(core.catalog.snapshots(source), None) if core.is_upload(source) else None
     files = {file.path: file for file in before.files} if before else {}
     homes, size = dict[str, str](), 0
     if files:
         call = CallContext()
-        checkpoint = Opened(home, source, _peek(home, source, list(files.values()))).checkpoint(
-            call
-        )
+        checkpoint = OpenedModel(
+            core, source, _peek(core, source, list(files.values()))
+        ).checkpoint(call)
         for old, infos in checkpoint.pick(Selection(), call).files.items():
             path = old.file.path
             if path == new.path:
@@ -150,23 +150,23 @@ def add_layer(home: ServerHome, source: Source, number: int, layout: Layout) -> 
             homes |= {info.name: path for info in infos}
             size += sum(info.size for info in infos)
     homes |= dict.fromkeys(names, new.path)
-    with contextlib.closing(Spool(home)) as spool:
+    with contextlib.closing(Spool(core)) as spool:
         spool.write(_formats.encode_index(homes, size + sum(t.size for t in layout.tensors)))
         index = spool.describe(_INDEX, "")
-        with home.store.lease([index.key]):
+        with core.store.lease([index.key]):
             spool.stage(index)
-            return publish(home, source, list((files | {new.path: new, _INDEX: index}).values()))
+            return publish(core, source, list((files | {new.path: new, _INDEX: index}).values()))
 
 
-def remove(home: ServerHome, source: Source) -> int:
+def remove(core: ServerCore, source: Source) -> int:
     """Returns the bytes freed. An upload's pin is the server's own, so it does not protect it."""
-    if not home.is_upload(source):
-        return upkeep.remove(home, source).freed
+    if not core.is_upload(source):
+        return upkeep.remove(core, source).freed
     try:
-        upkeep.pin(home, source, False)
-        return upkeep.remove(home, source).freed
+        upkeep.pin(core, source, False)
+        return upkeep.remove(core, source).freed
     finally:
-        if any(model.record.name == source.name for model in inventory.held_models(home)):
-            upkeep.pin(home, replace(source, revision="", path="", variant=""), True)
+        if any(model.record.name == source.name for model in inventory.held_models(core)):
+            upkeep.pin(core, replace(source, revision="", path="", variant=""), True)
         else:
-            home.store.records.delete(upload_key(source.name))
+            core.store.records.delete(upload_key(source.name))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from preheat._cache import Home, Opened
+from preheat._cache import CacheCore, OpenedModel
 from preheat._frameworks import Framework, Target
 from preheat._model import OUTSIDE, Use
 from preheat._origins import Reader, Reply, Source
@@ -111,7 +111,7 @@ def _listen(content: SnapshotContent) -> list[_Timing]:
 
 
 def profile(
-    home: Home,
+    core: CacheCore,
     source: Source,
     selection: Selection,
     target: Target,
@@ -123,7 +123,7 @@ def profile(
     framework = target.framework()
     began = time.perf_counter()
 
-    def run(opened: Opened) -> Profile:
+    def run(opened: OpenedModel) -> Profile:
         layers = layers_of(opened.checkpoint(call), selection, call)
         framework.check(info for layer in layers for _, info in layer.tensors)
         opening, timings = time.perf_counter() - began, _listen(opened.content)
@@ -139,11 +139,11 @@ def profile(
         costs = {"opening": opening} | {phase: getattr(total, phase) for phase in PHASES}
         return Profile(str(opened.source), opening, rows, total, max(costs, key=costs.__getitem__))
 
-    return home.run(source, call, run)
+    return core.run(source, call, run)
 
 
 def _time(
-    opened: Opened,
+    opened: OpenedModel,
     layer: Layer,
     framework: Framework,
     timings: list[_Timing],

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from preheat import _formats
-from preheat._cache import Cache
+from preheat._cache import Cache, core_of
 from preheat._cache.cache import Location
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._errors import Error, FormatError, FrameworkError, NotFoundError, UsageError
 from preheat._formats.names import join, suffix
 from preheat._frameworks import Target
@@ -70,17 +70,17 @@ def run(
     source: Location,
     cache: Cache | None,
     progress: ProgressOption,
-    action: Callable[[Opened, CallContext], T],
+    action: Callable[[OpenedModel, CallContext], T],
 ) -> T:
     if cache is not None and not isinstance(cache, Cache):
         raise UsageError(f"Cannot use cache {shown(cache)}. Give a preheat.Cache(path).")
-    parsed, home = parse_source(source), (cache or Cache())._home
+    parsed, core = parse_source(source), core_of(cache)
     with watched(progress, str(parsed)) as call:
-        return home.run(parsed, call, lambda opened: action(opened, call))
+        return core.run(parsed, call, lambda opened: action(opened, call))
 
 
 def load_beside(
-    opened: Opened,
+    opened: OpenedModel,
     call: CallContext,
     prepare: Callable[[], T],
     *,
@@ -132,7 +132,7 @@ class Folder:
     It is removed once nothing refers to it. It never holds weights, so none are read unchecked.
     """
 
-    def __init__(self, opened: Opened, call: CallContext, globs: Iterable[str]) -> None:
+    def __init__(self, opened: OpenedModel, call: CallContext, globs: Iterable[str]) -> None:
         self.source = str(opened.source)
         with disk.explained(tempfile.gettempdir()):
             root = tempfile.mkdtemp(prefix="preheat-")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._errors import FormatError, UsageError, warn
 from preheat._formats.names import join
 from preheat._frameworks import get_framework
@@ -46,7 +46,7 @@ class Blueprint:
             if self._class.can_generate() and not own.get("generation_config"):
                 self._options["generation_config"] = self._generation_config()
 
-    def check_files(self, opened: Opened, shards: Collection[str]) -> None:
+    def check_files(self, opened: OpenedModel, shards: Collection[str]) -> None:
         """transformers would read some folders otherwise than Preheat does."""
         choice = opened.choice
         named = getattr(self._config, "transformers_weights", None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from preheat._cache import Cache
 from preheat._cache.cache import Location
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._errors import FormatError
 from preheat._manifest import TensorInfo
 from preheat._selection import Selection, Stage
@@ -42,7 +42,7 @@ def load(
     _loading.require("mlx_lm", "mlx")
     globs = _loading.with_code((*CONFIG_FILES, *TOKENIZER_FILES), trust_remote_code)
 
-    def fetch(opened: Opened, call: CallContext) -> tuple[dict[str, Any], _Blueprint]:
+    def fetch(opened: OpenedModel, call: CallContext) -> tuple[dict[str, Any], _Blueprint]:
         def prepare() -> _Blueprint:
             blueprint = _Blueprint(Folder(opened, call, globs), model_config, trust_remote_code)
             blueprint.read_tokenizer(tokenizer_config)

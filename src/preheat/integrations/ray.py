@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import msgspec
 
-from preheat._cache import Cache
+from preheat._cache import Cache, core_of
 from preheat._errors import CancelledError, Error, FrameworkError, UsageError
 from preheat._origins import parse_source
 from preheat._plans import run_plan
@@ -77,7 +77,7 @@ def _pin(text: str, stages: int) -> tuple[str, str]:
     """The pinned source to show, and to fetch by: the second keeps a URL's signature."""
     source = parse_source(text)
     with watched(False, "") as call:
-        opened = Cache()._home.run(source, call, lambda opened: opened)
+        opened = core_of().run(source, call, lambda opened: opened)
         with opened:
             opened.checkpoint(call).architecture(call).stages(stages)  # refuses too many
     if not (source.query or source.userinfo):

@@ -9,7 +9,7 @@ from typing import Any
 
 from preheat._cache import Cache
 from preheat._cache.cache import Location
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._errors import UsageError
 from preheat._frameworks import check_installed
 from preheat._selection import Selection
@@ -59,7 +59,7 @@ def from_pretrained(
         raise UsageError("Give device or device_map, not both.")
     globs = with_code(CONFIG_FILES, trust_remote_code)
 
-    def load(opened: Opened, call: CallContext) -> tuple[dict[str, Any], Blueprint]:
+    def load(opened: OpenedModel, call: CallContext) -> tuple[dict[str, Any], Blueprint]:
         def prepare() -> Blueprint:
             folder = Folder(opened, call, globs)
             blueprint = Blueprint(folder, model_class, device, trust_remote_code, options)
@@ -113,7 +113,7 @@ def _check(options: Mapping[str, Any]) -> None:
 
 
 def _folder(source: Location, cache: Cache | None, globs: Iterable[str]) -> Folder:
-    def fetch(opened: Opened, call: CallContext) -> Folder:
+    def fetch(opened: OpenedModel, call: CallContext) -> Folder:
         try:
             return Folder(opened, call, globs)
         finally:

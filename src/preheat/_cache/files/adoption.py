@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.files import matching
-from preheat._cache.inventory import Held, held_models
-from preheat._cache.opened import HomeView, Opened, choose, imports_key, model_id
+from preheat._cache.inventory import HeldModel, held_models
+from preheat._cache.opened import HomeView, OpenedModel, choose, imports_key, model_id
 from preheat._errors import Error, FormatError, NotCachedError, StoreError, warn
 from preheat._formats.names import folder_of, is_mlc_index, join
 from preheat._manifest import BLOCK_SIZE, MANIFEST_SUFFIX, File, Level, Snapshot, file_key
@@ -28,41 +28,41 @@ class _Import(msgspec.Struct):
     """The origin's snapshots that it has been compared with, by name and revision."""
 
 
-def _read(home: HomeView, source: Source) -> list[_Import]:
-    data = home.store.records.get(imports_key(source)) or b""
+def _read(core: HomeView, source: Source) -> list[_Import]:
+    data = core.store.records.get(imports_key(source)) or b""
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
         return msgspec.msgpack.decode(data, type=list[_Import])
     return []
 
 
-def _write(home: HomeView, source: Source, imports: list[_Import]) -> None:
+def _write(core: HomeView, source: Source, imports: list[_Import]) -> None:
     if imports:
-        home.store.records.put(imports_key(source), msgspec.msgpack.encode(imports))
+        core.store.records.put(imports_key(source), msgspec.msgpack.encode(imports))
     else:
-        home.store.records.delete(imports_key(source))
+        core.store.records.delete(imports_key(source))
 
 
-def expect(home: HomeView, source: Source, snapshot: Snapshot) -> None:
+def expect(core: HomeView, source: Source, snapshot: Snapshot) -> None:
     """Record that `snapshot` is to be compared with whatever the source resolves to."""
     new = _Import(snapshot.name, snapshot.revision)
-    with home.store.exclusive():
+    with core.store.exclusive():
         others = [
-            i for i in _read(home, source) if (i.name, i.revision) != (new.name, new.revision)
+            i for i in _read(core, source) if (i.name, i.revision) != (new.name, new.revision)
         ]
-        _write(home, source, [*others, new])
+        _write(core, source, [*others, new])
 
 
-def release(home: HomeView, key: str) -> None:
+def release(core: HomeView, key: str) -> None:
     """Remove a file, unless some model has it."""
-    if not any(key in model.keys for model in held_models(home)):
-        home.store.remove(key)
+    if not any(key in model.keys for model in held_models(core)):
+        core.store.remove(key)
 
 
-def adopt(opened: Opened, call: CallContext) -> None:
+def adopt(opened: OpenedModel, call: CallContext) -> None:
     """Give the origin's keys to those imported files that its hashes vouch for."""
-    home, target = opened.home, (opened.snapshot.name, opened.snapshot.revision)
-    for entry in _read(home, opened.source):
-        imported = home.catalog.snapshot(entry.name, entry.revision)
+    core, target = opened.core, (opened.snapshot.name, opened.snapshot.revision)
+    for entry in _read(core, opened.source):
+        imported = core.catalog.snapshot(entry.name, entry.revision)
         if imported is None or not imported.imported:
             _compared(opened, entry, is_over=True)
         elif target not in entry.compared:
@@ -72,18 +72,18 @@ def adopt(opened: Opened, call: CallContext) -> None:
                 _compared(opened, entry, is_over=_retire(opened, imported, taken))
 
 
-def _compared(opened: Opened, entry: _Import, *, is_over: bool) -> None:
-    home, snapshot = opened.home, opened.snapshot
-    with contextlib.suppress(StoreError), home.store.exclusive():
-        imports = _read(home, opened.source)
+def _compared(opened: OpenedModel, entry: _Import, *, is_over: bool) -> None:
+    core, snapshot = opened.core, opened.snapshot
+    with contextlib.suppress(StoreError), core.store.exclusive():
+        imports = _read(core, opened.source)
         others = [i for i in imports if (i.name, i.revision) != (entry.name, entry.revision)]
         entry.compared.append((snapshot.name, snapshot.revision))
-        _write(home, opened.source, others if is_over else [*others, entry])
+        _write(core, opened.source, others if is_over else [*others, entry])
 
 
 class _Adoption:
-    def __init__(self, opened: Opened, call: CallContext) -> None:
-        self._content, self._store, self._call = opened.content, opened.home.store, call
+    def __init__(self, opened: OpenedModel, call: CallContext) -> None:
+        self._content, self._store, self._call = opened.content, opened.core.store, call
         self._md5s: dict[str, str] = {}
         self._unchecked: list[str] = []
 
@@ -178,44 +178,44 @@ def _whole(path: str, data: bytes) -> bytes:
     return data
 
 
-def _retire(opened: Opened, imported: Snapshot, taken: set[str]) -> bool:
+def _retire(opened: OpenedModel, imported: Snapshot, taken: set[str]) -> bool:
     """Hand each imported model that has nothing more to give over to the origin's revision.
 
     Returns whether none is left. One whose folder was given out stays, as does one that differs.
     """
-    home, snapshot = opened.home, opened.snapshot
-    with contextlib.suppress(StoreError), home.store.exclusive():
-        models = [model for model in held_models(home) if model.snapshot == imported]
+    core, snapshot = opened.core, opened.snapshot
+    with contextlib.suppress(StoreError), core.store.exclusive():
+        models = [model for model in held_models(core) if model.snapshot == imported]
         is_replaced = (imported.name, imported.revision) == (snapshot.name, snapshot.revision)
         if is_replaced:  # imported under its very commit: the records stay as they are
             going = models
             for model in models:
                 if not _has_origin(model, taken):
-                    _set_aside(home, model)
-            home.catalog.replace_import(snapshot)
+                    _set_aside(core, model)
+            core.catalog.replace_import(snapshot)
             for model in models:
-                home.catalog.found_origin(model.record)
+                core.catalog.found_origin(model.record)
         else:
             going = [model for model in models if _hand_over(opened, model, taken)]
-        needed = {key for model in held_models(home) for key in model.keys}
+        needed = {key for model in held_models(core) for key in model.keys}
         for key in {key for model in going for key in model.keys} - needed:
-            home.store.remove(key)
+            core.store.remove(key)
         if len(going) < len(models):
             return False
         if models:
-            home.catalog.sweep()
+            core.catalog.sweep()
         return True
     return False
 
 
-def _has_origin(model: Held, taken: set[str]) -> bool:
+def _has_origin(model: HeldModel, taken: set[str]) -> bool:
     """Whether the origin has all of an import's files. Manifests can be made again."""
     return all(f.path in taken or f.path.endswith(MANIFEST_SUFFIX) for f in model.files if f.size)
 
 
-def _set_aside(home: HomeView, model: Held) -> None:
+def _set_aside(core: HomeView, model: HeldModel) -> None:
     """Keep an import that is not the commit which it was said to be, as a revision of its own."""
-    old, catalog = model.snapshot, home.catalog
+    old, catalog = model.snapshot, core.catalog
     revision = (2 * file_key("imported", old.revision, *old.files))[: len(old.revision)]
     snapshot, source = replace(old, revision=revision), model.source.at(revision)
     new_id = model_id(snapshot, choose(source, snapshot))
@@ -224,8 +224,8 @@ def _set_aside(home: HomeView, model: Held) -> None:
     warn(f"What was imported as {model.source} is not the origin's, and is now {source}.")
 
 
-def _hand_over(opened: Opened, model: Held, taken: set[str]) -> bool:
-    catalog, snapshot, record = opened.home.catalog, opened.snapshot, model.record
+def _hand_over(opened: OpenedModel, model: HeldModel, taken: set[str]) -> bool:
+    catalog, snapshot, record = opened.core.catalog, opened.snapshot, model.record
     paths = tuple(path for path in record.paths if path in opened.content.files)
     is_successor = record.name == snapshot.name and record.revision in catalog.revisions(
         opened.asked
@@ -243,7 +243,7 @@ def _hand_over(opened: Opened, model: Held, taken: set[str]) -> bool:
     catalog.add(successor, opened.asked, snapshot)
     if model.pinned:
         catalog.pin(successor, True)
-    if folders.pulled_folder(opened.home.store, record) is not None:
+    if folders.pulled_folder(opened.core.store, record) is not None:
         return False
     catalog.drop(record)
     return True

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 
 from preheat import _formats
 from preheat._cache import filling
+from preheat._cache.core import CacheCore
 from preheat._cache.files.destination import Destination
-from preheat._cache.home import Home
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._errors import ChangedError, Error
 from preheat._formats.names import join
 from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
@@ -41,21 +41,23 @@ class _Copy(NamedTuple):
     to: int
 
 
-def copying(home: Home, source: Source, call: CallContext, action: Callable[[Opened], T]) -> T:
+def copying(
+    core: CacheCore, source: Source, call: CallContext, action: Callable[[OpenedModel], T]
+) -> T:
     """A local file that changes is not copied again: its writer may be only half done."""
-    return home.run(source, call, action, once=source.scheme == "local")
+    return core.run(source, call, action, once=source.scheme == "local")
 
 
-def name_in_folder(opened: Opened, file: File) -> str:
+def name_in_folder(opened: OpenedModel, file: File) -> str:
     return file.path.removeprefix(join(opened.choice.folder, ""))
 
 
-def originals(opened: Opened, files: Sequence[File], call: CallContext) -> list[Draft]:
+def originals(opened: OpenedModel, files: Sequence[File], call: CallContext) -> list[Draft]:
     layouts = filling.layouts_of(opened, files, call)
     return [Draft(name_in_folder(opened, f), ranges=[(layouts[f.path], 0, f.size)]) for f in files]
 
 
-def companions(opened: Opened, call: CallContext) -> list[Draft]:
+def companions(opened: OpenedModel, call: CallContext) -> list[Draft]:
     """The config, the tokenizer and all else that stays true when the weights are cut anew."""
 
     def is_kept(path: str) -> bool:

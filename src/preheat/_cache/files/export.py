@@ -7,7 +7,7 @@ from pathlib import Path
 from preheat._cache import filling, folders
 from preheat._cache.files import drafts
 from preheat._cache.files.destination import Destination
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._cache.settings import path_text
 from preheat._errors import NoSpaceError, UsageError, warn
 from preheat._formats.names import has_header, name_of, suffix
@@ -24,7 +24,7 @@ _SUFFIX = ".safetensors"
 
 
 def export(
-    opened: Opened,
+    opened: OpenedModel,
     dest: str | os.PathLike[str],
     selection: Selection,
     wanted: FileFilter,
@@ -51,7 +51,7 @@ def export(
     def write(files: list[File]) -> list[str]:
         spare = {} if opened.is_local else spans_of(files)
         try:
-            with opened.home.store.lease(spare if selection.is_all else ()):
+            with opened.core.store.lease(spare if selection.is_all else ()):
                 if is_original:
                     return opened.restarting(
                         lambda: _whole(opened, files, to, lone, call, link=link)
@@ -82,17 +82,17 @@ def _place(dest: str) -> tuple[Source, str]:
     return place, name
 
 
-def _only_file(opened: Opened, name: str, call: CallContext) -> File | None:
+def _only_file(opened: OpenedModel, name: str, call: CallContext) -> File | None:
     """The model's weights file, if it has just one, in the format that `name` says."""
     paths = opened.checkpoint(call).shards.paths
     is_one = len(paths) == 1 and suffix(paths[0]) == suffix(name)
     return opened.content.files[paths[0]] if is_one else None
 
 
-def _check_linkable(opened: Opened, *, is_original: bool) -> None:
+def _check_linkable(opened: OpenedModel, *, is_original: bool) -> None:
     if not is_original:
         raise UsageError("A selection is written as a new file, so it cannot be linked.")
-    if opened.is_local or not isinstance(opened.home.store, DiskStore):
+    if opened.is_local or not isinstance(opened.core.store, DiskStore):
         raise UsageError("Only files in the disk store can be linked. Export a copy instead.")
 
 
@@ -103,14 +103,20 @@ def _warn_of_others(place: Source, others: list[str]) -> None:
     )
 
 
-def _may_keep(opened: Opened) -> bool:
+def _may_keep(opened: OpenedModel) -> bool:
     """Whether to go through the store, so that an export that is cut short can resume."""
-    store = opened.home.store
+    store = opened.core.store
     return not opened.is_local and isinstance(store, DiskStore) and store.writable
 
 
 def _whole(
-    opened: Opened, files: list[File], to: Destination, lone: str, call: CallContext, *, link: bool
+    opened: OpenedModel,
+    files: list[File],
+    to: Destination,
+    lone: str,
+    call: CallContext,
+    *,
+    link: bool,
 ) -> list[str]:
     names = [lone or drafts.name_in_folder(opened, file) for file in files]
     others = to.check({name: file.size for name, file in zip(names, files, strict=True)})
@@ -130,7 +136,7 @@ def _whole(
 
 
 def _selected(
-    opened: Opened, selection: Selection, to: Destination, lone: str, call: CallContext
+    opened: OpenedModel, selection: Selection, to: Destination, lone: str, call: CallContext
 ) -> list[str]:
     picked = opened.checkpoint(call).pick(selection, call)
     tensors = [(layout, info) for layout, infos in picked.files.items() for info in infos]
@@ -147,7 +153,7 @@ def _selected(
     return others
 
 
-def _spare_source(opened: Opened, target: Path) -> None:
+def _spare_source(opened: OpenedModel, target: Path) -> None:
     """Not even `force` lets a part of a model take the place of the whole."""
     local = opened.content.local
     for path in opened.record.paths:
@@ -156,7 +162,7 @@ def _spare_source(opened: Opened, target: Path) -> None:
                 raise UsageError(f"{target} is one of the source's own files. Export elsewhere.")
 
 
-def weights_name(opened: Opened) -> str:
+def weights_name(opened: OpenedModel) -> str:
     """The name under which the model's own library looks for safetensors weights."""
     first = name_of(opened.choice.index or opened.choice.weights[0])
     stem = next((s for s in ("diffusion_pytorch_model", "adapter_model") if s in first), "model")

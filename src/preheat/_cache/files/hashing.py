@@ -13,9 +13,9 @@ import msgspec
 
 from preheat import _formats
 from preheat._cache import filling
+from preheat._cache.core import CacheCore
 from preheat._cache.files.digests import ManifestHashes, TensorHashes, compute
-from preheat._cache.home import Home
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._cache.settings import Settings
 from preheat._errors import (
     ChangedError,
@@ -58,21 +58,21 @@ class Weights:
 
     def __init__(self, settings: Settings, source: Source, call: CallContext) -> None:
         self._source, self._call = source, call
-        home = Home(replace(settings, max_size=None, servers=()), MemoryStore())
-        if home.is_offline(source):
+        core = CacheCore(replace(settings, max_size=None, servers=()), MemoryStore())
+        if core.is_offline(source):
             raise OriginError(
                 f"`preheat hash` reads {source} from its origin, and Preheat is offline.\n"
                 "Unset PREHEAT_OFFLINE and HF_HUB_OFFLINE, or hash the folder that `pull` prints."
             )
-        self._origin = origin = home.origin(source)
-        snapshot = home.resolve(source, origin, call).snapshot
+        self._origin = origin = core.origin(source)
+        snapshot = core.resolve(source, origin, call).snapshot
         files = [file for file in snapshot.files if not file.path.endswith(MANIFEST_SUFFIX)]
         if not source.is_repo and names.suffix(source.path) == ".bin":  # only its index cuts it
             files += filter(None, map(self._stat, names.MLC_INDEX_NAMES))
         snapshot = msgspec.structs.replace(snapshot, files=tuple(files))
-        self._content = SnapshotContent(home.store, snapshot, origin)
+        self._content = SnapshotContent(core.store, snapshot, origin)
         if source.path or source.variant:
-            with Opened(home, source, self._content) as opened:
+            with OpenedModel(core, source, self._content) as opened:
                 paths = [file.path for file in filling.whole_files(opened, call)]
         else:
             paths = list(self._content.files)

@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 
 from preheat._cache import filling
+from preheat._cache.core import CacheCore
 from preheat._cache.discovery import Discovery
 from preheat._cache.files import adoption
-from preheat._cache.home import Home
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._errors import StoreError, UsageError
 from preheat._formats.names import folder_of, join, name_of
 from preheat._formats.pulling import FileFilter
@@ -33,7 +33,7 @@ class _Brought:
         return self._origin.read("", self._files[file.path], start, end, timeout=timeout)
 
 
-class _Unlisted(Opened):
+class _Unlisted(OpenedModel):
     """An import that fails half way must not become what its source resolves to."""
 
     def register(self) -> None:
@@ -41,12 +41,12 @@ class _Unlisted(Opened):
 
 
 def import_files(
-    home: Home,
+    core: CacheCore,
     path: str | os.PathLike[str],
     source: Source,
     call: CallContext,
     wanted: FileFilter | None = None,
-) -> Opened:
+) -> OpenedModel:
     """Copy the model at `path` into the store. Asks no origin. Returns it, closed."""
     if source.scheme == "local":
         raise UsageError(
@@ -56,8 +56,8 @@ def import_files(
     if not os.fspath(path) or "://" in os.fspath(path):
         raise UsageError("Import takes a file or a folder on this machine. To fetch, use `pull`.")
     local = parse_source(Path(path))
-    origin = home.origin(local)
-    found = Discovery(local, origin, home.store, lambda ask: retrying(ask, call), call).snapshot()
+    origin = core.origin(local)
+    found = Discovery(local, origin, core.store, lambda ask: retrying(ask, call), call).snapshot()
     brought = _placed(found.files, local, source)
     files = [
         File(at, f.size, file_key("imported", f.key), modified=f.modified)
@@ -66,15 +66,15 @@ def import_files(
     # Under the folder's name, which is where a message about a missing file has to point.
     snapshot = Snapshot(local.name, "", tuple(files), imported=True)
     content = SnapshotContent(
-        home.store, snapshot, _Brought(origin, brought, call), room=home.budget
+        core.store, snapshot, _Brought(origin, brought, call), room=core.budget
     )
-    with _Unlisted(home, source.at(""), content) as unlisted:
+    with _Unlisted(core, source.at(""), content) as unlisted:
         files = filling.whole_files(unlisted, call, wanted)
         spare = spans_of(files)
         try:
-            with home.store.lease(spare):
+            with core.store.lease(spare):
                 filling.fill_whole(unlisted, files, call)
-                return _record(home, source, sorted(files, key=lambda f: f.path), call)
+                return _record(core, source, sorted(files, key=lambda f: f.path), call)
         finally:
             unlisted.settle(spare)
 
@@ -97,35 +97,35 @@ def _placed(files: tuple[File, ...], local: Source, source: Source) -> dict[str,
     return {join(folder, at): file for at, file in by_path.items()}
 
 
-def _record(home: Home, source: Source, files: list[File], call: CallContext) -> Opened:
-    revision = source.revision if source.is_pinned else _revision(home, source, files)
-    earlier = home.catalog.snapshot(source.name, revision)
+def _record(core: CacheCore, source: Source, files: list[File], call: CallContext) -> OpenedModel:
+    revision = source.revision if source.is_pinned else _revision(core, source, files)
+    earlier = core.catalog.snapshot(source.name, revision)
     if earlier is not None and not earlier.imported:
         # The origin's own word on this revision stays, and the files are compared with it.
-        revision, earlier = _revision(home, source, files), None
+        revision, earlier = _revision(core, source, files), None
     by_path = {file.path: file for file in (*(earlier.files if earlier else ()), *files)}
     snapshot = Snapshot(source.name, revision, tuple(by_path.values()), imported=True)
     asked = source.at(revision) if source.is_pinned else source
-    home.catalog.remember(asked, snapshot)
-    with Opened(home, asked, home.content(source, snapshot, home.origin(source))) as opened:
+    core.catalog.remember(asked, snapshot)
+    with OpenedModel(core, asked, core.content(source, snapshot, core.origin(source))) as opened:
         opened.checkpoints(call)
         opened.own(files)
-        adoption.expect(home, source, snapshot)  # only now, or a sweep would find it no model's
+        adoption.expect(core, source, snapshot)  # only now, or a sweep would find it no model's
         opened.used(Use(None, Progress(total=call.progress.total)), ahead=True)
-        home.catalog.sync(opened.record, asked)
-    if home.catalog.model(opened.id) is None:
+        core.catalog.sync(opened.record, asked)
+    if core.catalog.model(opened.id) is None:
         raise StoreError("The cache has no room left to record the import. Free some space.")
     for file in set(earlier.files if earlier else ()) - set(snapshot.files):
-        adoption.release(home, file.key)
+        adoption.release(core, file.key)
     return opened
 
 
-def _revision(home: Home, source: Source, files: list[File]) -> str:
+def _revision(core: CacheCore, source: Source, files: list[File]) -> str:
     """It has the form of the source's own, and is the same wherever these files are imported."""
     hasher = hashlib.sha256(b"imported")
     for file in files:
         hasher.update(file_key(file.path, file.size).encode())
-        if stored := home.store.peek(file.key, file.size):
+        if stored := core.store.peek(file.key, file.size):
             with contextlib.closing(stored):
                 hasher.update(b"".join(block.digest for block in stored.ledger.blocks()))
     return hasher.hexdigest()[: 40 if source.is_repo else 32]

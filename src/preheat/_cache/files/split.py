@@ -9,7 +9,7 @@ from preheat._cache.files import drafts
 from preheat._cache.files.destination import Destination
 from preheat._cache.files.drafts import Draft
 from preheat._cache.files.export import weights_name
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._errors import Error, FormatError, UsageError
 from preheat._formats.names import is_mlc_index
 from preheat._formats.pulling import FileFilter
@@ -28,7 +28,7 @@ class Split(NamedTuple):
     """By file."""
 
 
-def split(opened: Opened, dest: Source, call: CallContext, *, force: bool = False) -> Split:
+def split(opened: OpenedModel, dest: Source, call: CallContext, *, force: bool = False) -> Split:
     """`dest` is a folder or a bucket prefix, or a template in one."""
     template = dest.path or f"{TEMPLATE}.safetensors"
     if "/" in template or not template.endswith(".safetensors"):
@@ -64,7 +64,7 @@ def split(opened: Opened, dest: Source, call: CallContext, *, force: bool = Fals
         opened.settle({})
 
 
-def _other_files(opened: Opened, call: CallContext) -> list[File]:
+def _other_files(opened: OpenedModel, call: CallContext) -> list[File]:
     """All that a pull takes, less what is cut anew: a VAE or a draft layer goes along whole."""
     cut = {*opened.checkpoint(call).shards.paths, opened.choice.index}
     return [
@@ -74,7 +74,9 @@ def _other_files(opened: Opened, call: CallContext) -> list[File]:
     ]
 
 
-def _groups(opened: Opened, call: CallContext) -> dict[int | str, list[tuple[Layout, TensorInfo]]]:
+def _groups(
+    opened: OpenedModel, call: CallContext
+) -> dict[int | str, list[tuple[Layout, TensorInfo]]]:
     """The tensors by their file's id: a layer, or the side of the stack that they lie on."""
     checkpoint = opened.checkpoint(call)
     picked = checkpoint.pick(Selection(), call, ordered=True)

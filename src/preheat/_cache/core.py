@@ -8,7 +8,7 @@ from preheat._cache.budget import Budget
 from preheat._cache.catalog import Catalog
 from preheat._cache.history import History, Request
 from preheat._cache.inventory import held_models
-from preheat._cache.opened import Opened
+from preheat._cache.opened import OpenedModel
 from preheat._cache.resolve import Resolution, Resolver
 from preheat._cache.servers import Servers
 from preheat._cache.servers.owned import owned_error
@@ -40,7 +40,7 @@ T = TypeVar("T")
 _VERSIONS = 3  # an object that is replaced this often in one call is still being written
 
 
-class Home:
+class CacheCore:
     def __init__(self, settings: Settings, store: Store | None) -> None:
         if store is not None and (isinstance(store, type) or not isinstance(store, Store)):
             raise UsageError(
@@ -111,7 +111,7 @@ class Home:
         self,
         source: Source,
         call: CallContext,
-        action: Callable[[Opened], T],
+        action: Callable[[OpenedModel], T],
         *,
         once: bool = False,
     ) -> T:
@@ -140,11 +140,15 @@ class Home:
                 versions += 1
 
     def _run_on(
-        self, source: Source, origin: Origin, resolution: Resolution, action: Callable[[Opened], T]
+        self,
+        source: Source,
+        origin: Origin,
+        resolution: Resolution,
+        action: Callable[[OpenedModel], T],
     ) -> T:
         def attempt(snapshot: Snapshot, *, offline: bool) -> T:
             content = self.content(source, snapshot, origin, offline=offline)
-            with Opened(self, source, content) as opened:
+            with OpenedModel(self, source, content) as opened:
                 result = action(opened)
                 content.readers.offline = snapshot.imported or self.is_offline(source)
                 return result
@@ -166,7 +170,7 @@ class Home:
                     return result
             raise
 
-    def adopt(self, opened: Opened, call: CallContext) -> None:
+    def adopt(self, opened: OpenedModel, call: CallContext) -> None:
         from preheat._cache.files.adoption import adopt
 
         adopt(opened, call)

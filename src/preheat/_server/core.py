@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 
-from preheat._cache import Home
+from preheat._cache import CacheCore
 from preheat._cache.resolve import Resolution
 from preheat._cache.servers import Servers
 from preheat._cache.servers.owned import hub_spelling
@@ -27,7 +27,7 @@ def upload_key(name: str) -> str:
     return f"uploads/{file_key(hub_spelling(name))}"
 
 
-class ServerHome(Home):
+class ServerCore(CacheCore):
     """It asks origins only, whatever PREHEAT_SERVERS says: that is what rules out loops."""
 
     def __init__(self, options: Options) -> None:
