@@ -87,7 +87,12 @@ class CacheCore:
         return resolution
 
     def content(
-        self, source: Source, snapshot: Snapshot, origin: Origin, *, offline: bool = False
+        self,
+        source: Source,
+        snapshot: Snapshot,
+        origin: Origin | None = None,
+        *,
+        offline: bool = False,
     ) -> SnapshotContent:
         """Where a snapshot's bytes come from, and where they go."""
         pinned = source.at(snapshot.revision)
@@ -99,13 +104,21 @@ class CacheCore:
         return SnapshotContent(
             self.store,
             snapshot,
-            origin,
+            origin or self.origin(source),
             copies=copies,
             room=None if source.scheme == "local" else self.budget,
             offline=offline or snapshot.imported or self.is_offline(source),
             trust_unbound=self.settings.trust_hashes,
             peers=self.servers.route(pinned),
         )
+
+    def brought(self, snapshot: Snapshot, reader: Reader) -> SnapshotContent:
+        """Files on their way in from `reader` alone, within the budget: an import or an upload."""
+        return SnapshotContent(self.store, snapshot, reader, room=self.budget)
+
+    def peek(self, snapshot: Snapshot) -> SnapshotContent:
+        """What is cached of a snapshot, on the store's word. It fetches and mends nothing."""
+        return SnapshotContent(self.store, snapshot, FileReader(""), offline=True, peek=True)
 
     def run(
         self,
