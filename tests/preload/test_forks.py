@@ -99,9 +99,9 @@ def test_a_child_asks_after_a_job_whose_thread_was_counting(run):
     run("""
     job = preheat.preload(A)
     job.wait()
-    for lock in (job._work._lock, job._future._condition):
+    for lock in (job._call._lock, job._future._condition):
         holder = threading.Thread(target=lock.acquire)
         holder.start()
         holder.join()
-    join(fork(lambda: job.done() and job._work.count(0) is None))
+    join(fork(lambda: job.done() and job._call.count(0) is None))
     """)

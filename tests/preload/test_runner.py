@@ -138,7 +138,7 @@ def test_cancelling_stops_the_whole_plan(zoo, cache):
     work = CallContext(priority=Priority.BACKGROUND)
     zoo.hub.fail(faults.call(work.cancel), path="/org/a/*.safetensors", at=zoo.size // 2)
     with pytest.raises(preheat.CancelledError):
-        run_plan(cache, Plan.of([A, B]), work=work)
+        run_plan(cache, Plan.of([A, B]), call=work)
     assert B not in cached(cache)
 
 
