@@ -13,6 +13,7 @@ from preheat.integrations import _loading
 from preheat.integrations.transformers import from_pretrained, load_config, load_tokenizer
 from tests.integrations.common import SMOL, python, tokenizer_files, with_config
 from tests.support import faults, models
+from tests.support.slow_disk import SlowDisk
 
 SOURCE = "hf://org/tiny"
 TOKENS = torch.tensor([[5, 17, 101, 9]])
@@ -97,6 +98,23 @@ def test_parameters_lie_in_the_caches_pages(hub, cache, align):
     for name, parameter in model.named_parameters():
         assert any(int(a, 16) <= parameter.data_ptr() < int(b, 16) for a, b in spans), name
     assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs files in memory")
+def test_a_model_runs_before_a_slow_disk_has_its_weights(hub, tmp_path, monkeypatch):
+    files = models.llama(width=256)
+    hub.add("org/tiny", files)
+    disk, size = SlowDisk().install(monkeypatch.setattr), len(files["model.safetensors"])
+    try:
+        model = from_pretrained(SOURCE)
+        assert_like_stock(model, models.write(files, tmp_path / "model"))
+        assert disk.direct + disk.behind < size / 10
+    finally:
+        disk.catch_up()
+    assert disk.behind > 0.9 * size
+    models.assert_same(
+        output(from_pretrained(SOURCE, cache=preheat.Cache(offline=True))), output(model)
+    )
 
 
 IMPORT_ORDER = """

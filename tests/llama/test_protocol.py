@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import preheat
 from preheat._llama import protocol
 from preheat._llama.protocol import Command
-from preheat._llama.wire import Closed, RpcSocket
+from preheat._llama.wire import PeerGone, RpcSocket
 from preheat._system.fnv import fnv1a64
 
 RECORD = bytes(228) + b"blk.0.attn_q.weight".ljust(68, b"\0")
@@ -62,7 +62,7 @@ def test_skipping_takes_exactly_so_much_and_waits_for_no_more(size):
             assert wire.take(3) == b"end"
             thread.join()
             sender.close()
-            with pytest.raises(Closed):
+            with pytest.raises(PeerGone):
                 wire.take(1)
 
 

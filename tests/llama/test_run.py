@@ -13,7 +13,7 @@ import pytest
 from preheat._llama import protocol, relay, stub
 from preheat._llama import workers as probing
 from preheat._llama.plan import RunPlan
-from preheat._llama.program import Program
+from preheat._llama.program import UserProgram
 from preheat._system.fnv import fnv1a64
 from tests.llama.cluster import Listener, Tap, completion, hidden, words
 from tests.support import faults, models
@@ -74,7 +74,7 @@ def test_a_program_cannot_go_on_alone_when_a_worker_fails_at_its_greeting(
         raise probing.lost(address)
 
     monkeypatch.setattr(relay, "WorkerConnection", refuse)
-    monkeypatch.setattr(Program, "kill", lambda self: None)  # as if it ended only a script
+    monkeypatch.setattr(UserProgram, "kill", lambda self: None)  # as if it ended only a script
     monkeypatch.setattr(relay, "kill_stragglers", lambda path: None)
     done = llama.run(model, workers, status=1)
     assert "closed the connection" in done.err

@@ -13,7 +13,7 @@ import pytest
 from preheat._frameworks import Target
 from preheat._origins import parse_source
 from preheat._selection import Selection
-from preheat._simulate.profile import PHASES, _Timing, _split, profile
+from preheat._simulate.profile import PHASES, _split, _TimedRequest, profile
 from preheat._simulate.trace import trace_of
 from preheat._transfer import CallContext
 from tests.preload.traces import skewed
@@ -116,9 +116,11 @@ def test_profile_tells_waiting_from_transfer(zoo, cache):
 
 
 def test_overlapping_requests_share_the_clock():
-    calls = [_Timing("origin", 0, 4, waiting=1, transfer=2) for _ in range(3)]
+    calls = [_TimedRequest("origin", 0, 4, waiting=1, transfer=2) for _ in range(3)]
     assert _split(calls) == pytest.approx((1, 2))
-    assert _split([*calls, _Timing("origin", 6, 7, transfer=1)])[0] == pytest.approx(2 + 15 / 13)
+    assert _split([*calls, _TimedRequest("origin", 6, 7, transfer=1)])[0] == pytest.approx(
+        2 + 15 / 13
+    )
 
 
 def test_profile_names_each_layers_tier(cli, zoo, cache):

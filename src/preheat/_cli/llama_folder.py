@@ -13,7 +13,14 @@ from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table, tell
 from preheat._errors import Error, NotFoundError
 from preheat._llama import placement
-from preheat._llama.folder import Claim, EntryFolder, EntryRemoval, default_path, named, unclaimed
+from preheat._llama.folder import (
+    EntryFolder,
+    EntryRemoval,
+    ModelClaim,
+    default_path,
+    named,
+    unclaimed,
+)
 from preheat._llama.records import EntryHashes
 from preheat._llama.seed import Seeder, faults
 from preheat._llama.weights import GgufModel
@@ -37,7 +44,7 @@ def open_weights(source: Source, call: CallContext) -> contextlib.closing[GgufMo
     return contextlib.closing(core_of().run(source, call, lambda it: GgufModel(it, call)))
 
 
-def _claims(folder: EntryFolder, source: str | None) -> list[Claim]:
+def _claims(folder: EntryFolder, source: str | None) -> list[ModelClaim]:
     """Every model, or those that a source names. The source is opened only if that may add any."""
     entries = folder.entries()
     claims = folder.claims(entries)
@@ -58,7 +65,7 @@ def _claims(folder: EntryFolder, source: str | None) -> list[Claim]:
     raise NotFoundError(f"{folder.path} has nothing of {parsed}. `preheat llama ls` lists it.")
 
 
-def _described(claim: Claim) -> dict[str, Any]:
+def _described(claim: ModelClaim) -> dict[str, Any]:
     held = (name for name, it in claim.record.tensors.items() if it.fnv1a64 in claim.entries)
     layers = {placement.layer_of(name, _ANY_LAYER) for name in held}
     return {
@@ -193,7 +200,7 @@ def _result(
 
 
 @contextlib.contextmanager
-def _seeded_from(claim: Claim, *, progress: bool) -> Iterator[GgufModel]:
+def _seeded_from(claim: ModelClaim, *, progress: bool) -> Iterator[GgufModel]:
     """A later revision may have the same files and a manifest, so that is tried first."""
     pinned = parse_source(claim.record.source)
     with watched(progress, str(pinned)) as call, contextlib.ExitStack() as stack:
@@ -207,7 +214,7 @@ def _seeded_from(claim: Claim, *, progress: bool) -> Iterator[GgufModel]:
         yield weights
 
 
-def _damaged(folder: EntryFolder, claim: Claim) -> list[str]:
+def _damaged(folder: EntryFolder, claim: ModelClaim) -> list[str]:
     """What was taken at first use is judged again, by whatever its source has to offer now."""
     damaged = faults(folder, claim.expected)
     if not claim.level:
@@ -219,7 +226,7 @@ def _damaged(folder: EntryFolder, claim: Claim) -> list[str]:
     return list(dict.fromkeys(damaged))
 
 
-def _repair(folder: EntryFolder, claim: Claim, names: list[str]) -> None:
+def _repair(folder: EntryFolder, claim: ModelClaim, names: list[str]) -> None:
     folder.remove((), [claim.record.tensors[name].fnv1a64 for name in names])
     with _seeded_from(claim, progress=True) as weights:
         expected = claim.expected

@@ -17,7 +17,7 @@ from preheat._selection import Selection
 from preheat._units import format_ranges, format_size, parse_age
 
 if TYPE_CHECKING:
-    from preheat._plans import Outcome, Report
+    from preheat._plans import ModelOutcome, PlanReport
     from preheat._plans.plan import Plan
 
 _SERVER = re.compile(r"https?://[^/]+/?")
@@ -71,7 +71,7 @@ def preload(
     if not typed and not from_server:
         raise UsageError("Give a plan (PLAN.yaml), some sources, or --from-server.")
 
-    def run() -> "Report":
+    def run() -> "PlanReport":
         plan = _plan(typed, selection)
         return run_plan(
             cache,
@@ -117,12 +117,12 @@ def _plan(typed: list[str], selection: Selection) -> "Plan":
     return as_plan(typed[0])
 
 
-def _tell_of_failure(outcome: "Outcome") -> None:
+def _tell_of_failure(outcome: "ModelOutcome") -> None:
     if outcome.error is not None:
         tell(f"error: {outcome.source}: {outcome.error}")
 
 
-def _say(report: "Report") -> None:
+def _say(report: "PlanReport") -> None:
     rows = [
         (
             re.sub(r"@([0-9a-f]{8})[0-9a-f]{24,32}", r"@\1", it.source),

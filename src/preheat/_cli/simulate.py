@@ -13,7 +13,7 @@ from preheat._errors import UsageError, warn
 from preheat._units import format_size, parse_part, shown
 
 if TYPE_CHECKING:
-    from preheat._simulate.replay import Replay, Result
+    from preheat._simulate.replay import Replay, ReplayResult
 
 _BAR = 30
 
@@ -79,7 +79,7 @@ def _size(replay: "Replay", text: str) -> int:
     return size
 
 
-def _row(result: "Result") -> dict[str, float]:
+def _row(result: "ReplayResult") -> dict[str, float]:
     return {
         "miss_rate": result.miss_rate,
         "hit_rate": result.hit_rate,

@@ -14,7 +14,7 @@ from preheat._llama.hashes import ModelHashes
 from preheat._llama.plan import RunPlan
 from preheat._llama.records import EntryHashes
 from preheat._llama.weights import Tensor
-from preheat._llama.wire import Closed
+from preheat._llama.wire import PeerGone
 from preheat._llama.workers import LoadedEntry, WorkerConnection
 from preheat._system.threads import spawn
 from preheat._transfer import CallContext
@@ -22,7 +22,7 @@ from preheat._transfer import CallContext
 _ROUND = 32  # tensors whose checksums' parts are in memory at once
 
 
-class Order(NamedTuple):
+class TensorOrder(NamedTuple):
     """A tensor that the program wants on a worker."""
 
     tensor: Tensor
@@ -88,7 +88,7 @@ class TensorDelivery:
             # It may hold the tensor all the same, under a name that was not known or trusted.
             with worker.lock:
                 (loaded,) = worker.load([(record, entry)])
-                has_it = _has_loaded(hashes, worker, Order(tensor, record), loaded)
+                has_it = _has_loaded(hashes, worker, TensorOrder(tensor, record), loaded)
                 if worker.hello.has_cache and not has_it:
                     worker.write(record, data)
                     sent.add(tensor.name)
@@ -103,7 +103,7 @@ class TensorDelivery:
 
 
 def _has_loaded(
-    hashes: ModelHashes, worker: WorkerConnection, order: Order, loaded: LoadedEntry
+    hashes: ModelHashes, worker: WorkerConnection, order: TensorOrder, loaded: LoadedEntry
 ) -> bool:
     """A device may not compute exactly, so only the bytes themselves can condemn an entry."""
     tensor, record = order
@@ -136,16 +136,16 @@ class TensorSender:
     ) -> None:
         self._delivery, self._hashes = delivery, delivery.hashes
         self._worker, self._failed = worker, failed
-        self._orders: list[Order] = []
+        self._orders: list[TensorOrder] = []
         self._changed = threading.Condition()
         self._broken = self.busy = False
 
-    def submit(self, order: Order) -> None:
+    def submit(self, order: TensorOrder) -> None:
         with self._changed:
             self._orders.append(order)
             if not self.busy and not self._broken:
                 self.busy = True
-                spawn(self._call, "courier")
+                spawn(self._deliver, "delivery")
 
     def drain(self) -> None:
         """Returns only if every order has been delivered."""
@@ -153,10 +153,10 @@ class TensorSender:
             with self._changed:
                 self._changed.wait_for(lambda: not self.busy)
         if self._broken:
-            raise Closed(self._worker.wire)
+            raise PeerGone(self._worker.wire)
 
-    def _call(self) -> None:
-        missed: list[Order] = []
+    def _deliver(self) -> None:
+        missed: list[TensorOrder] = []
         try:
             while True:
                 with self._changed:
@@ -167,7 +167,7 @@ class TensorSender:
                     missed += self._offer(orders)
                 else:
                     stream = functools.partial(self._stream, missed)
-                    self._hashes.weights.content.restarting(stream, lambda error: None)
+                    self._hashes.weights.content.restarting(stream)
                     missed.clear()
         except BaseException as error:
             self._failed(error)
@@ -179,7 +179,7 @@ class TensorSender:
         self.busy = False
         self._changed.notify_all()
 
-    def _offer(self, orders: Sequence[Order]) -> list[Order]:
+    def _offer(self, orders: Sequence[TensorOrder]) -> list[TensorOrder]:
         """Have the worker load these from its cache. Returns those that it lacks or has damaged."""
         worker, hashes = self._worker, self._hashes
         named = {it: entry for it in orders if (entry := hashes.get(it.tensor))}
@@ -190,7 +190,7 @@ class TensorSender:
         self._done(had)
         return [order for order in orders if order not in had]
 
-    def _stream(self, orders: Sequence[Order]) -> None:
+    def _stream(self, orders: Sequence[TensorOrder]) -> None:
         hashes, worker = self._hashes, self._worker
         waiting: dict[Tensor, list[bytes]] = {}  # two devices of a worker may want one tensor
         for tensor, record in orders:
@@ -203,7 +203,7 @@ class TensorSender:
                 self._delivery.sent.add(fetched.tensor.name)
         self._done(orders)  # only now: what a stream yields is provisional until it ends
 
-    def _done(self, orders: Sequence[Order]) -> None:
+    def _done(self, orders: Sequence[TensorOrder]) -> None:
         for tensor, _ in orders:
             self._delivery.sizes[tensor.name] = tensor.size
             self._delivery.due.discard(tensor.name)

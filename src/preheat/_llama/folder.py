@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from preheat._errors import FormatError, NoSpaceError, warn
 from preheat._llama import records
-from preheat._llama.records import EntryHashes, Record
+from preheat._llama.records import EntryHashes, HashRecord
 from preheat._manifest import Level
 from preheat._origins import Source, parse_source
 from preheat._store.locks import Locks
@@ -32,10 +32,10 @@ class EntryFile(NamedTuple):
     used: float
 
 
-class Claim(NamedTuple):
+class ModelClaim(NamedTuple):
     """One model's part of the folder."""
 
-    record: Record
+    record: HashRecord
     entries: dict[str, EntryFile]
     """Those of its entries that are in the folder."""
     used: float
@@ -60,7 +60,7 @@ class Claim(NamedTuple):
 class EntryRemoval(NamedTuple):
     """What is to go from a folder."""
 
-    claims: list[Claim]
+    claims: list[ModelClaim]
     names: set[str]
     freed: int
     left: int
@@ -99,7 +99,7 @@ class EntryFolder:
                         found[item.name] = EntryFile(status.st_size, used)
         return found
 
-    def claims(self, entries: Mapping[str, EntryFile]) -> list[Claim]:
+    def claims(self, entries: Mapping[str, EntryFile]) -> list[ModelClaim]:
         """Least recently used first."""
         claims = []
         for path in self._own.glob("*.json"):
@@ -108,10 +108,10 @@ class EntryFolder:
                 own = {name: entries[name] for name in names if name in entries}
                 with contextlib.suppress(FileNotFoundError):
                     used = max([path.stat().st_mtime, *(stored.used for stored in own.values())])
-                    claims.append(Claim(record, own, used))
+                    claims.append(ModelClaim(record, own, used))
         return sorted(claims, key=lambda claim: claim.used)
 
-    def record(self, key: str) -> Record | None:
+    def record(self, key: str) -> HashRecord | None:
         try:
             record = records.read(self._own / f"{key}.json")
         except FileNotFoundError:
@@ -121,7 +121,9 @@ class EntryFolder:
             return None
         return record if record.key == key else None
 
-    def claim(self, record: Record, *, is_use: bool = True, without: Iterable[str] = ()) -> None:
+    def claim(
+        self, record: HashRecord, *, is_use: bool = True, without: Iterable[str] = ()
+    ) -> None:
         path = self._own / f"{record.key}.json"
         with self._locks().exclusive():
             used = 0 if is_use or not path.exists() else path.stat().st_mtime
@@ -132,7 +134,7 @@ class EntryFolder:
             if not is_use:
                 os.utime(path, (used, used))
 
-    def remove(self, claims: Iterable[Claim], names: Iterable[str]) -> None:
+    def remove(self, claims: Iterable[ModelClaim], names: Iterable[str]) -> None:
         """Entries first: those that an interruption leaves are still claimed."""
         for name in names:
             (self.path / name).unlink(missing_ok=True)
@@ -141,7 +143,7 @@ class EntryFolder:
 
     def plan_removal(
         self,
-        going: Sequence[Claim] = (),
+        going: Sequence[ModelClaim] = (),
         *,
         max_size: int | None = None,
         older_than: float | None = None,
@@ -169,7 +171,7 @@ class EntryFolder:
                 return EntryRemoval(gone, names, freed, total - freed)
             keys.add(claim.record.key)
 
-    def make_room(self, need: int, max_size: int | None) -> list[Claim]:
+    def make_room(self, need: int, max_size: int | None) -> list[ModelClaim]:
         """Remove nothing unless `need` more bytes then fit. Returns the models that went."""
         removal = self.plan_removal(max_size=None if max_size is None else max_size - need)
         if max_size is not None and removal.left + need > max_size:
@@ -240,11 +242,11 @@ class EntryFolder:
                 pass
 
 
-def unclaimed(entries: Collection[str], claims: Iterable[Claim]) -> set[str]:
+def unclaimed(entries: Collection[str], claims: Iterable[ModelClaim]) -> set[str]:
     return set(entries).difference(*(claim.entries for claim in claims))
 
 
-def named(claims: Sequence[Claim], source: Source) -> list[Claim]:
+def named(claims: Sequence[ModelClaim], source: Source) -> list[ModelClaim]:
     """The claims that a source names as it is written. With no revision, that is all of them."""
 
     def matches(own: Source) -> bool:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from preheat._errors import FormatError, IntegrityError, StoreError, UsageError
 from preheat._formats.rules import quote
 from preheat._llama import records
-from preheat._llama.records import EntryHashes, Record
+from preheat._llama.records import EntryHashes, HashRecord
 from preheat._llama.weights import FetchedTensor, GgufModel, Tensor
 from preheat._manifest import BLOCK_SIZE, Level
 from preheat._system.fnv import checksum
@@ -25,7 +25,7 @@ from preheat._transfer import SMALL_READS, Digests, Layout, retry
 class ModelHashes:
     """What this host has learnt, what it is `given`, and what is published. For any thread."""
 
-    def __init__(self, weights: GgufModel, given: Iterable[Record] = ()) -> None:
+    def __init__(self, weights: GgufModel, given: Iterable[HashRecord] = ()) -> None:
         self.weights = weights
         self.entries: dict[str, EntryHashes] = {}
         self._key, self._saved = f"llama/{weights.files[0].file.key}-{weights.key}", b""
@@ -137,9 +137,9 @@ class ModelHashes:
             if (entry := self.entries.get(info.name)) and entry.rank < Level.FILE:
                 del self.entries[info.name]
 
-    def record(self) -> Record:
+    def record(self) -> HashRecord:
         it = self.weights
-        return Record(records.VERSION, it.source, it.key, it.header_digest, dict(self.entries))
+        return HashRecord(records.VERSION, it.source, it.key, it.header_digest, dict(self.entries))
 
     def save(self) -> None:
         """Keep what was learnt for this host's next run, if its cache can be written."""
@@ -150,7 +150,7 @@ class ModelHashes:
                 self._saved = data
 
 
-def read_file(path: Path, weights: GgufModel) -> Record:
+def read_file(path: Path, weights: GgufModel) -> HashRecord:
     """One from `seed --write-hashes`."""
     record = records.read(path)
     if record.header != weights.header_digest:

@@ -86,8 +86,8 @@ def _has_keyboard() -> bool:
     return False
 
 
-class Program:
-    """A context manager, for the main thread. Within it, signals go to the program, not to us."""
+class UserProgram:
+    """The user's llama.cpp process. Within its `with`, on the main thread, it gets our signals."""
 
     def __init__(self) -> None:
         self.signalled = False

@@ -81,7 +81,7 @@ SETTING_HEAD = _REQUEST.size + _SETTING
 """The bytes of a SET_TENSOR frame that come before its data."""
 
 
-class Element(enum.Enum):
+class GgmlType(enum.Enum):
     """ggml's number for a type, the values in one of its blocks, and that block's bytes."""
 
     F32 = 0, 1, 4
@@ -90,7 +90,7 @@ class Element(enum.Enum):
     I8 = 24, 1, 1
 
 
-class Operation(enum.IntEnum):
+class GgmlOperation(enum.IntEnum):
     """As ggml numbers them at `VERSION`."""
 
     MUL_MAT = 28
@@ -111,7 +111,7 @@ class Matrix(NamedTuple):
     """A tensor of Preheat's own in a worker's memory."""
 
     at: RemoteAddress
-    element: Element
+    element: GgmlType
     columns: int
     rows: int = 1
     stride: int = 0
@@ -241,11 +241,11 @@ def get_tensor(record: bytes, offset: int, size: int) -> bytes:
 
 
 def copy(device: int, source: Matrix, target: Matrix) -> bytes:
-    return _compute(device, target, Operation.CPY, source, target)
+    return _compute(device, target, GgmlOperation.CPY, source, target)
 
 
 def multiply(device: int, matrix: Matrix, vector: Matrix, product: Matrix) -> bytes:
-    return _compute(device, product, Operation.MUL_MAT, matrix, vector)
+    return _compute(device, product, GgmlOperation.MUL_MAT, matrix, vector)
 
 
 def _compute(device: int, result: Matrix, operation: int, left: Matrix, right: Matrix) -> bytes:

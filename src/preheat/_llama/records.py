@@ -58,7 +58,7 @@ class EntryHashes(msgspec.Struct, frozen=True, omit_defaults=True):
         )
 
 
-class Record(msgspec.Struct, frozen=True):
+class HashRecord(msgspec.Struct, frozen=True):
     """The hashes of one model's tensors."""
 
     version: int
@@ -70,7 +70,7 @@ class Record(msgspec.Struct, frozen=True):
     """The BLAKE3 digest of the files' headers."""
     tensors: dict[str, EntryHashes]
 
-    def merged(self, older: "Record | None") -> "Record":
+    def merged(self, older: "HashRecord | None") -> "HashRecord":
         """With what an older record of the same bytes knows besides."""
         if older is None or older.key != self.key:
             return self
@@ -79,14 +79,16 @@ class Record(msgspec.Struct, frozen=True):
 
 
 class _RecordVersion(msgspec.Struct):
+    """The one field that every version of a record has."""
+
     version: int
 
 
-def encode(record: Record) -> bytes:
+def encode(record: HashRecord) -> bytes:
     return msgspec.json.encode(record) + b"\n"
 
 
-def parse(path: str, data: bytes) -> Record:
+def parse(path: str, data: bytes) -> HashRecord:
     what = "a file from `preheat llama seed --write-hashes`"
     value = parse_json(path, data)
     if (version := convert(path, value, _RecordVersion, what).version) != VERSION:
@@ -94,15 +96,15 @@ def parse(path: str, data: bytes) -> Record:
             f"{path} has version {version}, and this Preheat reads version {VERSION}. "
             "Use the same release of Preheat on every host."
         )
-    return convert(path, value, Record, what)
+    return convert(path, value, HashRecord, what)
 
 
-def read(path: Path) -> Record:
+def read(path: Path) -> HashRecord:
     with path.open("rb") as file:
         return parse(str(path), file.read(MAX_HEADER_SIZE + 1))
 
 
-def to_replace(path: Path) -> Record | None:
+def to_replace(path: Path) -> HashRecord | None:
     """The record that is at a path already, if any. Any other file there is refused."""
     if path.is_dir() or not path.parent.is_dir():
         raise UsageError(f"--write-hashes needs a file in a folder that exists: {path}")

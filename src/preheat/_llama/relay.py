@@ -12,13 +12,13 @@ from typing import Self
 from preheat._errors import Error
 from preheat._formats.rules import quote
 from preheat._llama import protocol, workers
-from preheat._llama.delivery import Order, TensorDelivery, TensorSender
+from preheat._llama.delivery import TensorDelivery, TensorOrder, TensorSender
 from preheat._llama.plan import PlacementError, RunPlan, misplaced
-from preheat._llama.program import Program, kill_stragglers
+from preheat._llama.program import UserProgram, kill_stragglers
 from preheat._llama.protocol import Command, ProtocolError, RpcRequest, TensorWrite
 from preheat._llama.stub import Stub
 from preheat._llama.weights import Tensor
-from preheat._llama.wire import Closed, RpcSocket
+from preheat._llama.wire import PeerGone, RpcSocket
 from preheat._llama.workers import WorkerConnection
 from preheat._system.threads import parallel, spawn
 from preheat._units import format_size
@@ -37,7 +37,7 @@ class RpcRelay:
     """
 
     def __init__(
-        self, plan: RunPlan, stub: Stub, path: Path, delivery: TensorDelivery, program: Program
+        self, plan: RunPlan, stub: Stub, path: Path, delivery: TensorDelivery, program: UserProgram
     ) -> None:
         self.stub, self.delivery = stub, delivery
         self._plan, self._path, self._program = plan, path, program
@@ -122,7 +122,7 @@ class RpcRelay:
             if quiet > _QUIET_LOOKS and (due := set(delivery.due)):
                 raise misplaced(due, "It was stopped before it computed anything there.")
             if self._ended.wait(_LOOK_EVERY):
-                raise Closed(asker.client)
+                raise PeerGone(asker.client)
         with self._lock:
             first, self.computing = not self.computing, True
         if first:
@@ -140,7 +140,7 @@ class RelayedConnection:
     """One connection of the program's, and the one to the worker that stands for it."""
 
     _worker: WorkerConnection
-    _courier: TensorSender
+    _sender: TensorSender
 
     def __init__(self, relay: RpcRelay, address: str, client: RpcSocket) -> None:
         self._relay, self._address = relay, address
@@ -151,7 +151,7 @@ class RelayedConnection:
     @property
     def active(self) -> bool:
         # In the order in which a tensor passes through, so that one on the move is not missed.
-        return self.client.readable() or self._reading or self._courier.busy
+        return self.client.readable() or self._reading or self._sender.busy
 
     def close(self) -> None:
         """From any thread."""
@@ -169,7 +169,7 @@ class RelayedConnection:
         self.close()
 
     def _fail(self, error: BaseException) -> None:
-        if isinstance(error, Closed):
+        if isinstance(error, PeerGone):
             if error.wire is self.client:
                 return
             error = workers.lost(self._address)
@@ -179,16 +179,16 @@ class RelayedConnection:
     def _greet(self) -> None:
         relay, client = self._relay, self.client
         if client.peek(lambda data: data[0] if data else None) != Command.HELLO:
-            raise Closed(client)  # not llama.cpp, and so no reason to stop it
+            raise PeerGone(client)  # not llama.cpp, and so no reason to stop it
         client.skip(client.peek(protocol.parse_request).length)
         relay.audit()
         self._worker = WorkerConnection(self._address)
-        self._courier, self._is_open = TensorSender(relay.delivery, self._worker, self._fail), True
+        self._sender, self._is_open = TensorSender(relay.delivery, self._worker, self._fail), True
         client.send(protocol.hello_reply(self._worker.hello))
         if self._address in relay.ungreeted:
             try:
                 client.peek(protocol.parse_request)
-            except Closed:
+            except PeerGone:
                 raise protocol.foreign(f"hung up on the greeting of {self._address}") from None
             relay.greeted(self._address)
 
@@ -202,7 +202,7 @@ class RelayedConnection:
             request = client.peek(protocol.parse_request)
             if request.setting is not None and self._intercept(request.setting):
                 continue
-            self._courier.drain()
+            self._sender.drain()
             if not relay.computing and request.command in protocol.COMPUTING:
                 relay.admit_computation(self)
             with self._worker.lock:
@@ -228,7 +228,7 @@ class RelayedConnection:
                     f"The program sends {quote(tensor.name)} in pieces, which Preheat cannot "
                     "replace.\nFetch the model with `preheat pull`, and run the program on that."
                 )
-            self._courier.submit(Order(tensor, setting.record))
+            self._sender.submit(TensorOrder(tensor, setting.record))
             client.skip(protocol.SETTING_HEAD + setting.size)
             return True
         tensor = stub.real.get(setting.name)
@@ -245,13 +245,13 @@ class RelayedConnection:
         stub, client, worker = self._relay.stub, self.client, self._worker.wire
         client.skip(protocol.SETTING_HEAD)
         for at in range(0, tensor.size, _COMPARE_STEP):
-            piece = client.take(min(_COMPARE_STEP, tensor.size - at))
-            if piece != stub.read(tensor, at, len(piece)):
-                self._courier.drain()
+            part = client.take(min(_COMPARE_STEP, tensor.size - at))
+            if part != stub.read(tensor, at, len(part)):
+                self._sender.drain()
                 worker.send(protocol.set_tensor(setting.record, 0, tensor.size, cache=False))
                 for same in range(0, at, _COMPARE_STEP):
                     worker.send(stub.read(tensor, same, _COMPARE_STEP))
-                worker.send(piece)
-                client.forward(tensor.size - at - len(piece), worker)
+                worker.send(part)
+                client.forward(tensor.size - at - len(part), worker)
                 return
-        self._courier.submit(Order(tensor, setting.record))
+        self._sender.submit(TensorOrder(tensor, setting.record))

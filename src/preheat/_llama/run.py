@@ -11,10 +11,10 @@ from preheat._llama.delivery import TensorDelivery
 from preheat._llama.hashes import ModelHashes
 from preheat._llama.options import VARIABLES
 from preheat._llama.plan import RunPlan, misplaced
-from preheat._llama.program import Program
+from preheat._llama.program import UserProgram
 from preheat._llama.relay import RpcRelay
 from preheat._llama.stub import Stub, choose_folder
-from preheat._llama.workers import Worker, WorkerError
+from preheat._llama.workers import WorkerError, WorkerInfo
 from preheat._system.threads import parallel
 from preheat._transfer import watched
 
@@ -22,10 +22,10 @@ from preheat._transfer import watched
 _NO_MODEL = frozenset({"-h", "--help", "--usage", "--version", "--list-devices", "--license"})
 
 
-def survey(addresses: Sequence[str], *, dry_run: bool = False) -> list[Worker | None]:
+def survey(addresses: Sequence[str], *, dry_run: bool = False) -> list[WorkerInfo | None]:
     """Each worker. In a dry run, None stands for one that does not answer."""
 
-    def probe(address: str) -> Worker | WorkerError:
+    def probe(address: str) -> WorkerInfo | WorkerError:
         try:
             return workers.probe(address)
         except WorkerError as error:
@@ -94,7 +94,7 @@ def run(
             warn("--fit would move tensors after their places were fixed, so it is turned off.")
         delivery.due = plan.due
         # From here on signals go to the program, so the stub's names are always removed.
-        program = stack.enter_context(Program())
+        program = stack.enter_context(UserProgram())
         path = stack.enter_context(stub.named())
         relay = stack.enter_context(RpcRelay(plan, stub, path, delivery, program))
         status = program.run(plan.command(str(path), relay.ports), _with_alias(environ, plan, path))

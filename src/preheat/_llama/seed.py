@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from preheat._errors import DiscardedError, NoSpaceError, NotCachedError, OriginError
 from preheat._llama import placement, records
 from preheat._llama.filling import CacheFill
-from preheat._llama.folder import Claim, EntryFolder, unclaimed
+from preheat._llama.folder import EntryFolder, ModelClaim, unclaimed
 from preheat._llama.hashes import ModelHashes
-from preheat._llama.records import EntryHashes, Record
+from preheat._llama.records import EntryHashes, HashRecord
 from preheat._llama.weights import END_SIZE, GgufModel, Tensor
 from preheat._system import disk, machine
 from preheat._system.threads import parallel
@@ -23,14 +23,14 @@ _CLAIM_EVERY = 5.0  # seconds of learnt names that a killed seed may lose
 class SeedResult(NamedTuple):
     """What a seed has done."""
 
-    record: Record
+    record: HashRecord
     share: Sequence[Tensor]
     written: int
-    evicted: list[Claim]
+    evicted: list[ModelClaim]
 
 
 class Seeder:
-    """One model in one folder."""
+    """Fills, claims and checks one model's entries in one worker's folder."""
 
     def __init__(self, folder: EntryFolder, weights: GgufModel) -> None:
         self._folder, self._weights = folder, weights
@@ -40,7 +40,7 @@ class Seeder:
         self._used = {entry.fnv1a64 for entry in self._claimed.values() if entry.is_bound}
         self._seeded: set[tuple[str, str]] = set()
         self._claimed_at = time.monotonic()
-        self._evicted: list[Claim] | None = None
+        self._evicted: list[ModelClaim] | None = None
 
     def seed(
         self, choose: Callable[[], Sequence[Tensor]], max_size: int | None = None, ram: bool = False
@@ -132,7 +132,7 @@ class Seeder:
         if any(entry.fnv1a64 in stored for entry in known.values()):
             folder.claim(self._hashes.record(), is_use=False)
 
-    def overruled(self, claim: Claim) -> list[str]:
+    def overruled(self, claim: ModelClaim) -> list[str]:
         """The tensors of a claim that fail the best that is known now. Else that is recorded."""
         weights, known = self._weights, self._hashes.entries
 

@@ -45,7 +45,7 @@ class FetchedTensor(NamedTuple):
 
 
 class GgufModel:
-    """Any thread may read. `call` counts what is fetched, and cancels it."""
+    """A GGUF model's tensors, for any thread. `call` counts what is fetched, and cancels it."""
 
     def __init__(self, opened: OpenedModel, call: CallContext) -> None:
         opened.identify(call, fetch=True)

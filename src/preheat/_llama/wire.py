@@ -27,7 +27,7 @@ Question = tuple[bytes, int]
 """Requests of which only the last is answered, and the size of that answer."""
 
 
-class Closed(Exception):
+class PeerGone(Exception):
     """The peer of `wire` is gone, or silent past the socket's time-out."""
 
     def __init__(self, wire: "RpcSocket", cause: OSError | None = None) -> None:
@@ -53,20 +53,20 @@ class RpcSocket:
 
     def send(self, data: Bytes) -> None:
         if self._aborted:
-            raise Closed(self)
+            raise PeerGone(self)
         try:
             for at in range(0, len(data), MOST_AT_ONCE):
                 self.sock.sendall(memoryview(data)[at : at + MOST_AT_ONCE])
         except OSError as error:
-            raise Closed(self, error) from None
+            raise PeerGone(self, error) from None
 
     def _receive(self, into: memoryview, flags: int = 0) -> int:
         try:
             count = self.sock.recv_into(into[:MOST_AT_ONCE], 0, flags)
         except OSError as error:
-            raise Closed(self, error) from None
+            raise PeerGone(self, error) from None
         if not count:
-            raise Closed(self)
+            raise PeerGone(self)
         self._received += count
         return count
 
@@ -158,7 +158,7 @@ class RpcSocket:
 
     def take_what_is_due(self, patience: float) -> None:
         """A worker that owes no reply outlives the connection, on any system."""
-        with contextlib.suppress(Closed, OSError):
+        with contextlib.suppress(PeerGone, OSError):
             self.sock.settimeout(patience)
             self.held = b""
             self.skip(max(self._promised - self._received, 0))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from preheat._errors import Error, UsageError
 from preheat._llama import protocol
-from preheat._llama.protocol import Command, Element, Hello, Matrix, ProtocolError, RemoteAddress
+from preheat._llama.protocol import Command, GgmlType, Hello, Matrix, ProtocolError, RemoteAddress
 from preheat._llama.records import EntryHashes
-from preheat._llama.wire import Closed, Question, RpcSocket
+from preheat._llama.wire import PeerGone, Question, RpcSocket
 from preheat._system.fnv import FACTORS, ROW, join_checksum
 from preheat._units import format_size, shown
 
@@ -24,9 +24,8 @@ _ADDRESS = re.compile(r"([A-Za-z0-9_][A-Za-z0-9_.-]{0,252}):([0-9]{1,5})")
 _LONGEST_HELLO = 256
 _MOST_DEVICES = 256
 _ROWS = 2048  # of a checksum, in one step: 4 MiB, which a CPU's cache holds
-_BLOCK = struct.pack(
-    "<e32x", 1
-)  # of Q8_0: with the scale 1, its 32 values are the bytes themselves
+# Of Q8_0: with the scale 1, its 32 values are the bytes themselves.
+_BLOCK = struct.pack("<e32x", 1)
 _BLOCKS_A_ROW = ROW // 32
 
 
@@ -34,7 +33,7 @@ class WorkerError(Error):
     """A worker cannot be reached, is busy, or went away."""
 
 
-class Worker(NamedTuple):
+class WorkerInfo(NamedTuple):
     """What a worker says of itself."""
 
     address: str
@@ -94,7 +93,7 @@ def _connect(address: str) -> RpcSocket:
 def _explained(address: str) -> Iterator[None]:
     try:
         yield
-    except Closed as closed:
+    except PeerGone as closed:
         if not closed.timed_out:
             raise lost(address) from None
         raise WorkerError(
@@ -112,7 +111,7 @@ def _greet(wire: RpcSocket, address: str) -> Hello:
     try:
         wire.send(protocol.hello_request())
         size = wire.peek(protocol.parse_reply) - protocol.REPLY_HEAD
-    except Closed as closed:
+    except PeerGone as closed:
         if closed.timed_out:
             raise
         raise WorkerError(
@@ -131,7 +130,7 @@ def _greet(wire: RpcSocket, address: str) -> Hello:
     return hello
 
 
-def probe(address: str) -> Worker:
+def probe(address: str) -> WorkerInfo:
     with contextlib.closing(WorkerConnection(address)) as worker, worker.using() as wire:
         wire.sock.settimeout(PATIENCE)
         (count,) = worker.call(Command.DEVICE_COUNT, b"", "<I")
@@ -139,7 +138,7 @@ def probe(address: str) -> Worker:
             raise ProtocolError(f"It claims {count} devices.")
         devices = (struct.pack("<I", device) for device in range(count))
         free = tuple(worker.call(Command.GET_DEVICE_MEMORY, it, "<QQ")[0] for it in devices)
-        return Worker(address, worker.hello, free)
+        return WorkerInfo(address, worker.hello, free)
 
 
 class WorkerConnection:
@@ -198,7 +197,7 @@ class WorkerConnection:
                 f"The worker {self.address} has no room for a tensor of {format_size(size)}.\n"
                 "Free some of its memory, or give it a smaller share."
             )
-        return Matrix(self._start(buffer), Element.I8, ROW, rows).record()
+        return Matrix(self._start(buffer), GgmlType.I8, ROW, rows).record()
 
     def read(self, record: bytes, size: int) -> memoryview:
         with self.using() as wire:
@@ -235,15 +234,15 @@ class WorkerConnection:
             self._scratch[device] = self._make_scratch(device)
         if (scratch := self._scratch[device]) is None:
             return
-        factors, blocks = Matrix(scratch, Element.F32, ROW), scratch.plus(4 * (ROW + _ROWS))
+        factors, blocks = Matrix(scratch, GgmlType.F32, ROW), scratch.plus(4 * (ROW + _ROWS))
         for first in range(0, size // ROW, _ROWS):
             rows = min(size // ROW - first, _ROWS)
-            source = Matrix(at.plus(first * ROW), Element.F16, 16, rows * _BLOCKS_A_ROW)
+            source = Matrix(at.plus(first * ROW), GgmlType.F16, 16, rows * _BLOCKS_A_ROW)
             values = source._replace(at=blocks.plus(2), stride=len(_BLOCK))
-            sums = Matrix(scratch.plus(4 * ROW), Element.F32, rows)
+            sums = Matrix(scratch.plus(4 * ROW), GgmlType.F32, rows)
             requests = (
                 protocol.copy(device, source, values),
-                protocol.multiply(device, Matrix(blocks, Element.Q8_0, ROW, rows), factors, sums),
+                protocol.multiply(device, Matrix(blocks, GgmlType.Q8_0, ROW, rows), factors, sums),
                 protocol.get_tensor(sums.record(), 0, 4 * rows),
             )
             yield b"".join(requests), 4 * rows
@@ -260,10 +259,10 @@ class WorkerConnection:
         scratch = self._start(buffer)
         blocks = scratch.plus(4 * (ROW + _ROWS))
         for at, data in ((scratch, struct.pack(f"<{ROW}f", *FACTORS)), (blocks, row)):
-            record = Matrix(at, Element.I8, len(data)).record()
+            record = Matrix(at, GgmlType.I8, len(data)).record()
             self.wire.send(protocol.set_tensor(record, 0, len(data), cache=False) + data)
         for doubling in range(_ROWS.bit_length() - 1):
-            made = Matrix(blocks, Element.F16, len(row) // 2, 1 << doubling)
+            made = Matrix(blocks, GgmlType.F16, len(row) // 2, 1 << doubling)
             copy = made._replace(at=blocks.plus(len(row) << doubling))
             self.wire.send(protocol.copy(device, made, copy))
         return scratch

@@ -1,5 +1,5 @@
 """Having weights on disk before they are asked for, by a plan."""
 
-from preheat._plans.runner import Outcome, Report, run_plan
+from preheat._plans.runner import ModelOutcome, PlanReport, run_plan
 
-__all__ = ["Outcome", "Report", "run_plan"]
+__all__ = ["ModelOutcome", "PlanReport", "run_plan"]

@@ -16,9 +16,9 @@ from preheat._plans.layers import layers_of, touched, wants_in
 from preheat._plans.plan import Plan
 from preheat._plans.ranking import RankedModel, rank
 from preheat._plans.sizing import (
-    Bytes,
     Portion,
     SizedModel,
+    SpansByKey,
     allot,
     measure,
     size_of,
@@ -36,7 +36,7 @@ _RAM_PART = 0.8  # past this, a later model's pages would push out a likelier on
 _RAM_STEP = 64 << 20  # mapped at a time, so that this process stays small
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class ModelOutcome(msgspec.Struct, frozen=True):
     """What became of one model or, in a dry run, what would."""
 
     source: str
@@ -54,17 +54,17 @@ class Outcome(msgspec.Struct, frozen=True):
     error: str | None = None
 
 
-class Report(msgspec.Struct, frozen=True):
+class PlanReport(msgspec.Struct, frozen=True):
     """What one round of a plan did."""
 
-    models: list[Outcome]
+    models: list[ModelOutcome]
     max_size: int | None
     size: int
     fetched: int
     dry_run: bool
 
     @property
-    def failed(self) -> list[Outcome]:
+    def failed(self) -> list[ModelOutcome]:
         return [outcome for outcome in self.models if outcome.status == "failed"]
 
 
@@ -77,13 +77,13 @@ def run_plan(
     ram: bool = False,
     progress: ProgressOption = False,
     call: CallContext | None = None,
-    each: Callable[[Outcome], object] = lambda outcome: None,
-) -> Report:
-    """Fill the cache from a plan or a plan's path, giving way to loads. `work.cancel()` stops it.
+    each: Callable[[ModelOutcome], object] = lambda outcome: None,
+) -> PlanReport:
+    """Fill the cache from a plan or a plan's path, giving way to loads. `call.cancel()` stops it.
 
     A plan that cannot be read raises. A model that fails is reported, and its room goes to others.
     """
-    run = Run(
+    run = PlanRound(
         core_of(cache), call or CallContext(priority=Priority.BACKGROUND), dry_run, ram, progress
     )
     return run.carry_out(as_plan(plan), from_server, lambda outcome, _: each(outcome))
@@ -96,7 +96,7 @@ def as_plan(plan: Plan | str | os.PathLike[str]) -> Plan:
 
 
 @dataclass
-class Run:
+class PlanRound:
     """One round of a plan."""
 
     core: CacheCore
@@ -111,8 +111,8 @@ class Run:
         self._ram_left = int(machine.memory() * _RAM_PART)
 
     def carry_out(
-        self, plan: Plan, from_server: bool, each: Callable[[Outcome, Portion | None], object]
-    ) -> Report:
+        self, plan: Plan, from_server: bool, each: Callable[[ModelOutcome, Portion | None], object]
+    ) -> PlanReport:
         ranking = rank(self.core, plan, self.call, from_server=from_server)
         measured = parallel(self._measure, ranking, _MEASURED_AT_ONCE)
         models = [model for model in measured if isinstance(model, SizedModel)]
@@ -127,7 +127,7 @@ class Run:
             portion = portions[model] if isinstance(model, SizedModel) else None
             if isinstance(result, Error):
                 self.errors.append(result)
-                result = Outcome(ranked.name, "failed", ranked.share, error=str(result))
+                result = ModelOutcome(ranked.name, "failed", ranked.share, error=str(result))
                 if portion is not None:
                     models.remove(portion.model)
                     portions = {it.model: it for it in allot(self.core, models, budget)}
@@ -138,7 +138,7 @@ class Run:
             room = "the cache" if budget is None else f"max_size, {format_size(budget)}"
             warn(f"No model has room in {room}. Check the size and its unit, as in 80GB.")
         fetched = sum(outcome.fetched for outcome in outcomes)
-        return Report(outcomes, budget, size_of(spare), fetched, self.dry_run)
+        return PlanReport(outcomes, budget, size_of(spare), fetched, self.dry_run)
 
     def _measure(self, ranked: RankedModel) -> SizedModel | Error:
         if ranked.source is None:
@@ -150,7 +150,7 @@ class Run:
             self.call.check()
             return error
 
-    def _take(self, portion: Portion, spare: Bytes) -> Outcome | Error:
+    def _take(self, portion: Portion, spare: SpansByKey) -> ModelOutcome | Error:
         model, path = portion.model, None
         try:
             fetched = size_of(portion.spans, without=model.present())
@@ -159,7 +159,7 @@ class Run:
         except Error as error:
             self.call.check()
             return error
-        return Outcome(
+        return ModelOutcome(
             str(model.opened.source),
             "ready" if portion.count is None else "partial" if portion.count else "skipped",
             model.ranked.share,
@@ -170,7 +170,9 @@ class Run:
             path,
         )
 
-    def _fetch(self, portion: Portion, spare: Bytes, *, is_new: bool) -> tuple[int, str | None]:
+    def _fetch(
+        self, portion: Portion, spare: SpansByKey, *, is_new: bool
+    ) -> tuple[int, str | None]:
         """Returns the bytes fetched, and the folder of a model that is wanted `whole`."""
         opened = portion.model.opened
         call = new_call(self.progress, portion.model.ranked.name, Priority.BACKGROUND)
@@ -240,3 +242,7 @@ def _wants(portion: Portion, call: CallContext) -> list[Want]:
         return wants_in(layers_of(opened.checkpoint(call), selection, call)[: portion.count])
     layouts = filling.layouts_of(opened, filling.whole_files(opened, call), call).values()
     return list({it.file.key: Want.whole(it) for it in layouts}.values())
+
+
+Run = PlanRound
+Outcome = ModelOutcome

@@ -1,6 +1,5 @@
 """How large each model of a plan is, from headers alone, and how much of it gets room."""
 
-import contextlib
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,14 +13,13 @@ from preheat._plans.ranking import RankedModel
 from preheat._spans import Spans
 from preheat._transfer import CallContext, spans_by_key, spans_of
 
-Bytes = Mapping[str, Spans]
-"""Spans by file key."""
+SpansByKey = Mapping[str, Spans]
 
 # A file's ledger, its records and the rounding to whole pages, which a cache's budget counts too.
 _FILE_OVERHEAD, _LAYER_OVERHEAD = 16 << 10, 8 << 10
 
 
-def union(parts: Iterable[Bytes]) -> dict[str, Spans]:
+def union(parts: Iterable[SpansByKey]) -> dict[str, Spans]:
     spans: dict[str, list[tuple[int, int]]] = {}
     for part in parts:
         for key, more in part.items():
@@ -29,7 +27,7 @@ def union(parts: Iterable[Bytes]) -> dict[str, Spans]:
     return {key: Spans(found) for key, found in spans.items()}
 
 
-def size_of(wanted: Bytes, *, without: Bytes | None = None) -> int:
+def size_of(wanted: SpansByKey, *, without: SpansByKey | None = None) -> int:
     return sum((spans - (without or {}).get(key, Spans())).size for key, spans in wanted.items())
 
 
@@ -47,25 +45,20 @@ class SizedModel:
     ranked: RankedModel
     opened: OpenedModel
     """Pinned."""
-    everything: Bytes
+    everything: SpansByKey
     layers: list[Layer] = field(default_factory=list)
     """Empty where it cannot be taken in part."""
-    heads: Bytes = field(default_factory=dict)
+    heads: SpansByKey = field(default_factory=dict)
     """What any of its layers needs: headers, the index and the config."""
 
-    def first(self, count: int) -> Bytes:
+    def first(self, count: int) -> SpansByKey:
         return union([self.heads, spans_by_key(wants_in(self.layers[:count]))])
 
-    def present(self) -> Bytes:
+    def present(self) -> SpansByKey:
         if self.opened.is_local:
             return self.everything
-        found = {}
-        for file in self.opened.snapshot.files:
-            store = self.opened.core.store
-            if file.key in self.everything and (stored := store.peek(file.key, file.size)):
-                with contextlib.closing(stored):
-                    found[file.key] = stored.ledger.present
-        return found
+        files = (file for file in self.opened.snapshot.files if file.key in self.everything)
+        return {it.key: self.opened.content.state(it, checked=False).present for it in files}
 
 
 def measure(ranked: RankedModel, opened: OpenedModel, call: CallContext) -> SizedModel:
@@ -89,7 +82,7 @@ def measure(ranked: RankedModel, opened: OpenedModel, call: CallContext) -> Size
 
 def total_of(models: Iterable[SizedModel]) -> int:
     """A model that is listed twice counts once. Different models count in full."""
-    by_id: dict[str, list[Bytes]] = {}
+    by_id: dict[str, list[SpansByKey]] = {}
     for model in models:
         by_id.setdefault(model.opened.id, []).append(model.everything)
     return sum(size_of(union(parts)) for parts in by_id.values())
@@ -100,7 +93,7 @@ class Portion:
     """The part of a model that gets room."""
 
     model: SizedModel
-    spans: Bytes
+    spans: SpansByKey
     """Empty where there is no room for it."""
     count: int | None = None
     """How many of its `layers`, from the first. None for everything."""
@@ -121,9 +114,8 @@ def allot(core: CacheCore, models: Sequence[SizedModel], budget: int | None) -> 
     for model in models:
         limits = [] if budget is None else [budget]
         is_stored = room is not None and not model.opened.is_local
-        overhead = _FILE_OVERHEAD * (len(model.everything) + 1) + _LAYER_OVERHEAD * len(
-            model.layers
-        )
+        files, layers = len(model.everything) + 1, len(model.layers)
+        overhead = _FILE_OVERHEAD * files + _LAYER_OVERHEAD * layers
         if room is not None and is_stored:
             limits.append(room - overhead)
         portion = _portion(model, taken, min(limits, default=None))
@@ -137,7 +129,7 @@ def allot(core: CacheCore, models: Sequence[SizedModel], budget: int | None) -> 
     return portions
 
 
-def _portion(model: SizedModel, taken: Bytes, most: int | None) -> Portion:
+def _portion(model: SizedModel, taken: SpansByKey, most: int | None) -> Portion:
     if most is None or size_of(model.everything, without=taken) <= max(most, 0):
         return Portion(model, model.everything)
     counts = range(1, len(model.layers) + 1)

@@ -33,7 +33,7 @@ _TICK = 0.1  # between looks at whether a wait was cancelled
 
 
 @dataclass
-class Preloaded:
+class PreloadState:
     """What one preload has brought in so far, which its later models must not evict."""
 
     layers: set[ResidentLayer] = field(default_factory=set)
@@ -60,7 +60,7 @@ class PoolLoad:
     selection: Selection
     user: Hashable
     call: CallContext
-    ahead: Preloaded | None = None
+    ahead: PreloadState | None = None
     """For a preload, which takes the first layers that fit and waits for no room."""
 
     def claim(self) -> LayerClaim:
@@ -152,6 +152,7 @@ class PoolLoad:
             stack.callback(opened.settle, spare)
             room = None
             for batch in list(batches(wants)) or [[]]:
+                # Memory that waits for a slow disk is shared by layers: none could be freed alone.
                 with opened.content.fetch(batch, call, spare=spare, lag=Lag.NONE) as fetch:
                     framework = tier.target.framework()  # imported while the download runs
                     fetch.wait()
@@ -234,7 +235,7 @@ def _without(layers: list[Layer], names: set[str]) -> list[Layer]:
 def _by_file(
     layers: dict[ResidentLayer, Layer], batch: list[Want]
 ) -> dict[Layout, dict[ResidentLayer, Want]]:
-    """For each file of the batch, each layer's piece of it."""
+    """For each file of the batch, each layer's part of it."""
     files: dict[Layout, dict[ResidentLayer, Want]] = {want.layout: {} for want in batch}
     for resident, layer in layers.items():
         for want in wants_in([layer]):

@@ -26,14 +26,14 @@ _ALIGNMENT = 64  # suits every framework
 _DESCRIPTOR_SHARE = 4  # pools take one in so many, and past that copy for each request
 
 
-class _OpenFile:
+class _MappableFile:
     """A descriptor to map, which is closed with the last layer that lies in its file."""
 
     def __init__(self, fd: int, *, is_users: bool = False) -> None:
         self.fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
         self._stamp = self._read_stamp() if is_users else None
-        _open_files.add(self)
+        _mappable_files.add(self)
 
     def _read_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.fd)
@@ -44,7 +44,7 @@ class _OpenFile:
         return self._stamp is not None and self._stamp != self._read_stamp()
 
 
-_open_files: weakref.WeakSet[_OpenFile] = weakref.WeakSet()
+_mappable_files: weakref.WeakSet[_MappableFile] = weakref.WeakSet()
 
 
 class HostBytes(NamedTuple):
@@ -53,7 +53,7 @@ class HostBytes(NamedTuple):
     infos: Sequence[TensorInfo]
     pages: memoryview
     """Keeps them in memory. Empty for a file that is itself in memory."""
-    file: _OpenFile | None
+    file: _MappableFile | None
     """Where `infos` point. Without one, they point into `pages`."""
 
 
@@ -68,11 +68,11 @@ Contents = HostBytes | DeviceTensors
 
 
 def keep(framework: Framework, readable: FileBytes, wants: Iterable[Want]) -> list[Contents]:
-    """Make resident these pieces of one file, each so that it can be freed alone."""
+    """Make resident these parts of one file, each so that it can be freed alone."""
     kept: list[Contents] = []
     file = None
     for want in wants:
-        has_room = len(_open_files) < disk.descriptor_limit() // _DESCRIPTOR_SHARE
+        has_room = len(_mappable_files) < disk.descriptor_limit() // _DESCRIPTOR_SHARE
         # A view of a passing file would keep the whole of it in memory.
         fd = readable.descriptor(0, readable.size) if _is_aligned(framework, want.infos) else None
         if framework.on_device:
@@ -80,7 +80,7 @@ def keep(framework: Framework, readable: FileBytes, wants: Iterable[Want]) -> li
             kept.append(DeviceTensors(_by_name(want.infos, made), framework.fingerprint(made)))
         elif fd is not None and (file or has_room):
             with disk.explained("the cache"):
-                file = file or _OpenFile(os.dup(fd), is_users=readable.is_local)
+                file = file or _MappableFile(os.dup(fd), is_users=readable.is_local)
             kept.append(HostBytes(want.infos, touched(readable, want.spans)[0], file))
         else:
             kept.append(_copied(readable, want.infos, as_file=has_room))
@@ -97,7 +97,7 @@ def _copied(readable: FileBytes, infos: Sequence[TensorInfo], *, as_file: bool) 
         moved.append(msgspec.structs.replace(info, offset=size))
         size += info.size + -info.size % _ALIGNMENT
     with disk.explained("memory"):
-        file = _OpenFile(disk.memory_file()) if as_file and size else None
+        file = _MappableFile(disk.memory_file()) if as_file and size else None
         if file is None:
             pages = _anonymous(size)
         else:
@@ -122,7 +122,7 @@ def was_changed(framework: Framework, contents: Contents) -> bool:
 def lend(framework: Framework, kept: Iterable[Contents], names: Collection[str]) -> dict[str, Any]:
     """One request's own tensors, with one mapping for each file."""
     tensors: dict[str, Any] = {}
-    files: dict[_OpenFile, list[TensorInfo]] = {}
+    files: dict[_MappableFile, list[TensorInfo]] = {}
     for contents in kept:
         if isinstance(contents, DeviceTensors):
             tensors |= {n: framework.lend(t) for n, t in contents.tensors.items() if n in names}

@@ -19,11 +19,11 @@ from preheat._frameworks import Target
 from preheat._origins import Source, parse_source
 from preheat._plans.layers import warm_up
 from preheat._plans.plan import Plan, is_plan
-from preheat._plans.runner import Outcome, Run, as_plan
+from preheat._plans.runner import ModelOutcome, PlanRound, as_plan
 from preheat._plans.sizing import Portion
 from preheat._plans.wildcards import is_wildcard
 from preheat._pool import metrics
-from preheat._pool.loading import CrowdedError, PoolLoad, Preloaded
+from preheat._pool.loading import CrowdedError, PoolLoad, PreloadState
 from preheat._pool.residents import LayerClaim, Residents
 from preheat._pool.tier import MemoryTier
 from preheat._selection import Layers, Names, Selection, Stage
@@ -81,7 +81,7 @@ class Pool:
         stage: Stage = None,
         names: Names = None,
         stack: str | None = None,
-    ) -> "Lease":
+    ) -> "PoolLease":
         """The selected tensors by name, for a `with` or an `async with` block.
 
         On the host, what is written to them is this request's own. The dict is emptied when the
@@ -91,7 +91,7 @@ class Pool:
         selection = Selection.of(
             layers=layers, stage=stage, names=names, stack=stack, by_layer=True
         )
-        return Lease(self, parse_source(source), selection)
+        return PoolLease(self, parse_source(source), selection)
 
     def preload(
         self,
@@ -112,7 +112,7 @@ class Pool:
         selection = Selection.of(
             layers=layers, stage=stage, names=names, stack=stack, by_layer=True
         )
-        call, ahead = CallContext(priority=Priority.BACKGROUND), Preloaded()
+        call, ahead = CallContext(priority=Priority.BACKGROUND), PreloadState()
         if source is None and not from_server:
             raise UsageError("Give a source, a plan's path, or from_server=True.")
         if source is None or (isinstance(source, str | os.PathLike) and is_plan(source)):
@@ -128,7 +128,7 @@ class Pool:
         if source is None:
             plan = plan.sized(self._tier.residents.max_size)  # not all that the cluster ever used
 
-        def each(outcome: Outcome, portion: Portion | None) -> None:
+        def each(outcome: ModelOutcome, portion: Portion | None) -> None:
             if portion is not None and portion.layers:
                 chosen, ahead.weight = portion.model.ranked.selection, portion.model.ranked.weight
                 if portion.count is not None:
@@ -144,11 +144,11 @@ class Pool:
             if run.errors:
                 raise run.errors[0]
 
-        run = Run(self._tier.core, call)
+        run = PlanRound(self._tier.core, call)
         return Job(call, carry_out)
 
     def _preload(
-        self, source: Source, selection: Selection, call: CallContext, ahead: Preloaded
+        self, source: Source, selection: Selection, call: CallContext, ahead: PreloadState
     ) -> None:
         ahead.time -= 1e-3
         with contextlib.suppress(CrowdedError):  # requests took the room meanwhile
@@ -202,7 +202,7 @@ class Pool:
                 self._tier.core.note(request)
 
 
-class Lease:
+class PoolLease:
     """What `Pool.use` gives. Nothing is loaded until its block is entered."""
 
     def __init__(self, pool: Pool, source: Source, selection: Selection) -> None:

@@ -6,7 +6,7 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from preheat._cache import CacheCore, OpenedModel
 from preheat._cache.history import counted
@@ -83,39 +83,33 @@ class MemoryTier:
 
     def release(self, claim: LayerClaim) -> None:
         claim.tensors.clear()
-        with self.changed:
-            gone = self.residents.release(claim)
-            self.changed.notify_all()
-        self.free(gone)
+        self._let_go(lambda: self.residents.release(claim))
 
     def clear(self) -> None:
-        with self.changed:
-            gone = self.residents.retire(self.residents.layers - self.residents.in_use())
-            self.changed.notify_all()
-        self.free(gone)
+        self._let_go(lambda: self.residents.retire(self.residents.layers - self.residents.in_use()))
 
     def retire(self, layers: Collection[ResidentLayer]) -> None:
-        with self.changed:
-            gone = self.residents.retire(self.residents.layers.intersection(layers))
-            self.changed.notify_all()
-        self.free(gone)
+        self._let_go(lambda: self.residents.retire(self.residents.layers.intersection(layers)))
 
     def retire_overruled(self, model: ResidentModel) -> None:
         """Let go of layers whose bytes the store has since replaced, as it does wrong ones."""
         with self.changed:
-            parts = [(it, was) for it in set(model.layers.values()) for was in it.stored_as]
+            layers = () if model.opened.is_local else set(model.layers.values())
+            parts = [(layer, was) for layer in layers for was in layer.stored_as if was.blocks]
         now: dict[File, tuple[bytes, dict[int, bytes]]] = {}
-        for file in {was.file for _, was in parts if was.blocks}:
-            if stored := self.core.store.peek(file.key, file.size):
-                with contextlib.closing(stored):
-                    digests = {block.offset: block.digest for block in stored.ledger.blocks()}
-                    now[file] = stored.generation, digests
-        self.retire([it for it, was in parts if was.file in now and _differs(was, *now[was.file])])
+        for file in {was.file for _, was in parts}:
+            state = model.opened.content.state(file, checked=False)
+            now[file] = state.generation, {block.offset: block.digest for block in state.blocks()}
+        self.retire([layer for layer, was in parts if _differs(was, *now[was.file])])
 
     def supersede(self, source: Source, opened: OpenedModel) -> None:
         """Requests for `source` get `opened` from now on. Those under way keep what they have."""
+        self._let_go(lambda: self.residents.supersede(source, opened))
+
+    def _let_go(self, change: Callable[[], Collection[ResidentLayer]]) -> None:
+        """Change the accounts under the lock, and free the layers that this leaves to no one."""
         with self.changed:
-            gone = self.residents.supersede(source, opened)
+            gone = change()
             self.changed.notify_all()
         self.free(gone)
 

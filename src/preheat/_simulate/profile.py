@@ -52,7 +52,7 @@ class Profile(msgspec.Struct):
 
 
 @dataclass
-class _Timing:
+class _TimedRequest:
     """One request. What it spends neither waiting nor receiving, it spends hashing and writing."""
 
     tier: str
@@ -66,8 +66,8 @@ class _Timing:
 class _TimedReply:
     """A reply that counts the time spent receiving it."""
 
-    def __init__(self, reply: Reply, timing: _Timing) -> None:
-        self._inner, self._call = reply, timing
+    def __init__(self, reply: Reply, timing: _TimedRequest) -> None:
+        self._inner, self._timing = reply, timing
         self.start, self.end, self.sized = reply.start, reply.end, reply.sized
 
     def readinto(self, buffer: memoryview) -> int:
@@ -75,9 +75,9 @@ class _TimedReply:
         try:
             count = self._inner.readinto(buffer)
         finally:
-            self._call.ended = time.perf_counter()
-            self._call.transfer += self._call.ended - began
-        self._call.size += count
+            self._timing.ended = time.perf_counter()
+            self._timing.transfer += self._timing.ended - began
+        self._timing.size += count
         return count
 
     def close(self) -> None:
@@ -87,19 +87,13 @@ class _TimedReply:
         self._inner.abort()
 
 
-def _listen(content: SnapshotContent) -> list[_Timing]:
+def _listen(content: SnapshotContent) -> list[_TimedRequest]:
     """Each request from now on."""
-    timings = list[_Timing]()
+    timings = list[_TimedRequest]()
 
     def timed(reader: Reader, request: Callable[[], Reply]) -> Reply:
-        tier = (
-            "local"
-            if reader.host == "local"
-            else "origin"
-            if reader is content.readers.origin
-            else "server"
-        )
-        timings.append(timing := _Timing(tier))
+        tier = "origin" if reader is content.readers.origin else "server"
+        timings.append(timing := _TimedRequest("local" if reader.host == "local" else tier))
         try:
             return _TimedReply(request(), timing)
         finally:
@@ -146,7 +140,7 @@ def _time(
     opened: OpenedModel,
     layer: Layer,
     framework: Framework,
-    timings: list[_Timing],
+    timings: list[_TimedRequest],
     call: CallContext,
     verify: bool,
 ) -> LayerTiming:
@@ -179,7 +173,7 @@ def _time(
     )
 
 
-def _split(timings: list[_Timing]) -> tuple[float, float]:
+def _split(timings: list[_TimedRequest]) -> tuple[float, float]:
     """The clock's seconds of waiting and of transfer.
 
     Requests overlap, so the time in which any was under way is shared out as they spent theirs.

@@ -19,7 +19,7 @@ _CURVE_POINTS = 10
 _SEARCH_STEPS = 200  # a target's size is found to within 1/200 of a step of the curve
 
 
-class Result(NamedTuple):
+class ReplayResult(NamedTuple):
     """What one replay counted."""
 
     requests: int
@@ -44,8 +44,8 @@ class _SimulatedCache:
         self._used = self._requests = self._misses = self._fetched = 0
 
     @property
-    def result(self) -> Result:
-        return Result(self._requests, self._misses, self._fetched)
+    def result(self) -> ReplayResult:
+        return ReplayResult(self._requests, self._misses, self._fetched)
 
     def fill(self, parts: Iterable[Hashable]) -> None:
         for part in parts:
@@ -83,7 +83,7 @@ class Replay:
             len(parts) == 1 for parts in trace.parts.values()
         )
         """Whether `optimal` is the true optimum. With unequal sizes, finding that is NP-hard."""
-        self._results: dict[tuple[str, int], Result] = {}
+        self._results: dict[tuple[str, int], ReplayResult] = {}
         usual = {part: (size, fetch_seconds(size)) for part, size in trace.sizes.items()}
         self._costs = usual | trace.costs
         self._items: dict[Hashable, list[Hashable]] = defaultdict(list)
@@ -91,7 +91,7 @@ class Replay:
             for part in parts:
                 self._items[part].append(item)
 
-    def run(self, name: str, max_size: int) -> Result:
+    def run(self, name: str, max_size: int) -> ReplayResult:
         """The misses of one of `NAMES`, in a cache that starts empty."""
         if (name, max_size) not in self._results:
             self._results[name, max_size] = (
@@ -106,14 +106,14 @@ class Replay:
 
         return worth
 
-    def _online(self, name: str, max_size: int) -> Result:
+    def _online(self, name: str, max_size: int) -> ReplayResult:
         policy, cache = POLICIES[name](), _SimulatedCache(self.trace, max_size)
         for time, item in self.trace.requests:
             cache.serve(item, self._worth(policy, time))
             policy.record(item, time)
         return cache.result
 
-    def _optimal(self, max_size: int) -> Result:
+    def _optimal(self, max_size: int) -> ReplayResult:
         """Belady's rule. With unequal sizes, the best of it, its weighted form and the policies."""
         results = [self._seeing_ahead(max_size, weighted=False)]
         if not self.is_exact:
@@ -121,7 +121,7 @@ class Replay:
             results += [self.run(name, max_size) for name in POLICIES]
         return min(results)
 
-    def _seeing_ahead(self, max_size: int, *, weighted: bool) -> Result:
+    def _seeing_ahead(self, max_size: int, *, weighted: bool) -> ReplayResult:
         trace, cache, now = self.trace, _SimulatedCache(self.trace, max_size), 0
         uses: dict[Hashable, list[float]] = {part: [math.inf] for part in trace.sizes}
         for index in reversed(range(len(trace.requests))):
@@ -138,7 +138,7 @@ class Replay:
             now += 1
         return cache.result
 
-    def new_workers(self, max_size: int) -> tuple[Result, Result] | None:
+    def new_workers(self, max_size: int) -> tuple[ReplayResult, ReplayResult] | None:
         """The first requests of workers that join along the trace: empty, and preloaded.
 
         Preloading, by the demand so far, is taken as finished. None if the trace is too short.
@@ -152,11 +152,8 @@ class Replay:
             for time, item in requests[seen:start]:
                 cluster.record(item, time)
             seen = start + FIRST_REQUESTS
-            own, cold, warm = (
-                Demand(),
-                _SimulatedCache(self.trace, max_size),
-                _SimulatedCache(self.trace, max_size),
-            )
+            own = Demand()
+            cold, warm = (_SimulatedCache(self.trace, max_size) for _ in range(2))
             shares = {part: cluster.share(items, time) for part, items in self._items.items()}
             warm.fill(sorted(filter(shares.get, shares), key=shares.__getitem__, reverse=True))
             for time, item in requests[start:seen]:
@@ -186,5 +183,5 @@ class Replay:
         return None
 
 
-def _sum(results: list[Result]) -> Result:
-    return Result(*map(sum, zip(*results, strict=True)))
+def _sum(results: list[ReplayResult]) -> ReplayResult:
+    return ReplayResult(*map(sum, zip(*results, strict=True)))

@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from preheat import _formats
-from preheat._cache import Cache, core_of
+from preheat._cache import Cache, OpenedModel, core_of
 from preheat._cache.cache import Location
-from preheat._cache.opened import OpenedModel
 from preheat._errors import Error, FormatError, FrameworkError, NotFoundError, UsageError
 from preheat._formats.names import join, suffix
 from preheat._frameworks import Target
@@ -126,7 +125,7 @@ def _no_collections() -> Iterator[None]:
         gc.enable()
 
 
-class Folder:
+class ConfigFolder:
     """Copies of those small files that match `globs`, for libraries that want a path.
 
     It is removed once nothing refers to it. It never holds weights, so none are read unchecked.

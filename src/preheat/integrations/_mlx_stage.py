@@ -18,7 +18,7 @@ from preheat._frameworks.mlx import Mlx
 from preheat._manifest import TensorInfo
 
 
-class Absence:
+class StandIns:
     """Makes stand-ins, which take no memory, and tells what was made from them."""
 
     def __init__(self) -> None:
@@ -36,14 +36,14 @@ class Absence:
         return '"absent" ->' in graph.getvalue()
 
 
-class _Reached(BaseException):
+class _StageEnded(BaseException):
     """Carries the hidden states out of the model's loop, at the next stage's first layer."""
 
 
 class ModelStage:
     """Layers `start_layer` up to `end_layer` of a model, and its input or output side."""
 
-    def __init__(self, model: Any, layers: range, absence: Absence) -> None:
+    def __init__(self, model: Any, layers: range, stand_ins: StandIns) -> None:
         every = list(model.layers)
         if layers.start >= len(every):
             raise UsageError(
@@ -53,7 +53,7 @@ class ModelStage:
         self.start_layer, self.end_layer = layers.start, min(layers.stop, len(every))
         self.is_first, self.is_last = self.start_layer == 0, self.end_layer == len(every)
         self.layers = every[self.start_layer : self.end_layer]
-        self._model, self._absence, self._call = model, absence, threading.local()
+        self._model, self._stand_ins, self._call = model, stand_ins, threading.local()
         self._unused = self._whole_cache()
         for layer in every[: self.start_layer]:
             _intercept(layer, lambda run, hidden, *_, **__: hidden)
@@ -63,7 +63,7 @@ class ModelStage:
             _intercept(every[self.end_layer], _leave)
         self._check(len(every))
         parameters = dict(tree_flatten(model.parameters())).values()
-        mx.eval([array for array in parameters if not absence.affects(array)])
+        mx.eval([array for array in parameters if not stand_ins.affects(array)])
 
     def make_cache(self) -> list[Any]:
         """An empty key-value cache for this stage's layers."""
@@ -84,10 +84,10 @@ class ModelStage:
     ) -> mx.array:
         """`replace` gives the first layer's input, for the one that the model worked out."""
         self._call.replace = replace
-        tokens = inputs if self.is_first else self._absence.tokens(inputs.shape[:2])
+        tokens = inputs if self.is_first else self._stand_ins.tokens(inputs.shape[:2])
         try:
             logits: mx.array = self._model(tokens, cache=cache and self._padded(cache))
-        except _Reached as reached:
+        except _StageEnded as reached:
             hidden: mx.array = reached.args[0]
             return hidden
         finally:
@@ -123,7 +123,7 @@ class ModelStage:
             result = self._run(tokens, self.make_cache(), lambda it: mx.zeros(it.shape, it.dtype))
         except Exception as error:
             raise refusal from error
-        if not isinstance(result, mx.array) or self._absence.affects(result):
+        if not isinstance(result, mx.array) or self._stand_ins.affects(result):
             raise refusal
 
 
@@ -132,7 +132,7 @@ def _kind(cache: object) -> tuple[type, object]:
 
 
 def _leave(run: object, hidden: mx.array, *_: object, **__: object) -> None:
-    raise _Reached(hidden)
+    raise _StageEnded(hidden)
 
 
 def _intercept(layer: Any, call: Callable[..., Any]) -> None:

@@ -7,16 +7,15 @@ import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
-from preheat._cache import Cache
+from preheat._cache import Cache, OpenedModel
 from preheat._cache.cache import Location
-from preheat._cache.opened import OpenedModel
 from preheat._errors import FormatError
 from preheat._manifest import TensorInfo
 from preheat._selection import Selection, Stage
 from preheat._transfer import CallContext, ProgressOption
 from preheat._units import shown
 from preheat.integrations import _loading
-from preheat.integrations._loading import CONFIG_FILES, TOKENIZER_FILES, Folder
+from preheat.integrations._loading import CONFIG_FILES, TOKENIZER_FILES, ConfigFolder
 
 __all__ = ["load"]
 
@@ -42,30 +41,34 @@ def load(
     _loading.require("mlx_lm", "mlx")
     globs = _loading.with_code((*CONFIG_FILES, *TOKENIZER_FILES), trust_remote_code)
 
-    def fetch(opened: OpenedModel, call: CallContext) -> tuple[dict[str, Any], _Blueprint]:
-        def prepare() -> _Blueprint:
-            blueprint = _Blueprint(Folder(opened, call, globs), model_config, trust_remote_code)
-            blueprint.read_tokenizer(tokenizer_config)
+    def fetch(opened: OpenedModel, call: CallContext) -> tuple[dict[str, Any], _MlxBuilder]:
+        def prepare() -> _MlxBuilder:
+            builder = _MlxBuilder(
+                ConfigFolder(opened, call, globs), model_config, trust_remote_code
+            )
+            builder.read_tokenizer(tokenizer_config)
             if stage is not None:
                 checkpoint = opened.checkpoint(call)
                 layers = checkpoint.architecture(call).layers_for(selection)
-                blueprint.layers = range(layers[0], layers[-1] + 1)
+                builder.layers = range(layers[0], layers[-1] + 1)
                 files = checkpoint.pick(Selection(), call).files
-                blueprint.infos = [info for infos in files.values() for info in infos]
-            return blueprint
+                builder.infos = [info for infos in files.values() for info in infos]
+            return builder
 
         return _loading.load_beside(
             opened, call, prepare, framework="mlx", selection=selection, verify=verify
         )
 
-    tensors, blueprint = _loading.run(source, cache, progress, fetch)
-    return blueprint.build(tensors), blueprint.tokenizer
+    tensors, builder = _loading.run(source, cache, progress, fetch)
+    return builder.build(tensors), builder.tokenizer
 
 
-class _Blueprint:
-    """All that can be done before the weights are there."""
+class _MlxBuilder:
+    """Builds an mlx-lm model, having done all that it can before the weights are there."""
 
-    def __init__(self, folder: Folder, changes: Mapping[str, Any] | None, trusted: bool) -> None:
+    def __init__(
+        self, folder: ConfigFolder, changes: Mapping[str, Any] | None, trusted: bool
+    ) -> None:
         self._folder, self._changes, self._trusted = folder, dict(changes or {}), bool(trusted)
         self.layers: range | None = None
         """A stage's layers. `infos` then has every tensor of the model."""
@@ -100,16 +103,18 @@ class _Blueprint:
     def build(self, tensors: dict[str, Any]) -> Any:
         import mlx.core as mx
 
-        from preheat.integrations._mlx_stage import Absence, ModelStage
+        from preheat.integrations._mlx_stage import ModelStage, StandIns
 
         with self._folder.explained("the model", "mlx-lm"):
             if self.layers is None:
                 model = self._assemble(tensors)
                 mx.eval(model.parameters())
                 return model
-            absence = Absence()
-            whole = {i.name: absence.like(i) for i in self.infos if i.name not in tensors} | tensors
-            return ModelStage(self._assemble(whole), self.layers, absence)
+            stand_ins = StandIns()
+            whole = {
+                i.name: stand_ins.like(i) for i in self.infos if i.name not in tensors
+            } | tensors
+            return ModelStage(self._assemble(whole), self.layers, stand_ins)
 
     def _assemble(self, tensors: dict[str, Any]) -> Any:
         """mlx-lm's own loader renames and quantises, but reads only folders.

@@ -34,6 +34,8 @@ _POLL = 0.5  # Ray has no public way to be told of a new node
 
 @dataclass(frozen=True)
 class NodeResult:
+    """What one node's preload came to."""
+
     node_id: str
     address: str
     stage: tuple[int, int] | None

@@ -7,17 +7,21 @@ spends while the weights arrive.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from preheat._cache import Cache
+from preheat._cache import Cache, OpenedModel
 from preheat._cache.cache import Location
-from preheat._cache.opened import OpenedModel
 from preheat._errors import UsageError
 from preheat._frameworks import check_installed
 from preheat._selection import Selection
 from preheat._transfer import CallContext, ProgressOption
 from preheat.integrations import _loading
-from preheat.integrations._classes import read_config
-from preheat.integrations._loading import CONFIG, CONFIG_FILES, TOKENIZER_FILES, Folder, with_code
-from preheat.integrations._pretrained import Blueprint
+from preheat.integrations._loading import (
+    CONFIG,
+    CONFIG_FILES,
+    TOKENIZER_FILES,
+    ConfigFolder,
+    with_code,
+)
+from preheat.integrations._pretrained import PretrainedBuilder, read_config
 
 __all__ = ["from_pretrained", "load_config", "load_tokenizer"]
 
@@ -59,23 +63,23 @@ def from_pretrained(
         raise UsageError("Give device or device_map, not both.")
     globs = with_code(CONFIG_FILES, trust_remote_code)
 
-    def load(opened: OpenedModel, call: CallContext) -> tuple[dict[str, Any], Blueprint]:
-        def prepare() -> Blueprint:
-            folder = Folder(opened, call, globs)
-            blueprint = Blueprint(folder, model_class, device, trust_remote_code, options)
-            blueprint.check_files(opened, opened.checkpoint(call).shards.paths)
-            return blueprint
+    def load(opened: OpenedModel, call: CallContext) -> tuple[dict[str, Any], PretrainedBuilder]:
+        def prepare() -> PretrainedBuilder:
+            folder = ConfigFolder(opened, call, globs)
+            builder = PretrainedBuilder(folder, model_class, device, trust_remote_code, options)
+            builder.check_files(opened, opened.checkpoint(call).shards.paths)
+            return builder
 
-        tensors, blueprint = _loading.load_beside(
+        tensors, builder = _loading.load_beside(
             opened, call, prepare, framework="torch", selection=Selection(), verify=verify
         )
         # In the order that transformers reads them: the first one's dtype may become the model's.
         homes = opened.checkpoint(call).homes(call)
         names = sorted(tensors, key=lambda name: (homes.get(name, ""), name))
-        return {name: tensors[name] for name in names}, blueprint
+        return {name: tensors[name] for name in names}, builder
 
-    tensors, blueprint = _loading.run(source, cache, progress, load)
-    return blueprint.build(tensors)
+    tensors, builder = _loading.run(source, cache, progress, load)
+    return builder.build(tensors)
 
 
 def load_tokenizer(
@@ -112,10 +116,10 @@ def _check(options: Mapping[str, Any]) -> None:
     _loading.require("transformers", "transformers")
 
 
-def _folder(source: Location, cache: Cache | None, globs: Iterable[str]) -> Folder:
-    def fetch(opened: OpenedModel, call: CallContext) -> Folder:
+def _folder(source: Location, cache: Cache | None, globs: Iterable[str]) -> ConfigFolder:
+    def fetch(opened: OpenedModel, call: CallContext) -> ConfigFolder:
         try:
-            return Folder(opened, call, globs)
+            return ConfigFolder(opened, call, globs)
         finally:
             opened.settle({})
 
