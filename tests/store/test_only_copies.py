@@ -91,8 +91,8 @@ def default_folder(monkeypatch):
     return Path(platformdirs.user_cache_dir("preheat"))
 
 
-@pytest.mark.parametrize("same_disk", [True, False])
-def test_an_import_outlives_a_purge(hub, run, brought, default_folder, monkeypatch, same_disk):
+@pytest.fixture(params=[True, False], ids=["one disk", "two disks"])
+def same_disk(request, monkeypatch):
     data, real = Path(platformdirs.user_data_dir("preheat")), os.link
 
     def link(source, target):
@@ -100,11 +100,56 @@ def test_an_import_outlives_a_purge(hub, run, brought, default_folder, monkeypat
             raise OSError(errno.EXDEV, "Invalid cross-device link")
         real(source, target)
 
-    if not same_disk:
+    if not request.param:
         monkeypatch.setattr(os, "link", link)
+    return request.param
+
+
+def test_an_import_outlives_its_container(run, brought, default_folder, same_disk):
+    data = Path(platformdirs.user_data_dir("preheat"))
+    run("import", brought, "--as", SOURCE)
+    [model], size = preheat.Cache().list(), sum(map(len, FILES.values()))
+    assert round(model.size / size) == (1 if same_disk else 2)
+    for _ in range(2):
+        shutil.rmtree(data)
+        assert_same(load(offline=True), stack())
+        assert models.read(preheat.Cache(offline=True).pull(SOURCE)) == FILES
+        assert disk_use(data) < MB  # a new container is not filled with it
+    run("prune")
+    shutil.rmtree(default_folder)
+    assert_same(load(offline=True), stack())
+    run("prune")
+    shutil.rmtree(data)
+    assert_same(load(offline=True), stack())
+    run("rm", SOURCE, "--yes")
+    assert disk_use(default_folder) < MB
+
+
+def test_damage_to_an_import_is_not_hidden_by_its_twin(run, brought, default_folder, same_disk):
+    data = Path(platformdirs.user_data_dir("preheat"))
+    run("import", brought, "--as", SOURCE)
+    path = max(data.rglob("*.data"), key=lambda path: path.stat().st_size)
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        file.write(b"bit rot!")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not preheat.Cache(offline=True).verify()[0].ok
+    for _ in range(2):
+        with warnings.catch_warnings(action="ignore"):
+            if same_disk:
+                with pytest.raises(preheat.OriginError):
+                    load(offline=True)
+            else:
+                assert_same(load(offline=True), stack())
+        shutil.rmtree(data, ignore_errors=True)
+
+
+def test_an_import_outlives_a_purge(hub, run, brought, default_folder, same_disk):
+    data = Path(platformdirs.user_data_dir("preheat"))
     load(add(hub, stack(1, 1000, seed=1), "org/other"))
     run("import", brought, "--as", SOURCE)
-    assert disk_use(default_folder) < MB < 4 * MB < disk_use(data)
+    assert min(disk_use(default_folder), disk_use(data)) > 4 * MB
     assert (data / "only-copies").stat().st_mode & 0o77 == 0
     for _ in range(2):
         shutil.rmtree(default_folder)
@@ -135,7 +180,10 @@ def test_a_data_folder_that_cannot_be_made_loses_nothing(run, brought, default_f
     assert_same(load(offline=True), stack())
 
 
-def test_every_revision_of_an_upload_outlives_prune_and_a_purge(tmp_path, run, default_folder):
+@pytest.mark.parametrize("lost", [platformdirs.user_cache_dir, platformdirs.user_data_dir])
+def test_every_revision_of_an_upload_outlives_prune_and_a_purge(
+    tmp_path, run, default_folder, lost
+):
     env, pinned = {"PREHEAT_WRITE_TOKEN": "write", "PREHEAT_CACHE": ""}, []
     with PreheatServer(tmp_path / "server", env=env) as server:
         for seed in range(2):
@@ -144,7 +192,7 @@ def test_every_revision_of_an_upload_outlives_prune_and_a_purge(tmp_path, run, d
             pinned.append(call(server, "POST", "models", json=body).json()["source"])
         server.stop()
         squeeze(run)
-        shutil.rmtree(default_folder)
+        shutil.rmtree(lost("preheat"))
         server.start()
         for seed, source in [*enumerate(pinned), (1, "preheat://team/tuned")]:
             got = load(source, path=tmp_path / "client", servers=server.url)

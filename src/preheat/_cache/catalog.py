@@ -69,10 +69,16 @@ class Catalog:
     def __init__(self, store: FileStore) -> None:
         self._store = store
         if isinstance(store, DiskStore) and store.shelter:
-            # These move last, so while any is here some only copy may be.
-            folders = (f"{store.records.root}/{kind}" for kind in ("imports", "uploads"))
-            with contextlib.suppress(Error):
-                if any(names for folder in folders for _, _, names in os.walk(folder)):
+            # An older Preheat, or one that failed, has left some only copy in just this folder.
+            found = {
+                f"{kind}/{name}"
+                for kind in ("imports", "uploads")
+                for _, _, names in os.walk(f"{store.records.root}/{kind}")
+                for name in names
+                if not name.startswith(".")
+            }
+            if found and not found <= store.sheltered():
+                with contextlib.suppress(Error):
                     self.shelter_all()
 
     def _get(self, key: str, kind: type[T]) -> T | None:
@@ -294,8 +300,8 @@ class Catalog:
         if is_only:
             self.shelter_all()
 
-    def shelter_all(self) -> None:
-        """Move the only copies out of a folder that the system may purge."""
+    def shelter_all(self, *, again: bool = False) -> None:
+        """Keep the only copies in the shelter as well. `again` makes up for a lost folder."""
         store = self._store
         if not (isinstance(store, DiskStore) and store.shelter and store.writable):
             return
@@ -313,12 +319,13 @@ class Catalog:
             for outline in only:
                 if f"only/{outline.id}" not in marks:
                     store.records.put(f"only/{outline.id}", b"")
-            store.move_to_shelter(records, [k for it in only for k in (*it.weights, *it.others)])
-            store.move_to_shelter([*imports, *(k for k in marks if k.startswith("uploads/"))])
+            records += [*imports, *(key for key in marks if key.startswith("uploads/"))]
+            keys = [key for it in only for key in (*it.weights, *it.others)]
+            store.keep_in_both(records, keys, again=again)
         except StoreError as error:
             reason = str(error).partition("\n")[0]
             warn(
-                f"Imported and uploaded models are still in {store.root}, which the system may "
+                f"Imported and uploaded models are only in {store.root}, which the system may "
                 f"purge. {reason}\nMend that, or set PREHEAT_CACHE to a folder that lasts."
             )
 

@@ -99,7 +99,7 @@ def prune(
     """Leftovers and old revisions always go. Pins, only copies and models in use never do."""
     if not dry_run:
         _require_writable(core)
-        core.catalog.shelter_all()
+        core.catalog.shelter_all(again=True)
         if isinstance(core.store, DiskStore):
             core.store.share_all()
         core.store.recount()
@@ -179,7 +179,7 @@ def _sweep(core: CacheCore, *, dry_run: bool) -> int:
     models = held_models(core)  # only now: a model is recorded before its files are let go
     if lost := lost_ids(core, models):
         marks = (key for key in core.catalog.marks() if key.partition("/")[2] in lost)
-        places = " or ".join(map(str, filter(None, (core.settings.path, core.settings.shelter))))
+        places = " and ".join(map(str, filter(None, (core.settings.path, core.settings.shelter))))
         warn(
             "The record of a pinned, imported or uploaded model is damaged or missing, so files "
             "that belong to no model were kept.\nBring that model again, or give it up: delete "

@@ -190,6 +190,16 @@ class FileStore(ABC):
     def find(self, digests: set[bytes]) -> dict[str, tuple[int, list[Block]]]:
         """Where blocks with these digests may be: each file's size and blocks, by key."""
 
+    def append_record(self, key: str, data: bytes) -> None:
+        self.records.put(key, (self.records.get(key) or b"") + data)
+
+    def sync_record(self, key: str) -> None:  # noqa: B027
+        """Make a record survive a power cut, if anything can."""
+
+    def ignore_claims(self) -> None:
+        """Fetch what another process has claimed: it may be waiting for this one."""
+        self._locks.heeds_claims = False
+
     def lease(self, keys: Iterable[str]) -> AbstractContextManager[None]:
         """Ask eviction to pass over these files for now."""
         return self._locks.flags([key.encode() for key in keys])

@@ -26,6 +26,7 @@ from preheat._system import disk
 FORMAT_VERSION = 1
 _FILE_NAME = re.compile(r"files/([0-9a-f]{32})\.(?:ledger|[0-9a-f]{16}\.data)$")
 _TEMPORARY = re.compile(rf"\.[0-9a-f]{{16}}{re.escape(disk.TEMPORARY_SUFFIX)}")
+_SHELTERED = "tally/sheltered"  # the records and mirrors that have been put in both folders
 # Each pass of `hold` that fails has seen another process replace the generation.
 _OPEN_ATTEMPTS = 8
 
@@ -34,7 +35,7 @@ class DiskStore(FileStore):
     """It touches only its own entries, whatever else the folder holds.
 
     The default folder may be purged, so it has a `shelter`: a second folder of the same layout,
-    which is searched first, and to which only copies are moved.
+    which is searched first. Only copies are kept in both, since either may be the one that is lost.
     """
 
     records: DiskRecords
@@ -218,9 +219,15 @@ class DiskStore(FileStore):
 
         Unless the room is needed `at_once`, the old one stays until the new one is whole.
         """
+        with contextlib.suppress(OSError):
+            twin = self.files / old.path.name
+            if not at_once and self.shelter and not twin.samefile(old.path):
+                return old.discard()  # the copy on the other disk takes its place
         with contextlib.suppress(NoSpaceError):
             if blocks and not at_once and self._swap(old, blocks):
                 return
+        if self.shelter and old.is_named:
+            self.remove(old.key)  # or its twin would take its place
         old.discard()
         with contextlib.suppress(NoSpaceError):
             if blocks and (new := self.hold(old.key, old.size, create=True)):
@@ -254,46 +261,62 @@ class DiskStore(FileStore):
                             f"{path} was damaged or edited, and is gone until it is fetched again."
                         )
 
-    def move_to_shelter(self, records: Iterable[str], keys: Iterable[str] = ()) -> None:
-        """Each is whole in one folder or the other at every moment, a power cut included."""
+    def sheltered(self) -> set[str]:
+        """The names of what has been put in both folders. One of them may have been lost since."""
+        with contextlib.suppress(OSError, UnicodeError):
+            return set((self.root / _SHELTERED).read_text().split())
+        return set()
+
+    def keep_in_both(self, records: Sequence[str], keys: Iterable[str], *, again: bool) -> None:
+        """Give each folder what only the other has, through a power cut too.
+
+        A file is copied once, unless `again`: each new container would copy it into itself.
+        """
         if self.shelter is None:
             return
+        done, names = self.sheltered(), list(records)
         with disk.explained(self.shelter):
+            self.folder.mkdir((listing := self.root / _SHELTERED).parent)
+            self.folder.write(listing, "\n".join(done.difference(records)).encode())
             self.shelter.mkdir(0o700, parents=True, exist_ok=True)
             (self.shelter / "files").mkdir(exist_ok=True)
             disk.sync_path(self.shelter.parent)
             for record in records:  # first, or the files would seem to be no model's
-                self.records.shelter(record)
+                self.records.keep_in_both(record)
             for key in keys:
-                path = self.files / f"{key}.ledger"
-                with contextlib.suppress(FileNotFoundError):  # it is empty, or has been moved
-                    self._move(path, self.shelter / "files" / path.name)
+                ledgers = [top / "files" / f"{key}.ledger" for top in (self.shelter, self.root)]
+                for ledger, other in (ledgers, ledgers[::-1]):
+                    if (data := _data_of(ledger)) and data.exists():
+                        names.append(data.name)
+                        if again or data.name not in done:
+                            self._duplicate(data, ledger, other)
+            self.folder.write(listing, "\n".join(names).encode())
 
-    def _move(self, old: Path, new: Path) -> None:
-        if (head := journal.decode_head(ledger := old.read_bytes())) is None:
+    def _duplicate(self, data: Path, ledger: Path, other: Path) -> None:
+        """Linked mirrors share their ledger too, so damage that one has on record is both's."""
+        if (there := _data_of(other)) and there.exists():
             return
-        if not new.exists():
-            source, target = data_path(old, head[0]), data_path(new, head[0])
-            status, temporary = source.stat(), disk.temporary_name(target)
+        marks, target = ledger.read_bytes(), other.with_name(data.name)
+        temporary = disk.temporary_name(target)
+        with self.lease([self.NAMING]):
             try:
-                try:
-                    os.link(source, target)
-                except FileExistsError:  # from a move that was cut short
-                    pass
-                except OSError:  # another file system
-                    shutil.copy(source, temporary)
-                    disk.sync_path(temporary)
-                    os.replace(temporary, target)
-                os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
-                disk.sync_path(target)
-                temporary.write_bytes(ledger)
-                disk.sync_path(temporary)
-                os.replace(temporary, new)
+                for source, name in ((data, target), (ledger, other)):
+                    name.unlink(missing_ok=True)
+                    try:
+                        os.link(source, name)
+                    except OSError:  # another file system
+                        if source is data:
+                            shutil.copy2(data, temporary)
+                        else:
+                            temporary.write_bytes(marks)
+                        self.folder.share(temporary)
+                        disk.sync_path(temporary)
+                        os.replace(temporary, name)
+                    disk.sync_path(name)
             finally:
                 temporary.unlink(missing_ok=True)
-            disk.sync_path(new.parent)
-            self.tally.note([target, new])
-        self._remove(old)
+                self.tally.note([target, other])
+        disk.sync_path(other.parent)
 
     def sync_later(self, mirror: DiskMirror) -> None:
         if mirror.writable and not mirror.is_synced:
@@ -303,6 +326,12 @@ class DiskStore(FileStore):
         if mirror := self.hold(key, size, repair=False):  # damage is for `verify` to find
             with contextlib.closing(mirror):
                 mirror.sync()
+
+    def append_record(self, key: str, data: bytes) -> None:
+        self.records.append(key, data)
+
+    def sync_record(self, key: str) -> None:
+        self.records.sync(key)
 
     def sync_folders(self) -> None:
         """Make the names of what is in the store survive a power cut."""
@@ -324,28 +353,23 @@ class DiskStore(FileStore):
 
     def sizes(self) -> dict[str, int]:
         rooms = self.tally.rooms() if self.tally.is_wanted else self.tally.walk(self._file_folders)
-        sizes: dict[str, int] = {}
-        for path, (_, room) in rooms.items():
+        by_inode: dict[str, dict[int, int]] = {}
+        for path, (inode, room) in rooms.items():
             if not path.startswith(("pulled/", "records/")) and (match := _FILE_NAME.search(path)):
-                sizes[match[1]] = sizes.get(match[1], 0) + room
-        return sizes
+                by_inode.setdefault(match[1], {})[inode] = room
+        return {key: sum(found.values()) for key, found in by_inode.items()}
 
     def usage(self) -> int:
         return self.tally.total()
 
     def remove(self, key: str) -> None:
         with disk.explained(self.root):
-            for path in {self._ledger_path(key), self.files / f"{key}.ledger"}:
-                self._remove(path)
-
-    def _remove(self, ledger: Path) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            with open(ledger, "rb") as file:
-                head = journal.decode_head(file.read(journal.HEAD.size))
-            paths = [data_path(ledger, head[0]), ledger] if head else [ledger]
-            for path in paths:
-                path.unlink(missing_ok=True)
-            self.tally.note(paths)
+            for ledger in {self._ledger_path(key), self.files / f"{key}.ledger"}:
+                if os.path.exists(ledger):
+                    paths = list(filter(None, (_data_of(ledger), ledger)))
+                    for path in paths:
+                        path.unlink(missing_ok=True)
+                    self.tally.note(paths)
 
     def leftovers(self) -> list[Path]:
         """Temporary files, and data that no ledger names. The newest may be a live writer's."""
@@ -375,6 +399,14 @@ class DiskStore(FileStore):
                 if blocks := [Block(*row) for row in rows if row[2] in digests]:
                     found[match[1]] = (size, blocks)
         return found
+
+
+def _data_of(ledger: Path) -> Path | None:
+    """The mirror that a ledger names."""
+    with contextlib.suppress(FileNotFoundError), open(ledger, "rb") as file:
+        if head := journal.decode_head(file.read(journal.HEAD.size)):
+            return data_path(ledger, head[0])
+    return None
 
 
 def _copy(old: DiskMirror, new: DiskMirror, blocks: Sequence[Block]) -> None:

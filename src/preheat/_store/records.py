@@ -36,16 +36,18 @@ def sweep_records(records: Store, is_gone: Callable[[str], bool]) -> None:
 
 
 class DiskRecords:
-    """A `Store` in a folder: a file a key, replaced by rename. Those in `shelter` come first."""
+    """A `Store` in a folder: a file a key, replaced by rename. One that `shelter` has too is read
+    there, and written to both."""
 
     def __init__(self, folder: StoreFolder, tally: Tally, shelter: Path | None) -> None:
         self._folder, self._tally = folder, tally
         self.root = folder.root / "records"
         self.roots = [shelter / "records", self.root] if shelter else [self.root]
 
-    def _path(self, key: str) -> Path:
-        first = self.roots[0] / key
-        return first if len(self.roots) == 1 or os.path.exists(first) else self.root / key
+    def _paths(self, key: str) -> builtins.list[Path]:
+        return [
+            root / key for root in self.roots if root is self.root or os.path.exists(root / key)
+        ]
 
     def get(self, key: str) -> bytes | None:
         for root in self.roots:
@@ -61,15 +63,20 @@ class DiskRecords:
         return None
 
     def put(self, key: str, data: bytes) -> None:
+        self._write(self._paths(key), data)
+
+    def _write(self, paths: builtins.list[Path], data: bytes) -> None:
         with disk.explained(self.root):
-            self._folder.mkdir((path := self._path(key)).parent)
-            self._folder.write(path, data)
-        self._tally.note([path])
+            for path in paths:
+                self._folder.mkdir(path.parent)
+                self._folder.write(path, data)
+        self._tally.note(paths)
 
     def append(self, key: str, data: bytes) -> None:
         with disk.explained(self.root):
-            self._folder.append(path := self._path(key), data)
-        self._tally.note([path])
+            for path in (paths := self._paths(key)):
+                self._folder.append(path, data)
+        self._tally.note(paths)
 
     def delete(self, key: str) -> None:
         paths = [root / key for root in self.roots]
@@ -93,16 +100,13 @@ class DiskRecords:
     def sync(self, key: str) -> None:
         """Make a record survive a power cut."""
         with disk.explained(self.root), contextlib.suppress(FileNotFoundError):
-            disk.sync_path(path := self._path(key))
-            disk.sync_path(path.parent)
-
-    def shelter(self, key: str) -> None:
-        """Move a record to the shelter, if it is not there."""
-        old, new = self.root / key, self.roots[0] / key
-        if old.exists() and (data := self.get(key)) is not None:
-            self._folder.mkdir(new.parent)
-            self._folder.write(new, data)
-            for path in (new, new.parent, self.roots[0], self.roots[0].parent):
+            for path in self._paths(key):
                 disk.sync_path(path)
-            old.unlink(missing_ok=True)
-            self._tally.note([old, new])
+                disk.sync_path(path.parent)
+
+    def keep_in_both(self, key: str) -> None:
+        lacking = [root / key for root in self.roots if not os.path.exists(root / key)]
+        if lacking and (data := self.get(key)) is not None:
+            self._write(lacking, data)
+            for path in (lacking[0], *lacking[0].parents[:3]):
+                disk.sync_path(path)
