@@ -69,11 +69,16 @@ def test_a_layer_range_costs_its_own_bytes_on_the_wire_and_on_disk(hub, cache, s
     assert disk_use(cache.path) <= 1.02 * size_of(want) + headers_of(files)
 
 
-def test_only_the_shards_that_matter_are_opened(hub):
-    add(hub, stack(8, 1000), shards=4)
+def test_the_other_shards_cost_one_request_each_and_only_once(hub):
+    add(hub, stack(8), shards=4)
     load(layers=range(2, 4))
+    others = [r for r in hub.requests if r.path.endswith(WEIGHTS) and "00002-" not in r.file]
+    assert len([r for r in others if r.sent]) == 3
+    assert sum(r.sent for r in others) < MB
+    hub.reset()
+    load(layers=range(4, 6))
     assert {r.file for r in hub.requests if r.path.endswith(WEIGHTS)} == {
-        "model-00002-of-00004.safetensors"
+        "model-00003-of-00004.safetensors"
     }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import preheat
-from tests.support import models
+from tests.support import faults, models
 from tests.support.models import assert_same, layers_of
 from tests.support.scene import MB, REPO, SOURCE, stack, until
 
@@ -254,6 +254,27 @@ def test_a_tensor_that_the_index_does_not_list_is_loaded(hub, tmp_path, unlisted
     expected = load(models.write(ONE, tmp_path / "whole"), **selection)
     assert unlisted in expected
     assert_same(load(SOURCE, **selection), expected)
+
+
+EXTRA = {"model.layers.0.self_attn.sinks": TENSORS["model.norm.weight"]}
+
+
+@pytest.mark.parametrize("selection", [{"layers": 0}, {"names": "model.layers.0.*"}])
+def test_an_unlisted_tensor_is_found_when_nothing_hints_at_it(hub, selection):
+    add_unlisted(hub, TENSORS | EXTRA, 4, EXTRA)  # in the last shard, far from its layer
+    for _ in range(2):
+        hub.reset()
+        assert_same(load(SOURCE, **selection), layers_of(TENSORS, [0]) | EXTRA)
+    assert hub.sent(".safetensors") == 0
+    cached = preheat.Cache(offline=True).load(SOURCE, framework="numpy", **selection)
+    assert_same(cached, layers_of(TENSORS, [0]) | EXTRA)
+
+
+def test_a_header_that_is_refused_gives_no_short_layer(hub):
+    add_unlisted(hub, TENSORS | EXTRA, 4, EXTRA)
+    hub.fail(faults.status(403), path="00004-of-00004.safetensors", times=None)
+    with pytest.raises(preheat.AccessError):
+        load(SOURCE, layers=0)
 
 
 def test_an_opened_model_knows_unlisted_tensors(hub):

@@ -24,7 +24,7 @@ from preheat._manifest import TensorInfo
 from preheat._model.shards import Shards
 from preheat._model.use import OUTSIDE
 from preheat._selection import Architecture, Selection
-from preheat._transfer import CallContext, Layout, SnapshotContent
+from preheat._transfer import CallContext, Layout, SnapshotContent, Want
 from preheat._units import shown
 
 T = TypeVar("T")
@@ -58,13 +58,15 @@ class Checkpoint:
         self.content, self.choice = content, choice
         self.shards = Shards(content, choice, call)
         self.given = content.given
-        self._local = threading.local()  # the call's work, for the architecture's questions
+        self._local = threading.local()  # the call, for the architecture's questions
         self._forget_derived()
 
     def _forget_derived(self) -> None:
         self._homes: dict[str, str] | None = None
         self._has_unlisted = False
         """Whether `_homes` has been completed with what the index does not list."""
+        self._unanswered: Exception | None = None
+        """Why the origin did not give every header, if it was asked."""
         self._infos: dict[Layout, dict[str, TensorInfo]] = {}
         self._architectures: dict[bool | None, Architecture] = {}
 
@@ -113,6 +115,7 @@ class Checkpoint:
                 layouts = shards.cached(shards.paths)
                 if isinstance(error, ChangedError) or any(map(self._exceeds, layouts.values())):
                     raise
+                self._unanswered = None if self.content.readers.offline else error
             if longer := {path: it for path, it in layouts.items() if self._exceeds(it)}:
                 self._homes, self._architectures = {**homes, **self._homes_in(longer)}, {}
             self._has_unlisted = True
@@ -171,19 +174,26 @@ class Checkpoint:
                 return Picked({it: self.tensors_of(it) for it in layouts.values()}, None, None)
         if selection.layers is not None or selection.stage is not None:
             self._refuse_lone_shard()
-        if self.shards.listed is None or self._has_unlisted or selection.is_all:
+        if self.shards.listed is None or selection.is_all:
             return self._select(selection, call)
-        # Layers and names go by the index until it looks incomplete. A stage's ends lie anywhere.
-        if selection.stage is None or self.choice.layer_ids:
+        if self.choice.layer_ids and not self._has_unlisted:  # a layer's file is all of it
             with contextlib.suppress(NotFoundError, UsageError):
                 picked = self._select(selection, call)
-                architecture = self._architecture(self.listed_homes(call), None, call)
-                if not any(map(self._exceeds, picked.files)) and (
-                    selection.layers is None or not architecture.has_short_layer(selection)
-                ):
+                if not any(map(self._exceeds, picked.files)):
                     return picked
         self.homes(call)
-        return self._select(selection, call)
+        picked = self._select(selection, call)
+        if (error := self._unanswered) and not self._is_cached(picked):
+            # Whatever is fetched is chosen with every header known.
+            self._has_unlisted, self._unanswered = False, None
+            raise error
+        return picked
+
+    def _is_cached(self, picked: Picked) -> bool:
+        return all(
+            not Want.of(layout, infos).spans - self.content.state(layout.file).present
+            for layout, infos in picked.files.items()
+        )
 
     def _refuse_lone_shard(self) -> None:
         path, *others = self.shards.paths

@@ -9,11 +9,8 @@ from preheat._formats import Choice, Index
 from preheat._formats.names import folder_of, join
 from preheat._manifest import MAX_TENSORS, File, Header
 from preheat._system.threads import parallel
-from preheat._transfer import CallContext, Layout, SnapshotContent
+from preheat._transfer import SMALL_READS, CallContext, Layout, SnapshotContent
 from preheat._units import shown
-
-# Headers are small, so round trips are all they cost. Hubs and buckets take this many calmly.
-SMALL_READS = 16
 
 
 class Shards:

@@ -4,7 +4,6 @@ import fnmatch
 import functools
 import re
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
@@ -100,12 +99,6 @@ class Architecture:
             run = self.stages(stage.world)[stage.rank]
             stage = Span(run.start, run.stop)
         return _within(stage, layers, gaps=True)
-
-    def has_short_layer(self, selection: Selection) -> bool:
-        """Whether one of the selection's layers has fewer tensors than most."""
-        main = self.counting_in(selection.stack)._main
-        [(usual, _)] = Counter(map(len, main.values())).most_common(1)
-        return any(len(main.get(number, ())) < usual for number in self.layers_for(selection))
 
     def select(self, selection: Selection) -> list[str]:
         """The tensors, in layer order: the input side, the layers, the output side."""
