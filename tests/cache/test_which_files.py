@@ -272,7 +272,7 @@ def test_an_unlisted_tensor_is_found_when_nothing_hints_at_it(hub, selection):
 
 def test_a_header_that_is_refused_gives_no_short_layer(hub):
     add_unlisted(hub, TENSORS | EXTRA, 4, EXTRA)
-    hub.fail(faults.status(403), path="00004-of-00004.safetensors", times=None)
+    hub.fail(faults.status(403), path="*00004-of-00004.safetensors", times=None)
     with pytest.raises(preheat.AccessError):
         load(SOURCE, layers=0)
 

@@ -78,8 +78,8 @@ class HeldModel:
         return parse_source(self.record.source).at(self.record.revision)
 
     def present(self, file: File, within: Spans | None = None) -> tuple[Spans, Level]:
-        """What is here of a file, or of these spans of it, and its weakest level."""
-        stored = self.core.store.peek(file.key, file.size)
+        """What can be read of a file, or of these spans of it, and its weakest level."""
+        stored = self.core.store.peek_readable(file.key, file.size)
         if stored is None:
             return Spans(), Level.PUBLISHED
         with contextlib.closing(stored):

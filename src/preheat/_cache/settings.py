@@ -101,7 +101,7 @@ def _folders(path: str | os.PathLike[str] | None) -> tuple[Path, Path | None]:
 
     default = Path(os.path.abspath(platformdirs.user_cache_dir("preheat")))
     shelter = Path(os.path.abspath(platformdirs.user_data_dir("preheat")), "only-copies")
-    # A folder that the user names is theirs to keep, but what was sheltered from it is still its own.
+    # A folder that the user names is theirs to keep, but a shelter that it has stays its own.
     if text and not (folder == default and os.path.isdir(shelter)):
         return folder, None
     return default, shelter

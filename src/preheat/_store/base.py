@@ -169,6 +169,10 @@ class FileStore(ABC):
     def peek(self, key: str, size: int) -> StoredFile | None:
         """A handle that shows what is marked, with nothing checked and nothing repaired."""
 
+    def peek_readable(self, key: str, size: int) -> StoredFile | None:
+        """Likewise, with what this process can read though a slow disk does not have it yet."""
+        return self.peek(key, size)
+
     @abstractmethod
     def sizes(self) -> dict[str, int]:
         """The room that each file takes, by key."""

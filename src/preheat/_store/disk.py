@@ -140,7 +140,13 @@ class DiskStore(FileStore):
         with disk.explained(self.root):
             return self._open(key, size, check=False)
 
-    def _open(self, key: str, size: int, *, check: bool = True) -> DiskMirror | None:
+    def peek_readable(self, key: str, size: int) -> DiskMirror | None:
+        with disk.explained(self.root):
+            return self._open(key, size, check=False, kind=BufferedMirror)
+
+    def _open(
+        self, key: str, size: int, *, check: bool = True, kind: type[DiskMirror] = DiskMirror
+    ) -> DiskMirror | None:
         path = self._ledger_path(key)
         try:
             try:
@@ -159,7 +165,7 @@ class DiskStore(FileStore):
         except BaseException:
             os.close(fd)
             raise
-        mirror = (BufferedMirror if check else DiskMirror)(
+        mirror = (BufferedMirror if check else kind)(
             self,
             path,
             fd,
