@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from preheat._llama.folder import EntryFolder
 from preheat._system.fnv import fnv1a64
 from tests.llama.cluster import stock_tokens
 from tests.llama.test_hashes import blocks, copy_of
@@ -60,10 +61,20 @@ def test_seeding_again_fetches_only_what_is_damaged(llama, hub, model, host):
     assert held(host) == before
 
 
+def test_another_process_spares_a_model_that_is_being_seeded(cli, llama, hub, model, host):
+    llama.on(host, "seed", model.publish(hub))
+    before, folder = held(host), EntryFolder(host.cache)
+    with folder.seeding(folder.claims(folder.entries())[0].record.key):
+        prune = cli.start("llama", "prune", "--max-size", "0", env=host.env)
+        assert "being seeded" in prune.communicate(timeout=120)[1]
+    assert held(host) == before
+
+
 def test_seeds_may_share_one_folder_at_the_same_time(cli, llama, hub, model, host):
     source = model.publish(hub)
     seeds = [cli.start("llama", "seed", source, "--stage", f"{n}/2", env=host.env) for n in (0, 1)]
-    assert [process.wait(120) for process in seeds] == [0, 0]
+    outputs = [process.communicate(timeout=120) for process in seeds]
+    assert [process.returncode for process in seeds] == [0, 0], outputs
     assert held(host) == entries(model, "blk", "output")
     listing = llama.on(host, "ls", "--json").json
     assert [it["layers"] for it in listing["models"]] == [[0, 1, 2, 3]]

@@ -86,6 +86,8 @@ class EntryFolder:
 
     def _locks(self) -> Locks:
         self._own.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(OSError):  # never opened if it exists: closing it would drop locks
+            (self._own / "lock").touch(exist_ok=False)
         return Locks.at(self._own / "lock")
 
     def entries(self) -> dict[str, EntryFile]:
