@@ -145,6 +145,7 @@ def json_keys(run, folder, nowhere):
         ["split", SOURCE, folder / "split"],
         ["rm", SOURCE, "--yes"],
         ["import", local, "--as", "hf://org/imported"],
+        ["pull", GGUF],
         ["prune", "--max-size", "0"],
         ["pull", BIG, "--layers", "0:"],
         ["prune", "--max-size", "3MB"],

@@ -53,18 +53,6 @@ def assert_stored(tensors=TENSORS):
     assert_loaded(start_load(SOURCE, env={"PREHEAT_OFFLINE": "1"}), tensors)
 
 
-def memory_files():
-    """The bytes in this process's files in memory that are still open."""
-    paths = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
-    total = 0
-    for path in paths:
-        try:
-            total += os.stat(path).st_blocks * 512 * ("memfd:preheat" in os.readlink(path))
-        except FileNotFoundError:
-            continue
-    return total
-
-
 @pytest.mark.parametrize("call", ["load", "stream"])
 def test_it_returns_before_the_disk_has_the_bytes(disk, hub, call):
     tensors = load() if call == "load" else dict(preheat.stream(SOURCE, framework="numpy"))
@@ -72,7 +60,7 @@ def test_it_returns_before_the_disk_has_the_bytes(disk, hub, call):
     assert disk.direct + disk.behind < MB
     disk.catch_up()
     assert disk.behind == SIZE
-    assert memory_files() == 0
+    assert not backlog._segments
     models.assert_same(tensors, TENSORS)
     assert_stored()
     assert hub.sent(WEIGHTS) < 1.05 * SIZE

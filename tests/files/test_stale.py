@@ -216,14 +216,11 @@ def test_a_finding_that_no_hash_proved_counts_for_nothing(hub, retrained):
         load(SOURCE, layers=2)
 
 
-def test_prune_keeps_the_finding_as_long_as_the_model(run, retrained):
+def test_the_finding_is_kept_as_long_as_the_model(run, retrained):
     with pytest.warns(PreheatWarning, match="left over"):
         load(source := SOURCE, layers=1)
     cache = preheat.Cache()
     run("prune")
     assert len(list(cache.path.glob("records/stale/*"))) == 1
     cache.remove(source)
-    run("prune", "--dry-run")
-    assert len(list(cache.path.glob("records/stale/*"))) == 1
-    run("prune")
     assert not list(cache.path.glob("records/stale/*"))

@@ -195,7 +195,7 @@ def test_torchs_links_on_the_cpu(tensors, monkeypatch, tmp_path, link):
     folders.append(models.write(models.gguf_llama(), tmp_path / "b"))
     mapped = [preheat.load(folder) for folder in folders]
     monkeypatch.setitem(adapter._LINKS, "cpu", link)
-    monkeypatch.setattr(reading, "_map", None)
+    monkeypatch.setattr(reading, "_make", None)
     models.assert_same(preheat.load(SOURCE), tensors)
     for folder, wanted in zip(folders, mapped, strict=True):
         models.assert_same(preheat.load(folder), wanted)
