@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from preheat._cache import Cache, CachedModel, Verification
-from preheat._cache.calls import load, open, preload, pull, stream
+from preheat._cache.cache import load, open, preload, pull, stream
 from preheat._errors import (
     AccessError,
     CancelledError,

@@ -25,6 +25,8 @@ def fetch_seconds(size: int, rate: float | None = None) -> float:
 
 
 class Policy(ABC):
+    """Scores items by their uses. The lowest score is the coldest."""
+
     @abstractmethod
     def record(self, item: Hashable, time: float, weight: float = 1.0) -> None:
         """Count `weight` requests, over zero, at `time` seconds. They may come out of order."""
@@ -66,6 +68,8 @@ class _Counts:
 
 
 class LeastRecentlyUsed(Policy):
+    """An item's score is the time of its last use."""
+
     def __init__(self) -> None:
         self._last: dict[Hashable, float] = {}
 
@@ -79,6 +83,8 @@ class LeastRecentlyUsed(Policy):
 
 
 class _Counting(Policy):
+    """A policy that counts each item's uses."""
+
     def __init__(self, half_lives: Sequence[float]) -> None:
         self._half_lives = half_lives
         self._items: dict[Hashable, _Counts] = {}

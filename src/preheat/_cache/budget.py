@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 
 from preheat._cache.eviction import Eviction
-from preheat._cache.opened import HomeView
+from preheat._cache.opened import CoreView
 from preheat._errors import NoSpaceError, StoreError
 from preheat._spans import Spans
 from preheat._store import DiskStore
@@ -17,7 +17,7 @@ _MARGIN = 32 << 10
 class Budget:
     """The transfer engine's `Room`."""
 
-    def __init__(self, core: HomeView, max_size: int) -> None:
+    def __init__(self, core: CoreView, max_size: int) -> None:
         self._core, self.max_size = core, max_size
         core.store.keep_tally()
         self._margin = _MARGIN if isinstance(core.store, DiskStore) else 0

@@ -1,10 +1,12 @@
-"""The front door."""
+"""The front door: `Cache`, and the five calls that need none."""
 
 import builtins
+import functools
+import inspect
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from preheat._cache import filling, inventory, upkeep
 from preheat._cache.core import CacheCore
@@ -246,3 +248,27 @@ class Cache:
 def core_of(cache: Cache | None = None) -> CacheCore:
     """For the floors above: what lies behind a user's cache, or behind the environment's."""
     return (cache or Cache())._core
+
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _on_default_cache(method: Callable[Concatenate[Cache, P], R]) -> Callable[P, R]:
+    @functools.wraps(method, assigned=("__name__", "__doc__"))
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return method(Cache(), *args, **kwargs)
+
+    signature = inspect.signature(method)
+    parameters = list(signature.parameters.values())[1:]
+    call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    call.__qualname__, call.__module__ = call.__name__, "preheat"
+    return call
+
+
+# Each works on the cache that the environment describes at that moment.
+load = _on_default_cache(Cache.load)
+stream = _on_default_cache(Cache.stream)
+pull = _on_default_cache(Cache.pull)
+preload = _on_default_cache(Cache.preload)
+open = _on_default_cache(Cache.open)

@@ -57,6 +57,8 @@ class Outline(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
 
 class _Ref(msgspec.Struct, frozen=True):
+    """The revisions that a branch has been seen at."""
+
     name: str
     branch: str
     revisions: tuple[str, ...]

@@ -1,11 +1,13 @@
 """What a `Cache` is made of, and the way from a source to an opened model."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 from preheat._cache.budget import Budget
 from preheat._cache.catalog import Catalog
+from preheat._cache.discovery import Discovery
 from preheat._cache.history import History, Request
 from preheat._cache.inventory import held_models
 from preheat._cache.opened import OpenedModel
@@ -32,8 +34,8 @@ from preheat._origins import (
     open_origin,
 )
 from preheat._spans import Spans
-from preheat._store import DiskStore, FileStore, KeyedStore, Store
-from preheat._transfer import CallContext, SnapshotContent
+from preheat._store import DiskStore, FileStore, KeyedStore, MemoryStore, Store
+from preheat._transfer import CallContext, SnapshotContent, retrying
 
 T = TypeVar("T")
 
@@ -41,6 +43,8 @@ _VERSIONS = 3  # an object that is replaced this often in one call is still bein
 
 
 class CacheCore:
+    """The store, catalog, budget and servers behind a `Cache`, for the floors above to share."""
+
     def __init__(self, settings: Settings, store: Store | None) -> None:
         if store is not None and (isinstance(store, type) or not isinstance(store, Store)):
             raise UsageError(
@@ -51,10 +55,16 @@ class CacheCore:
         self.store: FileStore = (
             DiskStore(settings.path, settings.shelter) if store is None else KeyedStore(store)
         )
+        self.records = self.store.records
         self.catalog = Catalog(self.store)
         self.history = History(self.store, settings.max_size)
         self.budget = None if settings.max_size is None else Budget(self, settings.max_size)
         self.servers = Servers(() if settings.offline else settings.servers, self.store)
+
+    @staticmethod
+    def scratch(settings: Settings) -> "CacheCore":
+        """One in memory, for reading an origin past the cache and its servers."""
+        return CacheCore(replace(settings, max_size=None, servers=()), MemoryStore())
 
     def is_offline(self, source: Source) -> bool:
         hub_offline = self.settings.hub_offline and source.scheme == "hf"
@@ -113,7 +123,7 @@ class CacheCore:
         )
 
     def brought(self, snapshot: Snapshot, reader: Reader) -> SnapshotContent:
-        """Files on their way in from `reader` alone, within the budget: an import or an upload."""
+        """Files that come from `reader` alone, within the budget: an import, an upload."""
         return SnapshotContent(self.store, snapshot, reader, room=self.budget)
 
     def peek(self, snapshot: Snapshot) -> SnapshotContent:
@@ -183,8 +193,17 @@ class CacheCore:
                     return result
             raise
 
+    def lease(self, keys: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+        """Ask eviction to pass over these files for now."""
+        return self.store.lease(keys)
+
+    def discover(self, source: Source, origin: Origin, call: CallContext) -> Snapshot:
+        """The files that a source with no commits has now. Nothing is recorded."""
+        found = Discovery(source, origin, self.store, lambda ask: retrying(ask, call), call)
+        return found.snapshot()
+
     def adopt(self, opened: OpenedModel, call: CallContext) -> None:
-        from preheat._cache.files.adoption import adopt
+        from preheat._cache.adoption import adopt
 
         adopt(opened, call)
 

@@ -23,6 +23,8 @@ _THREADS = 16  # these requests are all round trip
 
 
 class Ask(Protocol):
+    """How a request to an origin is retried."""
+
     def __call__(self, request: Callable[[float], T], /) -> T:
         """Make a request, which takes a time-out, as often and as patiently as the call allows."""
 
@@ -33,6 +35,8 @@ def snapshot_of(source: Source, files: Iterable[File]) -> Snapshot:
 
 
 class Discovery:
+    """Finds one source's files for one call."""
+
     def __init__(
         self, source: Source, origin: Origin, store: FileStore, ask: Ask, call: CallContext
     ) -> None:

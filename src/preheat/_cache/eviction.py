@@ -12,7 +12,7 @@ from preheat._cache import folders
 from preheat._cache.catalog import Outline, kept_ids
 from preheat._cache.history import Request, counted, includes, rate_of
 from preheat._cache.inventory import HeldModel, held_model
-from preheat._cache.opened import HomeView
+from preheat._cache.opened import CoreView
 from preheat._demand import Policy, fetch_seconds, policy_named
 from preheat._manifest import BLOCK_SIZE, File
 from preheat._model import OUTSIDE
@@ -57,7 +57,7 @@ class Eviction:
 
     def __init__(
         self,
-        core: HomeView,
+        core: CoreView,
         spare: Mapping[str, Spans],
         *,
         without: Collection[str] = (),

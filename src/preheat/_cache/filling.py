@@ -1,6 +1,5 @@
 """Fetching to keep: a selection, or the whole model and its folder."""
 
-import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,8 +15,6 @@ from preheat._errors import (
     ChangedError,
     FormatError,
     OriginError,
-    StoreError,
-    UsageError,
     warn,
 )
 from preheat._formats.names import folder_of
@@ -26,7 +23,6 @@ from preheat._manifest import File
 from preheat._model import Picked, Use, wants_of
 from preheat._selection import Selection
 from preheat._spans import Spans
-from preheat._store import DiskStore
 from preheat._system.threads import parallel
 from preheat._transfer import (
     SMALL_READS,
@@ -99,7 +95,7 @@ def with_whole_files(
         return action(files)
     except (OriginError, AccessError) as error:
         record = opened.core.catalog.model(opened.id)
-        folder = record and not record.pulled and folders.pulled_folder(opened.core.store, record)
+        folder = record and not record.pulled and opened.pulled_folder
         if not folder or isinstance(error, ChangedError) or any(wanted or ()):
             raise
         lacking = [file.path for file in files if not (folder / file.path).exists()]
@@ -228,34 +224,19 @@ def pull_files(
     ahead: bool = False,
 ) -> Path:
     """The model's folder, once it has these files."""
-    store = opened.core.store
-    if not isinstance(store, DiskStore):
-        raise UsageError("Only the disk store has folders to give out. Use `export` with this one.")
-    folder = folders.folder_for(store, opened.record)
-    spare = spans_of(files)
-    with store.lease(spare):
+    folder, spare = opened.folder, spans_of(files)
+    with opened.core.lease(spare):
         try:
-            if opened.content.room is not None and store.writable:
+            if opened.content.room is not None and opened.content.keeps_files:
                 copied = [file for file in files if folders.is_copied(file.path, file.size)]
                 opened.content.room.check(spare, extra=sum(file.size for file in copied))
-                _unlink_stale(opened, folder, [f for f in files if f not in copied])
+                opened.unlink_stale(file for file in files if file not in copied)
             fill_whole(opened, files, call, verify=verify)
             if not all((folder / file.path).exists() for file in files):
                 pulled = replace(opened.record, pulled=tuple(file.path for file in files))
                 opened.core.catalog.add(pulled, opened.asked, opened.snapshot)
             _kept(opened, Use(None, call.progress), ahead=ahead)
-            folders.publish(store, folder, {f.path: opened.content.path(f) for f in files})
+            opened.publish(files)
         finally:
             opened.settle(spare)
     return folder / opened.choice.folder
-
-
-def _unlink_stale(opened: OpenedModel, folder: Path, files: Sequence[File]) -> None:
-    """Names of files that the store no longer has would take the budget's room twice."""
-    for file in files if folder.is_dir() else ():
-        with contextlib.suppress(StoreError):
-            if not folders.stale_links(folder, {file.path: opened.content.path(file)}):
-                continue
-        with contextlib.suppress(OSError):
-            (folder / file.path).unlink()
-            opened.core.store.recount()

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from preheat._cache.catalog import ModelRecord
-from preheat._errors import StoreError, warn
+from preheat._errors import StoreError, UsageError, warn
 from preheat._formats import is_weights
 from preheat._store import DiskStore, FileStore
 from preheat._system import disk
@@ -26,6 +26,12 @@ ABANDONED = 600.0
 def is_copied(path: str, size: int) -> bool:
     """Whether each folder has its own copy of this file: people edit configs and templates."""
     return size <= _LARGEST_COPY and not is_weights(path)
+
+
+def on_disk(store: FileStore) -> DiskStore:
+    if not isinstance(store, DiskStore):
+        raise UsageError("Only the disk store has folders to give out. Use `export` with this one.")
+    return store
 
 
 def folder_for(store: DiskStore, record: ModelRecord) -> Path:

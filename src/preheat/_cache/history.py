@@ -21,6 +21,8 @@ _TIMED = 8 << 20  # a smaller fetch shows only round trips
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """One line of the history: a use of a model, or of some of its layers."""
+
     time: float
     model: str
     """A `ModelRecord`'s id."""
@@ -80,6 +82,8 @@ _decoder = msgspec.json.Decoder(Request)
 
 
 class History:
+    """A store's log of requests, which is kept short by folding the old ones."""
+
     def __init__(self, store: FileStore, max_size: int | None) -> None:
         self._store = store
         self._path = store.root / _KEY if isinstance(store, DiskStore) else None

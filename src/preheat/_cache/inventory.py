@@ -10,15 +10,15 @@ import msgspec
 from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.catalog import ModelRecord, is_only_copy, kept_ids
-from preheat._cache.opened import HomeView, OpenedModel, choose, model_id
+from preheat._cache.opened import CoreView, OpenedModel, choose, model_id
 from preheat._cache.servers.owned import owned_error
 from preheat._errors import Error, NotFoundError
 from preheat._manifest import File, Level, Snapshot
 from preheat._model import OUTSIDE
-from preheat._origins import FileReader, Source, parse_source
+from preheat._origins import Source, parse_source
 from preheat._spans import Span, Spans
 from preheat._store import DiskMirror, DiskStore
-from preheat._transfer import CallContext, SnapshotContent, spans_of
+from preheat._transfer import CallContext, spans_of
 
 
 class CachedModel(msgspec.Struct, frozen=True):
@@ -56,7 +56,7 @@ class HeldModel:
     """A cached model."""
 
     def __init__(
-        self, core: HomeView, record: ModelRecord, snapshot: Snapshot, marks: Collection[str]
+        self, core: CoreView, record: ModelRecord, snapshot: Snapshot, marks: Collection[str]
     ) -> None:
         self.core, self.record, self.snapshot = core, record, snapshot
         self.pinned = f"pins/{record.id}" in marks
@@ -104,11 +104,7 @@ class HeldModel:
                 folders.relink(store, self.folder, self.whole_files())
 
     def peek(self) -> OpenedModel:
-        source = self.source
-        content = SnapshotContent(
-            self.core.store, self.snapshot, FileReader(""), offline=True, peek=True
-        )
-        return OpenedModel(self.core, source, content)
+        return OpenedModel(self.core, self.source, self.core.peek(self.snapshot))
 
     @property
     def contents(self) -> Contents:
@@ -175,7 +171,7 @@ class HeldModel:
         return str(self.folder)
 
 
-def held_models(core: HomeView) -> list[HeldModel]:
+def held_models(core: CoreView) -> list[HeldModel]:
     marks, snapshot = core.catalog.marks(), functools.cache(core.catalog.snapshot)
     return [
         HeldModel(core, record, found, marks)
@@ -184,18 +180,18 @@ def held_models(core: HomeView) -> list[HeldModel]:
     ]
 
 
-def held_model(core: HomeView, model_id: str, marks: Collection[str]) -> HeldModel | None:
+def held_model(core: CoreView, model_id: str, marks: Collection[str]) -> HeldModel | None:
     record = core.catalog.model(model_id)
     snapshot = record and core.catalog.snapshot(record.name, record.revision)
     return HeldModel(core, record, snapshot, marks) if record and snapshot else None
 
 
-def lost_ids(core: HomeView, models: Iterable[HeldModel]) -> set[str]:
+def lost_ids(core: CoreView, models: Iterable[HeldModel]) -> set[str]:
     """Kept models whose records cannot be read. Any file with no owner may be one of theirs."""
     return kept_ids(core.catalog.marks()) - {model.record.id for model in models}
 
 
-def last_uses(core: HomeView, models: Iterable[HeldModel]) -> dict[str, float]:
+def last_uses(core: CoreView, models: Iterable[HeldModel]) -> dict[str, float]:
     """By model id."""
     times = {model.record.id: model.record.created for model in models}
     for request in core.history.read():
@@ -204,12 +200,12 @@ def last_uses(core: HomeView, models: Iterable[HeldModel]) -> dict[str, float]:
     return times
 
 
-def describe(core: HomeView, models: list[HeldModel]) -> list[CachedModel]:
+def describe(core: CoreView, models: list[HeldModel]) -> list[CachedModel]:
     sizes, times = core.store.sizes(), last_uses(core, models)
     return [model.describe(sizes, times[model.record.id]) for model in models]
 
 
-def matching(core: HomeView, source: Source, models: list[HeldModel]) -> list[HeldModel]:
+def matching(core: CoreView, source: Source, models: list[HeldModel]) -> list[HeldModel]:
     """The models that a source names. With no revision, that is all of theirs."""
     source = core.catalog.respelt(source)
     revisions = core.catalog.revisions(source) if source.revision else ()

@@ -3,16 +3,18 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
 from msgspec.structs import replace
 
 from preheat import _formats
+from preheat._cache import folders
 from preheat._cache.catalog import Catalog, ModelRecord
 from preheat._cache.history import History, Request, as_runs
 from preheat._cache.servers.owned import hub_spelling
 from preheat._cache.settings import Settings
-from preheat._errors import DiscardedError, FormatError, UsageError
+from preheat._errors import DiscardedError, FormatError, StoreError, UsageError
 from preheat._formats import Choice, NoHeaderError
 from preheat._formats.names import join
 from preheat._formats.pulling import FileFilter, Pull, is_training_state, sort_files
@@ -22,21 +24,26 @@ from preheat._model import Checkpoint, Model, Use
 from preheat._origins import Source
 from preheat._origins.source import TEMPLATE
 from preheat._spans import Spans
-from preheat._store import FileStore
+from preheat._store import DiskStore, FileStore, Store
 from preheat._transfer import CallContext, SnapshotContent
 
 T = TypeVar("T")
 
 
-class HomeView(Protocol):
+class CoreView(Protocol):
     """As much of a `CacheCore` as its own parts need."""
 
     settings: Settings
     store: FileStore
+    records: Store
     catalog: Catalog
     history: History
 
     def is_misnamed(self, source: Source) -> bool: ...
+
+    def lease(self, keys: Iterable[str]) -> contextlib.AbstractContextManager[None]: ...
+
+    def peek(self, snapshot: Snapshot) -> SnapshotContent: ...
 
     def adopt(self, opened: "OpenedModel", call: CallContext) -> None: ...
 
@@ -74,7 +81,7 @@ def imports_key(source: Source) -> str:
 class OpenedModel:
     """Close it when done. It reads an index only once something needs it."""
 
-    def __init__(self, core: HomeView, source: Source, content: SnapshotContent) -> None:
+    def __init__(self, core: CoreView, source: Source, content: SnapshotContent) -> None:
         self.core, self.content, self.snapshot = core, content, content.snapshot
         self.asked = source
         """As the user gave it."""
@@ -94,6 +101,36 @@ class OpenedModel:
     @property
     def is_local(self) -> bool:
         return self.content.local is not None
+
+    @property
+    def is_on_disk(self) -> bool:
+        """Whether its cache has files that can be linked to."""
+        return isinstance(self.core.store, DiskStore)
+
+    @property
+    def pulled_folder(self) -> Path | None:
+        return folders.pulled_folder(self.core.store, self.record)
+
+    @property
+    def folder(self) -> Path:
+        """Where `pull` puts it."""
+        return folders.folder_for(folders.on_disk(self.core.store), self.record)
+
+    def publish(self, files: Iterable[File]) -> None:
+        """Make its folder appear with these files, which the store has whole."""
+        paths = {file.path: self.content.path(file) for file in files}
+        folders.publish(folders.on_disk(self.core.store), self.folder, paths)
+
+    def unlink_stale(self, files: Iterable[File]) -> None:
+        """Names of files that the store no longer has would take the budget's room twice."""
+        folder = self.folder
+        for file in files if folder.is_dir() else ():
+            with contextlib.suppress(StoreError):
+                if not folders.stale_links(folder, {file.path: self.content.path(file)}):
+                    continue
+            with contextlib.suppress(OSError):
+                (folder / file.path).unlink()
+                self.core.store.recount()
 
     def checkpoint(self, call: CallContext, choice: Choice | None = None) -> Checkpoint:
         """The model's tensors, or those of one of a pipeline's parts."""

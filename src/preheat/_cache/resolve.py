@@ -33,12 +33,16 @@ _SECOND_TRY_AFTER = 0.1
 
 
 class Resolution(NamedTuple):
+    """The snapshot that a source stands for."""
+
     snapshot: Snapshot
     older: Iterator[Snapshot] | None = None
     """Where the origin could not be asked: the source's earlier snapshots, newest first."""
 
 
 class Resolver:
+    """Resolves one source for one call."""
+
     def __init__(
         self,
         source: Source,

@@ -18,6 +18,8 @@ _SMALLEST_BARE = 10_000
 
 @dataclass(frozen=True)
 class Settings:
+    """All that configures a cache."""
+
     path: Path
     shelter: Path | None
     """Where only copies are kept as well, if `path` is the platform's cache folder."""

@@ -23,22 +23,30 @@ class Share(msgspec.Struct):
 
 
 class LayerShare(Share, kw_only=True):
+    """One layer's tensors."""
+
     layer: int | None
     """None for the tensors that are in no layer."""
 
 
 class StageShare(Share, kw_only=True):
+    """The tensors that one stage of a pipeline needs."""
+
     stage: str
     layers: list[int]
 
 
 class FileShare(msgspec.Struct):
+    """One file, and how much of it is cached."""
+
     path: str
     size: int
     cached: int
 
 
 class Survey(Share, kw_only=True):
+    """What `inspect` shows of a model."""
+
     source: str
     level: str | None
     """The weakest among what is cached, or None if nothing is."""
@@ -86,22 +94,14 @@ def _state(opened: OpenedModel, file: File) -> tuple[Spans, Level | None]:
     """What is here of a file, and the weakest level of what is here of its weights."""
     if opened.is_local:
         return Spans.first(file.size), None
-    stored = opened.core.store.peek(file.key, file.size)
-    if stored is None:
-        return Spans(), None
-    try:
-        ledger = stored.ledger
-        layouts = (
-            c.shards.cached([file.path]) for c in opened.checkpoints(CallContext()) if _has(c, file)
-        )
-        layout = next((layout for found in layouts for layout in found.values()), None)
-        weights = (
-            Spans.first(file.size) if layout is None else Want.of(layout, layout.tensors).spans
-        )
-        levels = (ledger.level(*span) for span in weights & ledger.present)
-        return ledger.present, min(levels, default=None)
-    finally:
-        stored.close()
+    state = opened.content.state(file, checked=False)
+    layouts = (
+        c.shards.cached([file.path]) for c in opened.checkpoints(CallContext()) if _has(c, file)
+    )
+    layout = next((layout for found in layouts for layout in found.values()), None)
+    weights = Spans.first(file.size) if layout is None else Want.of(layout, layout.tensors).spans
+    levels = (state.level(*span) for span in weights & state.present)
+    return state.present, min(levels, default=None)
 
 
 def _has(checkpoint: Checkpoint, file: File) -> bool:

@@ -40,6 +40,8 @@ class Verification(msgspec.Struct, frozen=True):
 
 
 class _Finding(msgspec.Struct):
+    """What hashing one file again has shown."""
+
     checked: int = 0
     damaged: list[Span] = []
     is_unproven: bool = False
@@ -139,7 +141,7 @@ def _judge_again(
     source, snapshot = model.source, model.snapshot
     if any(_formats.is_weights(file.path) for file in files):
         snapshot = _newest_with(core, model, files, call)
-    with contextlib.closing(core.content(source, snapshot, core.origin(source))) as content:
+    with contextlib.closing(core.content(source, snapshot)) as content:
         for file in files:
             with contextlib.suppress(OriginError, AccessError):
                 wrong = content.judge_again(layouts.get(file.path) or Layout(file), call)
@@ -178,7 +180,7 @@ def _repair(
                 with contextlib.closing(stored):
                     if wrong := set(stored.damaged(stored.ledger.blocks_in(bad))):
                         stored.keep_only([b for b in stored.ledger.blocks() if b not in wrong])
-        content = core.content(source, model.snapshot, core.origin(source))
+        content = core.content(source, model.snapshot)
         with OpenedModel(core, source, content) as opened:
             if model.folder is not None:
                 filling.pull_files(opened, pulled := _pulled_files(model), call, ahead=True)

@@ -77,6 +77,8 @@ _MARGIN = 1.2
 
 
 class _Parsed(msgspec.Struct):
+    """A GGUF's header, and where its parts lie."""
+
     header: Header
     alignment: int
     pairs: list[slice]

@@ -41,10 +41,14 @@ class Index(msgspec.Struct, frozen=True):
 
 
 class _IndexFile(msgspec.Struct):
+    """A safetensors or PyTorch index."""
+
     weight_map: dict[str, str]
 
 
 class _MlcTensor(msgspec.Struct, rename="camel", gc=False):
+    """A tensor in MLC's index."""
+
     name: str
     shape: tuple[rules.Count, ...]
     dtype: str
@@ -54,6 +58,8 @@ class _MlcTensor(msgspec.Struct, rename="camel", gc=False):
 
 
 class _MlcShard(msgspec.Struct, rename="camel"):
+    """A shard in MLC's index."""
+
     data_path: str
     nbytes: rules.Count
     records: list[_MlcTensor]
@@ -61,6 +67,8 @@ class _MlcShard(msgspec.Struct, rename="camel"):
 
 
 class _MlcIndex(msgspec.Struct):
+    """MLC's index."""
+
     records: list[_MlcShard]
     metadata: dict[str, Any] | None = None
 

@@ -20,6 +20,8 @@ _WHAT = "a Preheat manifest"
 
 
 class _Versioned(msgspec.Struct):
+    """As much of a manifest as every version has."""
+
     version: int
 
 

@@ -17,19 +17,25 @@ _MAX_METADATA_SIZE = 16_000_000  # many small values take 25 times their text in
 _ENTRY_SIZE = 500  # what a tensor may take of the header before it counts as metadata
 
 
-class _Span(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+class _Offsets(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
+    """A tensor's `data_offsets`."""
+
     start: rules.Count
     end: rules.Count
 
 
 class _Entry(msgspec.Struct, gc=False):
+    """A tensor in a header."""
+
     # Every field is optional, so that one typed pass can step over the metadata too.
     dtype: str | None = None
     shape: tuple[rules.Count, ...] | None = None
-    data_offsets: _Span | None = None
+    data_offsets: _Offsets | None = None
 
 
 class _Top(msgspec.Struct):
+    """A header's `__metadata__`, still unparsed."""
+
     metadata: msgspec.Raw = msgspec.field(default=msgspec.Raw(b"null"), name=_METADATA)
 
 
@@ -142,7 +148,7 @@ def safetensors_header(tensors: Sequence[TensorInfo], metadata: dict[str, str] |
                 f"The name {quote(tensor.name)} is already taken in this safetensors file. "
                 "Leave that tensor out of the selection."
             )
-        entries[tensor.name] = _Entry(tensor.dtype, tensor.shape, _Span(end, end + tensor.size))
+        entries[tensor.name] = _Entry(tensor.dtype, tensor.shape, _Offsets(end, end + tensor.size))
         end += tensor.size
     text = msgspec.json.encode(entries)
     text += b" " * (-len(text) % 8)  # so that the data starts aligned for every dtype

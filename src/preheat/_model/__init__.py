@@ -1,9 +1,8 @@
 """An opened snapshot: select, load, stream, slice."""
 
 from preheat._model.checkpoint import Checkpoint, Picked
-from preheat._model.model import Model, TensorSlice
+from preheat._model.model import Model, Stream, TensorSlice
 from preheat._model.reading import wants_of
-from preheat._model.streams import Stream
 from preheat._model.use import OUTSIDE, Observer, Use
 
 __all__ = [

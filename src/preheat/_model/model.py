@@ -1,9 +1,11 @@
 """The public face of an opened snapshot."""
 
+import _thread
 import contextlib
 import itertools
+import weakref
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from preheat._errors import UsageError
 from preheat._frameworks import Target
@@ -11,11 +13,38 @@ from preheat._manifest import TensorInfo
 from preheat._model import reading
 from preheat._model.checkpoint import Checkpoint, Picked
 from preheat._model.slices import handed_shape, load_slices
-from preheat._model.streams import Stream
 from preheat._model.use import Observer, Use
 from preheat._selection import Layers, Names, Selection, Stage
 from preheat._spans import Spans
 from preheat._transfer import CallContext, ProgressOption, Want, spans_by_key, spans_of, watched
+
+T = TypeVar("T")
+
+
+class Stream(Generic[T]):
+    """Closing a generator stops its transfer, which takes locks. The garbage collector may strike
+    in a thread that holds one, so a stream that is just dropped is closed by a new thread."""
+
+    def __init__(self, items: Generator[T, None, None]) -> None:
+        self._items = items
+        self._dropped = weakref.finalize(self, _thread.start_new_thread, items.close, ())
+        self._dropped.atexit = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        try:
+            return next(self._items)
+        except BaseException:
+            if self._items.gi_frame is None:  # type: ignore[attr-defined]
+                self._dropped.detach()
+            raise
+
+    def close(self) -> None:
+        """Stop fetching. What has arrived stays cached."""
+        self._items.close()
+        self._dropped.detach()
 
 
 class Model:

@@ -8,7 +8,9 @@ from preheat._manifest import BLOCK_SIZE, TensorInfo
 from preheat._transfer import CallContext, Fetch, Layout
 
 
-class _Step(NamedTuple):
+class _BlockCopy(NamedTuple):
+    """One block of a tensor, to be sent to the device."""
+
     position: int
     """The wanted bytes before it in its file. A transfer serves the files in turn by this."""
     layout: Layout
@@ -41,13 +43,14 @@ def upload(
     return tensors
 
 
-def _steps(wanted: Mapping[Layout, Sequence[TensorInfo]]) -> list[_Step]:
+def _steps(wanted: Mapping[Layout, Sequence[TensorInfo]]) -> list[_BlockCopy]:
     steps = []
     for layout, infos in wanted.items():
         position = 0
         for info in sorted(infos, key=lambda info: info.offset):
             steps += [
-                _Step(position + at, layout, info, at) for at in range(0, info.size, BLOCK_SIZE)
+                _BlockCopy(position + at, layout, info, at)
+                for at in range(0, info.size, BLOCK_SIZE)
             ]
             position += info.size
     return sorted(steps, key=lambda step: step.position)

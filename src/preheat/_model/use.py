@@ -19,6 +19,8 @@ class Use(NamedTuple):
 
 
 class Observer(Protocol):
+    """The cache, as a model sees it."""
+
     def used(self, use: Use) -> None:
         """A request was served."""
 

@@ -13,7 +13,7 @@ from preheat._errors import AccessError, UsageError
 from preheat._http import Client
 from preheat._http.response import Response
 from preheat._origins import clouds
-from preheat._origins.clouds import Access, BucketRequest
+from preheat._origins.clouds import BucketAccess, BucketRequest
 from preheat._system.settings import flag, path_setting, setting
 
 _REGION = re.compile(r"[\w-]{1,64}", re.ASCII)
@@ -25,12 +25,14 @@ _regions: dict[tuple[str, str], str] = {}
 
 
 class _Keys(NamedTuple):
+    """AWS credentials."""
+
     access_key: str
     secret_key: str
     token: str | None
 
 
-class S3Access(Access):
+class S3Access(BucketAccess):
     """Signs as AWS's SDK does. botocore finds any credentials that are not in the environment."""
 
     how = "set AWS_ACCESS_KEY_ID and its secret key, or AWS_PROFILE"

@@ -10,7 +10,7 @@ from urllib.parse import urlencode, urlsplit
 
 from preheat._errors import AccessError, UsageError
 from preheat._origins import clouds
-from preheat._origins.clouds import Access, BucketRequest
+from preheat._origins.clouds import BucketAccess, BucketRequest
 from preheat._system.settings import flag, path_setting, setting
 
 # Unless it names a version, a request gets that of 2009, which lacks large blobs.
@@ -29,7 +29,7 @@ _SIGNED_HEADERS = (
 )
 
 
-class AzureAccess(Access):
+class AzureAccess(BucketAccess):
     """Signs with the account's key, or sends a shared access signature or a token."""
 
     how = "set AZURE_STORAGE_CONNECTION_STRING, AZURE_STORAGE_ACCOUNT_KEY or AZURE_USE_AZURE_CLI"

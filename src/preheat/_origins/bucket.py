@@ -13,11 +13,11 @@ from preheat._origins import bucket_replies, bucket_upload, ranges
 from preheat._origins.aws import S3Access
 from preheat._origins.azure import AzureAccess
 from preheat._origins.base import Reply, check_count, checked, collect, folders_of
-from preheat._origins.clouds import Access, BucketRequest
+from preheat._origins.clouds import BucketAccess, BucketRequest
 from preheat._origins.gcs import GcsAccess
 from preheat._origins.source import Source
 
-_ACCESS: dict[str, type[Access]] = {"s3": S3Access, "gs": GcsAccess, "az": AzureAccess}
+_ACCESS: dict[str, type[BucketAccess]] = {"s3": S3Access, "gs": GcsAccess, "az": AzureAccess}
 # Enough of an error's body to hold its code and message.
 _ERROR_SIZE = 8 << 10
 # Some stores do not know the question. Where something else is amiss, the read will say so.

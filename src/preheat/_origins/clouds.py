@@ -40,7 +40,7 @@ class BucketRequest(NamedTuple):
     body: bytes | None = None
 
 
-class _Lease:
+class _Credentials:
     """Credentials, and when to renew them."""
 
     def __init__(self) -> None:
@@ -49,12 +49,12 @@ class _Lease:
         self.until = 0.0
 
 
-_leases: dict[Hashable, _Lease] = {}
+_leases: dict[Hashable, _Credentials] = {}
 # botocore's credentials hold locks and connections of their own.
 os.register_at_fork(after_in_child=_leases.clear)
 
 
-class Access:
+class BucketAccess:
     """How to reach one bucket, and as whom. Making one reads settings, and makes no request."""
 
     url = ""
@@ -93,7 +93,7 @@ class Access:
     def leased(self, find: Callable[[], tuple[T, float]], name: str = "") -> T:
         """What `find` gives, with its seconds of life. All threads and loads share one."""
         key = self._identity, name
-        lease = _leases.get(key) or _leases.setdefault(key, _Lease())
+        lease = _leases.get(key) or _leases.setdefault(key, _Credentials())
         with lease.lock:
             if time.time() >= lease.until:
                 lease.value, life = find()
@@ -108,6 +108,8 @@ class Access:
 
 
 class _Token(msgspec.Struct):
+    """An OAuth server's reply."""
+
     access_token: str
     expires_in: float = UNDATED
 

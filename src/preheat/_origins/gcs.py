@@ -12,14 +12,14 @@ from typing import Any
 from preheat._errors import Error, UsageError
 from preheat._http import Client
 from preheat._origins import clouds
-from preheat._origins.clouds import Access, BucketRequest
+from preheat._origins.clouds import BucketAccess, BucketRequest
 from preheat._system.settings import flag, path_setting, setting
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _KEY_FILES = ("GOOGLE_SERVICE_ACCOUNT", "GOOGLE_SERVICE_ACCOUNT_PATH", "SERVICE_ACCOUNT")
 
 
-class GcsAccess(Access):
+class GcsAccess(BucketAccess):
     """Sends a bearer token. google-auth makes one of any login that is kept as JSON."""
 
     how = "set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth application-default login`"

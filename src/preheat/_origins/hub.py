@@ -32,16 +32,22 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class _Revision(msgspec.Struct):
+    """The commit that the hub gives for a revision."""
+
     sha: str
 
 
 class _Large(msgspec.Struct):
+    """The hub's description of a file in LFS."""
+
     oid: str | None = None
     sha256: str | None = None
     size: int | None = None
 
 
 class _Row(msgspec.Struct):
+    """An entry of the hub's tree listing."""
+
     type: str
     path: str
     size: int | None = None
@@ -50,13 +56,17 @@ class _Row(msgspec.Struct):
 
 
 class _Sibling(msgspec.Struct, rename={"oid": "blobId", "path": "rfilename"}):
+    """A file in the hub's description of a repo."""
+
     path: str
     size: int | None = None
     oid: str | None = None
     lfs: _Large | None = None
 
 
-class _Model(msgspec.Struct):
+class _RepoInfo(msgspec.Struct):
+    """The hub's description of a repo."""
+
     siblings: list[_Sibling] = []
 
 
@@ -98,7 +108,7 @@ class HubOrigin:
             files = (self._file(row, revision) for row in rows if row.type == "file")
             return collect(files, self._source.base)
         url = f"{self._api}/revision/{quote(revision, safe='')}?blobs=true"
-        siblings = self._get(url, _Model, "the listing", revision, timeout)[0].siblings
+        siblings = self._get(url, _RepoInfo, "the listing", revision, timeout)[0].siblings
         if not siblings or any(row.size is None and row.lfs is None for row in siblings):
             raise OriginError(
                 f"{self.host} cannot list {self._repo}: it has no `tree` route, and gives no sizes "

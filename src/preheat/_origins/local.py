@@ -24,6 +24,8 @@ from preheat._system import disk
 
 
 class LocalOrigin:
+    """A file or a folder on this machine."""
+
     host = "local"
 
     def __init__(self, source: Source) -> None:
@@ -126,6 +128,8 @@ class FileReader:
 
 
 class _FileReply:
+    """A range of a local file."""
+
     sized = True
 
     def __init__(self, path: Path, start: int, end: int) -> None:

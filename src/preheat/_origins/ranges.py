@@ -159,17 +159,17 @@ def _place(response: Response, file: File, start: int, end: int) -> Reply | None
         # A range of a compressed body may be counted before compression, or after.
         if response.status == 206 or span or not asked_for_all:
             return None
-        return _Body(response, 0, file.size, sized=False)
+        return _RangeReply(response, 0, file.size, sized=False)
     if response.header("Content-Range"):
         if span and start in span and span.stop <= file.size and length in (None, len(span)):
-            return _Body(response, span.start, span.stop, sized=True)
+            return _RangeReply(response, span.start, span.stop, sized=True)
     elif length is None:
-        return _Body(response, 0, file.size, sized=False) if asked_for_all else None
+        return _RangeReply(response, 0, file.size, sized=False) if asked_for_all else None
     elif response.status == 206:
         if length == end - start:
-            return _Body(response, start, end, sized=True)
+            return _RangeReply(response, start, end, sized=True)
     elif length == file.size:
-        return _Body(response, 0, file.size, sized=True)
+        return _RangeReply(response, 0, file.size, sized=True)
     elif length == end - start:  # The range under the wrong status, or the file cut short.
         return None
     raise _unclear(response)
@@ -185,7 +185,9 @@ def _unclear(response: Response) -> TransientError:
     )
 
 
-class _Body:
+class _RangeReply:
+    """The bytes that were asked for, out of a response's body."""
+
     def __init__(self, response: Response, start: int, end: int, *, sized: bool) -> None:
         self.start, self.end, self.sized = start, end, sized
         self._response = response

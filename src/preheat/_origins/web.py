@@ -17,6 +17,8 @@ _SAMPLE = "bytes=0-255"
 
 
 class WebOrigin:
+    """Files on a plain web server."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self.host = urlsplit(source.base).netloc

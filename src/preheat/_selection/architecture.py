@@ -11,11 +11,11 @@ from preheat._errors import NotFoundError, UsageError
 from preheat._selection.selection import Rank, Selection, Span
 from preheat._selection.sides import Side, Sides, around, find_drafting, find_shared, find_sides
 from preheat._selection.stacks import (
-    Layout,
+    Grouping,
     Stack,
     balance,
     find_stacks,
-    given_layout,
+    given_grouping,
     listed,
     match_stack,
     members,
@@ -58,7 +58,7 @@ class Architecture:
         self._others: dict[str, Architecture] = {}
         # Not cached_property: in Python 3.11 it holds one lock for all instances, and `sizes()`
         # waits on the network.
-        self._found_layout: Layout | None = None
+        self._found_grouping: Grouping | None = None
         self._found_stack: str | None = None
         self._found_sides: dict[str, Sides] = {}
         self._found_layer_of: dict[str, int] | None = None
@@ -72,7 +72,7 @@ class Architecture:
 
     @property
     def stacks(self) -> list[str]:
-        return list(self._layout.stacks)
+        return list(self._grouping.stacks)
 
     @property
     def layers(self) -> list[int]:
@@ -133,21 +133,21 @@ class Architecture:
         return [range(numbers[start], numbers[stop]) for start, stop in pairwise(edges)]
 
     @property
-    def _layout(self) -> Layout:
-        if self._found_layout is None:
-            self._found_layout = (
+    def _grouping(self) -> Grouping:
+        if self._found_grouping is None:
+            self._found_grouping = (
                 find_stacks(self._names)
                 if self._numbered is None
-                else given_layout(self._names, self._numbered)
+                else given_grouping(self._names, self._numbered)
             )
-        return self._found_layout
+        return self._found_grouping
 
     @property
     def _main(self) -> Stack:
-        return {} if self.stack is None else self._layout.stacks[self.stack]
+        return {} if self.stack is None else self._grouping.stacks[self.stack]
 
     def _choose(self, *, exact: bool) -> str | None:
-        stacks = self._layout.stacks
+        stacks = self._grouping.stacks
         if self._numbered is not None:
             if not any(name in self._numbered for name in self._names):
                 return None
@@ -184,20 +184,20 @@ class Architecture:
                 numbered=self._numbered,
                 layer_sizes=self._layer_sizes,
             )
-            other._found_layout = self._layout
+            other._found_grouping = self._grouping
             other._found_stack = other._choose(exact=True)
             self._others[stack] = other
         return self._others[stack]
 
     def _sides(self, main: str) -> Sides:
         if main not in self._found_sides:
-            self._found_sides[main] = find_sides(self._layout, main, self._tied)
+            self._found_sides[main] = find_sides(self._grouping, main, self._tied)
         return self._found_sides[main]
 
     def _everything(self, main: str | None) -> list[str]:
         if main is None:
             return list(self._names)
-        return around(members(self._layout.stacks[main]), self._sides(main), set(Side))
+        return around(members(self._grouping.stacks[main]), self._sides(main), set(Side))
 
     def _stage(self, layers: list[int]) -> list[str]:
         every = self.layers

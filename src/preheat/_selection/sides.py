@@ -9,7 +9,7 @@ import functools
 import re
 from typing import NamedTuple
 
-from preheat._selection.stacks import Layout, Stack, members
+from preheat._selection.stacks import Grouping, Stack, members
 
 
 class Side(enum.IntEnum):
@@ -97,23 +97,25 @@ _DRAFTING = ".eh_proj."
 
 
 class _Word(NamedTuple):
+    """What a word in a tensor's name says about its place in the model."""
+
     part: int | None
     side: Side | None
 
 
-def find_sides(layout: Layout, main: str, tied: bool | None) -> Sides:
+def find_sides(grouping: Grouping, main: str, tied: bool | None) -> Sides:
     """The side of every tensor outside the stack `main`."""
     own = _parts(_words(main)) or [_DECODER]
-    paths = {name: _words(name) for name in layout.loose}
+    paths = {name: _words(name) for name in grouping.loose}
     sides = {name: _side(words, own) for name, words in paths.items()}
-    for prefix, stack in layout.stacks.items():
+    for prefix, stack in grouping.stacks.items():
         if prefix != main:
             sides.update(dict.fromkeys(members(stack), _side(_words(prefix), own)))
     known = {word for name in sides for word in _words(name)}
     if "embed_tokens" not in known and any(map(_TIMESTEP.fullmatch, known)):
         # In a diffusion model, what is not known to run at one end may condition every block.
         sides = {name: Side.EVERY if side is Side.BOTH else side for name, side in sides.items()}
-    for name in _tied(paths, sides, layout, own, tied):
+    for name in _tied(paths, sides, grouping, own, tied):
         sides[name] = Side.BOTH
     for name in paths:
         # DeBERTa norms its relative embeddings with the LayerNorm beside them.
@@ -162,7 +164,7 @@ def _side(words: list[str], own: list[int]) -> Side:
 
 
 def _tied(
-    paths: dict[str, list[str]], sides: Sides, layout: Layout, own: list[int], tied: bool | None
+    paths: dict[str, list[str]], sides: Sides, grouping: Grouping, own: list[int], tied: bool | None
 ) -> list[str]:
     """The token embedding, under whichever name it was saved, if both ends need it."""
     text = {
@@ -177,7 +179,7 @@ def _tied(
     if not tokens:  # Of two tied names, a file may keep the head's.
         heads = [name for name, module in matrices.items() if module[-1] == "lm_head"]
         return [] if tied is False else heads
-    if own[-1] < _DECODER and any(_parts(_words(key)) > own for key in layout.stacks):
+    if own[-1] < _DECODER and any(_parts(_words(key)) > own for key in grouping.stacks):
         return tokens  # What reads the tokens runs after the main stack, in the last stage.
 
     outputs = {word for name in text if sides[name] is Side.OUTPUT for word in text[name]}

@@ -19,14 +19,16 @@ _LAYER_WORD = re.compile(_WORD + r"\Z")
 _NUMBER_AFTER_WORD = re.compile(rf"{_WORD}[._/]([0-9]{{1,6}})(?:[._/]|\Z)")
 
 
-class Layout(NamedTuple):
+class Grouping(NamedTuple):
+    """A model's tensor names, sorted into stacks of layers."""
+
     stacks: dict[str, Stack]
     """By prefix, which has no separator at its end."""
     loose: list[str]
     """The names that are in no stack."""
 
 
-def find_stacks(names: Iterable[str]) -> Layout:
+def find_stacks(names: Iterable[str]) -> Grouping:
     stacks, loose = _split(names, _NUMBER)
     if not stacks:  # Flax and LoRA files write `layers_3`.
         return _split(loose, _NUMBER_AFTER_WORD)
@@ -38,10 +40,10 @@ def find_stacks(names: Iterable[str]) -> Layout:
                 del stacks[prefix]
                 stacks.update(inner.stacks)
                 loose += inner.loose
-    return Layout(stacks, loose)
+    return Grouping(stacks, loose)
 
 
-def given_layout(names: Sequence[str], numbered: Mapping[str, int]) -> Layout:
+def given_grouping(names: Sequence[str], numbered: Mapping[str, int]) -> Grouping:
     """The layout of a source with a layer a file. Its main stack, if any is known, comes first."""
     main: Stack = {}
     for name in names:
@@ -53,7 +55,7 @@ def given_layout(names: Sequence[str], numbered: Mapping[str, int]) -> Layout:
     prefix = next(iter(find_stacks(members(main)).stacks), "")
     # Files outside the stack may hold names with its prefix; those have no layer.
     loose = outside.loose + members(outside.stacks.pop(prefix, {}))
-    return Layout({prefix: dict(sorted(main.items())), **outside.stacks}, loose)
+    return Grouping({prefix: dict(sorted(main.items())), **outside.stacks}, loose)
 
 
 def members(stack: Stack) -> list[str]:
@@ -79,7 +81,7 @@ def listed(names: Iterable[str], limit: int = 8) -> str:
     return ", ".join(map(shown, names[:limit])) + more
 
 
-def _split(names: Iterable[str], pattern: re.Pattern[str]) -> Layout:
+def _split(names: Iterable[str], pattern: re.Pattern[str]) -> Grouping:
     stacks: dict[str, Stack] = {}
     loose: list[str] = []
     head: str | tuple[()] = ()
@@ -96,7 +98,7 @@ def _split(names: Iterable[str], pattern: re.Pattern[str]) -> Layout:
             head = name[: end + 1] if end < len(name) else ()
         else:
             loose.append(name)
-    return Layout({key: dict(sorted(stacks[key].items())) for key in sorted(stacks)}, loose)
+    return Grouping({key: dict(sorted(stacks[key].items())) for key in sorted(stacks)}, loose)
 
 
 def balance(weights: Sequence[int], parts: int) -> list[int]:

@@ -194,6 +194,10 @@ class FileStore(ABC):
     def find(self, digests: set[bytes]) -> dict[str, tuple[int, list[Block]]]:
         """Where blocks with these digests may be: each file's size and blocks, by key."""
 
+    def link(self, stored: StoredFile, key: str) -> bool:
+        """Give a file a second key, at no cost in space. False where that cannot be done."""
+        return False
+
     def append_record(self, key: str, data: bytes) -> None:
         self.records.put(key, (self.records.get(key) or b"") + data)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from preheat._errors import NoSpaceError, StoreError, warn
 from preheat._manifest import Block
 from preheat._store import journal
-from preheat._store.base import FileStore, copy_blocks
+from preheat._store.base import FileStore, StoredFile, copy_blocks
 from preheat._store.buffered_mirror import BufferedMirror
 from preheat._store.disk_mirror import DiskMirror, data_path
 from preheat._store.folder import StoreFolder
@@ -205,8 +205,9 @@ class DiskStore(FileStore):
                 data.unlink(missing_ok=True)
             self.tally.note([data, path], promised=0)
 
-    def link(self, mirror: DiskMirror, key: str) -> bool:
-        """Give a file a second key, at no cost in space. False where links fail."""
+    def link(self, stored: StoredFile, key: str) -> bool:
+        if not isinstance(mirror := stored, DiskMirror):
+            return False
         path = self._ledger_path(key)
         data = data_path(path, mirror.generation)
         try:

@@ -21,6 +21,8 @@ FRAME_SIZE = _FRAME.size + _CRC.size
 
 
 class Kind(enum.IntEnum):
+    """What a frame says."""
+
     BLOCKS = 1
     """The rows, which cover `start:end`, are present at `level`."""
     VOUCHED = 2
@@ -41,6 +43,8 @@ _RANGES = Kind.RESERVED  # the last kind whose start and end are the file's offs
 
 
 class Frame(msgspec.Struct, frozen=True, gc=False):
+    """One entry that a writer appends to a ledger."""
+
     kind: int
     level: int
     start: int

@@ -71,6 +71,8 @@ def _parse(name: str) -> tuple[str, int, Block] | None:
 
 
 class KeyedFile(StoredFile):
+    """A file's blocks in a user's store."""
+
     def __init__(self, store: Store, key: str, size: int) -> None:
         super().__init__(key, size)
         self._store = store

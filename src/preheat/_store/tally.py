@@ -32,6 +32,8 @@ _change = msgspec.json.Decoder(tuple[str, int, int])
 
 
 class _Census(msgspec.Struct):
+    """What one walk of the folder found."""
+
     boot: bytes
     inode: int
     """The folder's, which a copy of it does not have."""

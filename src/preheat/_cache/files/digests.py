@@ -36,18 +36,20 @@ Job = Iterator[object]
 
 
 class Hashes(Protocol):
+    """Some hashes of one file, worked out as its bytes go by."""
+
     layout: Layout
     whole_tensors: bool
     """Whether each tensor has to be seen in one piece."""
 
-    def jobs(self, view: "View") -> Iterable[tuple[int, Job]]:
+    def jobs(self, view: "FileRange") -> Iterable[tuple[int, Job]]:
         """What there is to do for the file's next bytes, each job with how many it takes."""
 
 
 H = TypeVar("H", bound=Hashes)
 
 
-class View:
+class FileRange:
     """The bytes `start:end` of a file."""
 
     def __init__(self, layout: Layout, data: FileBytes, start: int, end: int) -> None:
@@ -77,6 +79,8 @@ def _offset(info: TensorInfo) -> int:
 
 
 class ManifestHashes:
+    """What goes into a file's manifest."""
+
     def __init__(self, layout: Layout, *, sha256: bool, fnv: bool) -> None:
         self.layout, self.whole_tensors = layout, fnv
         self._sha256 = hashlib.sha256() if sha256 else None
@@ -84,7 +88,7 @@ class ManifestHashes:
         self._fnv = {i.name: "" if i.size else fnv1a64(b"") for i in layout.tensors if fnv}
         self._checksums = {name: checksum(b"") for name in self._fnv}
 
-    def jobs(self, view: View) -> Iterator[tuple[int, Job]]:
+    def jobs(self, view: FileRange) -> Iterator[tuple[int, Job]]:
         size, edges = view.end - view.start, self.layout.edges
         if self._sha256 is not None:
             yield size, view.feed([self._sha256], [(view.start, size)])
@@ -94,13 +98,13 @@ class ManifestHashes:
         for _, blocks in itertools.groupby(itertools.pairwise(inside), lambda b: b[0] // _STEP):
             yield 0, self._digest(view, list(blocks))
 
-    def _name(self, view: View, tensors: list[TensorInfo]) -> Job:
+    def _name(self, view: FileRange, tensors: list[TensorInfo]) -> Job:
         for info in tensors:
             self._fnv[info.name] = fnv1a64(data := view.of(info.offset, info.size))
             self._checksums[info.name] = checksum(data)
             yield None
 
-    def _digest(self, view: View, blocks: list[tuple[int, int]]) -> Job:
+    def _digest(self, view: FileRange, blocks: list[tuple[int, int]]) -> Job:
         for start, end in blocks:
             self._digests[start] = blake3(view.of(start, end - start)).digest()
         yield None
@@ -144,13 +148,13 @@ class TensorHashes:
             for kind in self._kinds
         }
 
-    def jobs(self, view: View) -> Iterator[tuple[int, Job]]:
+    def jobs(self, view: FileRange) -> Iterator[tuple[int, Job]]:
         spans = [(info.offset, info.size) for info in view.tensors]
         for hasher in self._total.values():
             yield view.end - view.start, view.feed([hasher], spans)
         yield from view.by_tensors(functools.partial(self._hash, view))
 
-    def _hash(self, view: View, tensors: list[TensorInfo]) -> Job:
+    def _hash(self, view: FileRange, tensors: list[TensorInfo]) -> Job:
         for info in tensors:
             hashers = self._new()
             yield from view.feed(list(hashers.values()), [(info.offset, info.size)])
@@ -180,7 +184,7 @@ def compute(
         for layout, [(start, end)], data, _ in windows:
             if data.is_local:  # it has to outlast its window
                 opened.callback(data.share().close)
-            jobs += by_layout[layout].jobs(View(layout, data, start, end))
+            jobs += by_layout[layout].jobs(FileRange(layout, data, start, end))
             if end == layout.file.size:
                 ending.append(by_layout[layout])
             # A local file is one window and costs no memory, so many can share the cores.

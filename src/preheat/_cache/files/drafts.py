@@ -35,6 +35,8 @@ class Draft(NamedTuple):
 
 
 class _Copy(NamedTuple):
+    """A range of a source's file, and where in which new file it goes."""
+
     start: int
     end: int
     path: str

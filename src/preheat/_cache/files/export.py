@@ -17,7 +17,6 @@ from preheat._model import Use, wants_of
 from preheat._origins import Source, parse_destination
 from preheat._origins.source import TEMPLATE
 from preheat._selection import Selection
-from preheat._store import DiskStore
 from preheat._transfer import CallContext, spans_of
 
 _SUFFIX = ".safetensors"
@@ -51,7 +50,7 @@ def export(
     def write(files: list[File]) -> list[str]:
         spare = {} if opened.is_local else spans_of(files)
         try:
-            with opened.core.store.lease(spare if selection.is_all else ()):
+            with opened.core.lease(spare if selection.is_all else ()):
                 if is_original:
                     return opened.restarting(
                         lambda: _whole(opened, files, to, lone, call, link=link)
@@ -92,7 +91,7 @@ def _only_file(opened: OpenedModel, name: str, call: CallContext) -> File | None
 def _check_linkable(opened: OpenedModel, *, is_original: bool) -> None:
     if not is_original:
         raise UsageError("A selection is written as a new file, so it cannot be linked.")
-    if opened.is_local or not isinstance(opened.core.store, DiskStore):
+    if opened.is_local or not opened.is_on_disk:
         raise UsageError("Only files in the disk store can be linked. Export a copy instead.")
 
 
@@ -101,12 +100,6 @@ def _warn_of_others(place: Source, others: list[str]) -> None:
         f"{place.base} also holds other weights ({others[0]}), which a program may take instead "
         "of those exported."
     )
-
-
-def _may_keep(opened: OpenedModel) -> bool:
-    """Whether to go through the store, so that an export that is cut short can resume."""
-    store = opened.core.store
-    return not opened.is_local and isinstance(store, DiskStore) and store.writable
 
 
 def _whole(
@@ -120,7 +113,7 @@ def _whole(
 ) -> list[str]:
     names = [lone or drafts.name_in_folder(opened, file) for file in files]
     others = to.check({name: file.size for name, file in zip(names, files, strict=True)})
-    if link or _may_keep(opened):
+    if link or opened.content.keeps_files:  # so that an export that is cut short can resume
         with contextlib.nullcontext() if link else contextlib.suppress(NoSpaceError):
             filling.fill_whole(opened, files, call)
     if link:
@@ -145,7 +138,7 @@ def _selected(
     if not lone:
         new += drafts.companions(opened, call)
     others = to.check({draft.path: draft.size for draft in new})
-    if _may_keep(opened):
+    if opened.content.keeps_files:
         with contextlib.suppress(NoSpaceError):
             opened.content.fill(wants_of(picked), call)
     drafts.write(opened.content, new, to, call)

@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
@@ -31,14 +30,12 @@ from preheat._formats.listing import Listing
 from preheat._manifest import MANIFEST_SUFFIX, File, Manifest
 from preheat._origins import Source, open_origin, parse_destination, upload
 from preheat._spans import Spans
-from preheat._store import MemoryStore
 from preheat._system.threads import parallel
 from preheat._transfer import (
     SMALL_READS,
     CallContext,
     Digests,
     Layout,
-    SnapshotContent,
     Want,
     retrying,
 )
@@ -47,6 +44,8 @@ _GGUF_END = re.compile(r"(-\d{5}-of-\d{5})?\.gguf\Z", re.IGNORECASE)
 
 
 class Hashed(NamedTuple):
+    """A file that has been hashed."""
+
     file: str
     written: str
     """The manifest, or the copy."""
@@ -58,7 +57,7 @@ class Weights:
 
     def __init__(self, settings: Settings, source: Source, call: CallContext) -> None:
         self._source, self._call = source, call
-        core = CacheCore(replace(settings, max_size=None, servers=()), MemoryStore())
+        core = CacheCore.scratch(settings)
         if core.is_offline(source):
             raise OriginError(
                 f"`preheat hash` reads {source} from its origin, and Preheat is offline.\n"
@@ -70,7 +69,7 @@ class Weights:
         if not source.is_repo and names.suffix(source.path) == ".bin":  # only its index cuts it
             files += filter(None, map(self._stat, names.MLC_INDEX_NAMES))
         snapshot = msgspec.structs.replace(snapshot, files=tuple(files))
-        self._content = SnapshotContent(core.store, snapshot, origin)
+        self._content = core.brought(snapshot, origin)
         if source.path or source.variant:
             with OpenedModel(core, source, self._content) as opened:
                 paths = [file.path for file in filling.whole_files(opened, call)]

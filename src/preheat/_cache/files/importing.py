@@ -1,14 +1,11 @@
 """Taking files that were brought by hand into the cache, under the source that they came from."""
 
-import contextlib
 import hashlib
 import os
 from pathlib import Path
 
-from preheat._cache import filling
+from preheat._cache import adoption, filling
 from preheat._cache.core import CacheCore
-from preheat._cache.discovery import Discovery
-from preheat._cache.files import adoption
 from preheat._cache.opened import OpenedModel
 from preheat._errors import StoreError, UsageError
 from preheat._formats.names import folder_of, join, name_of
@@ -17,7 +14,7 @@ from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, file_key
 from preheat._model import Use
 from preheat._origins import Origin, Reply, Source, parse_source
 from preheat._origins.source import TEMPLATE, looks_like_file
-from preheat._transfer import CallContext, Progress, SnapshotContent, retrying, spans_of
+from preheat._transfer import CallContext, Progress, spans_of
 
 
 class _Brought:
@@ -57,7 +54,7 @@ def import_files(
         raise UsageError("Import takes a file or a folder on this machine. To fetch, use `pull`.")
     local = parse_source(Path(path))
     origin = core.origin(local)
-    found = Discovery(local, origin, core.store, lambda ask: retrying(ask, call), call).snapshot()
+    found = core.discover(local, origin, call)
     brought = _placed(found.files, local, source)
     files = [
         File(at, f.size, file_key("imported", f.key), modified=f.modified)
@@ -65,14 +62,12 @@ def import_files(
     ]
     # Under the folder's name, which is where a message about a missing file has to point.
     snapshot = Snapshot(local.name, "", tuple(files), imported=True)
-    content = SnapshotContent(
-        core.store, snapshot, _Brought(origin, brought, call), room=core.budget
-    )
+    content = core.brought(snapshot, _Brought(origin, brought, call))
     with _Unlisted(core, source.at(""), content) as unlisted:
         files = filling.whole_files(unlisted, call, wanted)
         spare = spans_of(files)
         try:
-            with core.store.lease(spare):
+            with core.lease(spare):
                 filling.fill_whole(unlisted, files, call)
                 return _record(core, source, sorted(files, key=lambda f: f.path), call)
         finally:
@@ -107,7 +102,7 @@ def _record(core: CacheCore, source: Source, files: list[File], call: CallContex
     snapshot = Snapshot(source.name, revision, tuple(by_path.values()), imported=True)
     asked = source.at(revision) if source.is_pinned else source
     core.catalog.remember(asked, snapshot)
-    with OpenedModel(core, asked, core.content(source, snapshot, core.origin(source))) as opened:
+    with OpenedModel(core, asked, core.content(source, snapshot)) as opened:
         opened.checkpoints(call)
         opened.own(files)
         adoption.expect(core, source, snapshot)  # only now, or a sweep would find it no model's
@@ -122,10 +117,8 @@ def _record(core: CacheCore, source: Source, files: list[File], call: CallContex
 
 def _revision(core: CacheCore, source: Source, files: list[File]) -> str:
     """It has the form of the source's own, and is the same wherever these files are imported."""
-    hasher = hashlib.sha256(b"imported")
+    hasher, content = hashlib.sha256(b"imported"), core.peek(Snapshot("", "", tuple(files)))
     for file in files:
         hasher.update(file_key(file.path, file.size).encode())
-        if stored := core.store.peek(file.key, file.size):
-            with contextlib.closing(stored):
-                hasher.update(b"".join(block.digest for block in stored.ledger.blocks()))
+        hasher.update(b"".join(block.digest for block in content.state(file).blocks()))
     return hasher.hexdigest()[: 40 if source.is_repo else 32]

@@ -21,6 +21,8 @@ from preheat._transfer import CallContext, Layout
 
 
 class Split(NamedTuple):
+    """What `split` has written."""
+
     source: str
     """The template that loads what was written."""
     layers: int

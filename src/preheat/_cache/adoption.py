@@ -7,42 +7,43 @@ from msgspec.structs import replace
 
 from preheat import _formats
 from preheat._cache import folders
-from preheat._cache.files import matching
 from preheat._cache.inventory import HeldModel, held_models
-from preheat._cache.opened import HomeView, OpenedModel, choose, imports_key, model_id
+from preheat._cache.opened import CoreView, OpenedModel, choose, imports_key, model_id
 from preheat._errors import Error, FormatError, NotCachedError, StoreError, warn
 from preheat._formats.names import folder_of, is_mlc_index, join
 from preheat._manifest import BLOCK_SIZE, MANIFEST_SUFFIX, File, Level, Snapshot, file_key
 from preheat._origins import Source
 from preheat._spans import Spans
-from preheat._store import DiskMirror, DiskStore, StoredFile, copy_blocks
+from preheat._store import StoredFile, copy_blocks
 from preheat._system.machine import cores
 from preheat._system.threads import parallel
-from preheat._transfer import CallContext
+from preheat._transfer import CallContext, Digests, OriginHashes
 
 
 class _Import(msgspec.Struct):
+    """An import that waits to be compared with its origin."""
+
     name: str
     revision: str
     compared: list[tuple[str, str]] = []
     """The origin's snapshots that it has been compared with, by name and revision."""
 
 
-def _read(core: HomeView, source: Source) -> list[_Import]:
+def _read(core: CoreView, source: Source) -> list[_Import]:
     data = core.store.records.get(imports_key(source)) or b""
     with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
         return msgspec.msgpack.decode(data, type=list[_Import])
     return []
 
 
-def _write(core: HomeView, source: Source, imports: list[_Import]) -> None:
+def _write(core: CoreView, source: Source, imports: list[_Import]) -> None:
     if imports:
         core.store.records.put(imports_key(source), msgspec.msgpack.encode(imports))
     else:
         core.store.records.delete(imports_key(source))
 
 
-def expect(core: HomeView, source: Source, snapshot: Snapshot) -> None:
+def expect(core: CoreView, source: Source, snapshot: Snapshot) -> None:
     """Record that `snapshot` is to be compared with whatever the source resolves to."""
     new = _Import(snapshot.name, snapshot.revision)
     with core.store.exclusive():
@@ -52,7 +53,7 @@ def expect(core: HomeView, source: Source, snapshot: Snapshot) -> None:
         _write(core, source, [*others, new])
 
 
-def release(core: HomeView, key: str) -> None:
+def release(core: CoreView, key: str) -> None:
     """Remove a file, unless some model has it."""
     if not any(key in model.keys for model in held_models(core)):
         core.store.remove(key)
@@ -82,6 +83,8 @@ def _compared(opened: OpenedModel, entry: _Import, *, is_over: bool) -> None:
 
 
 class _Adoption:
+    """Compares imported files with an origin's, and gives those that match its keys."""
+
     def __init__(self, opened: OpenedModel, call: CallContext) -> None:
         self._content, self._store, self._call = opened.content, opened.core.store, call
         self._md5s: dict[str, str] = {}
@@ -124,8 +127,8 @@ class _Adoption:
                 known = self._content.digests(theirs, self._call)
                 checksum = theirs.checksum or self._md5s.get(theirs.path, "")
                 theirs = replace(theirs, checksum=checksum)
-                if matching.is_checkable(theirs, known):
-                    if level := matching.matches(stored, theirs, known, self._call):
+                if _is_checkable(theirs, known):
+                    if level := _matches(stored, theirs, known, self._call):
                         return self._give_key(stored, theirs, level)
                 elif self._content.readers.offline or not folders.is_copied(
                     theirs.path, theirs.size
@@ -158,7 +161,7 @@ class _Adoption:
         store = self._store
         with store.exclusive():
             is_here = self._content.state(file).has()  # another process may have been quicker
-            if not is_here and isinstance(store, DiskStore) and isinstance(stored, DiskMirror):
+            if not is_here:
                 store.link(stored, file.key)
         target = store.hold(file.key, file.size, create=True)
         if target is None:
@@ -213,7 +216,7 @@ def _has_origin(model: HeldModel, taken: set[str]) -> bool:
     return all(f.path in taken or f.path.endswith(MANIFEST_SUFFIX) for f in model.files if f.size)
 
 
-def _set_aside(core: HomeView, model: HeldModel) -> None:
+def _set_aside(core: CoreView, model: HeldModel) -> None:
     """Keep an import that is not the commit which it was said to be, as a revision of its own."""
     old, catalog = model.snapshot, core.catalog
     revision = (2 * file_key("imported", old.revision, *old.files))[: len(old.revision)]
@@ -247,3 +250,26 @@ def _hand_over(opened: OpenedModel, model: HeldModel, taken: set[str]) -> bool:
         return False
     catalog.drop(record)
     return True
+
+
+def _hashes(file: File) -> OriginHashes:
+    return OriginHashes(file, [file.checksum] if file.checksum else [])
+
+
+def _is_checkable(file: File, known: Digests | None) -> bool:
+    return bool(_hashes(file) or (known and known.bound))
+
+
+def _matches(
+    stored: StoredFile, file: File, known: Digests | None, call: CallContext
+) -> Level | None:
+    """How well `stored`, which is complete, is shown to be `file`. None if it is not."""
+    if known is not None and known.bound:
+        ours = {(block.offset, block.size, block.digest) for block in stored.ledger.blocks()}
+        if ours == {(block.offset, block.size, block.digest) for block in known.blocks.values()}:
+            return Level.PUBLISHED
+    hashes = _hashes(file)
+    for chunk in stored.chunks() if hashes else ():
+        call.tick()
+        hashes.update(chunk)
+    return Level.FILE if hashes.match() else None
