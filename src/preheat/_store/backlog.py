@@ -82,8 +82,8 @@ class Segment:
 class Backlog:
     """What one generation's disk has yet to be told. Its handles in this process share it."""
 
-    def __init__(self, gauge: DiskGauge) -> None:
-        self.gauge = gauge
+    def __init__(self, path: object, gauge: DiskGauge) -> None:
+        self._path, self.gauge = path, gauge
         self.segments: list[Segment] = []
         """Replaced, never changed. Their spans do not overlap."""
         self.marks: list[tuple[Spans, Level, Sequence[Block]]] = []
@@ -101,7 +101,12 @@ class Backlog:
         return self._target is not None or self.is_lost
 
     def overlaps(self, start: int, end: int) -> bool:
-        return any(segment.spans.within(start, end) for segment in self.segments)
+        return bool(self.within(start, end))
+
+    def within(self, start: int, end: int) -> list[tuple[Span, Segment]]:
+        """What is in memory of `start:end`, at one moment: a retry moves spans between segments."""
+        with _changed:
+            return [(span, it) for it in self.segments for span in it.spans.within(start, end)]
 
     def write(
         self, mirror: DiskMirror, offset: int, data: memoryview, lag: Lag, keeper: object
@@ -116,11 +121,12 @@ class Backlog:
                 if not (room := _room(lag)) and not must:
                     return False
                 last = Segment(mirror.size, room, keeper)
-                self.segments = [*self.segments, last]
                 _segments.add(last)
             segment = last
             segment.size += len(data)
             segment.unwritten += len(data)
+            if segment not in self.segments:  # only now: the garbage collector may call `trim`
+                self.segments = [*self.segments, segment]
         disk.write_at(segment.fd, data, offset)
         with _changed:
             segment.spans.add(*span)
@@ -139,8 +145,16 @@ class Backlog:
             self.stored_marks += 1
 
         with _changed:
-            self.marks.append((spans, level, blocks))
             self.add(mirror, step)
+            self.marks.append((spans, level, blocks))
+
+    def after(self, step: Callable[[], object]) -> None:
+        """Do `step` once all that came before it is done or lost."""
+        with _changed:
+            if self._target is None or self.is_lost:
+                step()
+            else:
+                self._steps.append(lambda target: step())
 
     def add(self, mirror: DiskMirror, step: Callable[[DiskMirror], object]) -> None:
         """Have `step` done after all that came before it."""
@@ -190,10 +204,11 @@ class Backlog:
                 return True
             self._target = None
             self._steps.clear()
-            if self.is_lost:
-                target.release(0, target.size)
-            target.close()
             _changed.notify_all()
+            if self.is_lost:
+                target.unlock()
+            with contextlib.suppress(OSError):
+                target.close()
             return False
 
     def _store(self, target: DiskMirror, segment: Segment, span: Span) -> None:
@@ -217,8 +232,13 @@ class Backlog:
     def _lose(self, error: Error | None) -> None:
         with _changed:
             self.error, self.is_lost = error, True
-            for key in [key for key, backlog in backlogs.items() if backlog is self]:
-                del backlogs[key]
+            if backlogs.get(self._path) is self:
+                del backlogs[self._path]
+
+
+def backlog_for(path: object, gauge: DiskGauge) -> Backlog:
+    with _changed:  # a weak dictionary's `setdefault` is not one step
+        return backlogs.setdefault(path, Backlog(path, gauge))
 
 
 def _room(lag: Lag) -> int:
@@ -230,7 +250,13 @@ def _room(lag: Lag) -> int:
         room = min(room, _UNMAPPED // 4)
     # What an earlier call's dropped tensors left has to be written before a load adds to it.
     is_full = lag is not Lag.SPARE and unmapped + room * (lag is Lag.BOUNDED) > _UNMAPPED
-    return 0 if lag is Lag.NONE or is_full or room > machine.spare_memory() else room
+    # Each takes a descriptor, and its backlog two more.
+    is_full |= len(segments) >= disk.descriptor_limit() // 12
+    # A transfer that no one will read from must not keep an exit waiting.
+    if lag is Lag.NONE or is_full or not threading.main_thread().is_alive():
+        return 0
+    promised = sum(max(it.room - it.size, 0) for it in segments if it.unwritten or it.is_kept)
+    return room if room + promised <= machine.spare_memory() else 0
 
 
 class _Writer:
@@ -273,7 +299,8 @@ class _Writer:
         self._exit_began = self._exit_began or time.monotonic()
         if time.monotonic() - self._exit_began > _QUIET_EXIT:
             self._exit_began = float("inf")
-            left = format_size(sum(segment.unwritten for segment in list(_segments)))
+            with _changed:
+                left = format_size(sum(segment.unwritten for segment in _segments))
             with contextlib.suppress(OSError, ValueError):
                 message = f"preheat: writing the last {left} to the cache. Ctrl-C leaves it out."
                 print(message, file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from preheat._errors import StoreError
 from preheat._manifest import Block, Level
 from preheat._spans import Spans
-from preheat._store.backlog import Backlog, DiskGauge, backlogs
+from preheat._store.backlog import Backlog, DiskGauge, backlog_for, backlogs
 from preheat._store.base import Lag
 from preheat._store.disk_mirror import DiskMirror
 from preheat._store.mirror import Extent, Mirror
@@ -38,8 +38,8 @@ class BufferedMirror(DiskMirror):
         self._keeper = _Keeper() if lag is Lag.MAPPED else None
 
     def finish(self) -> None:
-        self._lag, self._keeper = Lag.NONE, None
-        if self._backlog is not None:
+        was_kept, self._lag, self._keeper = self._keeper is not None, Lag.NONE, None
+        if was_kept and self._backlog is not None:  # so `__del__` takes no lock
             self._backlog.trim()
         super().finish()
 
@@ -51,9 +51,15 @@ class BufferedMirror(DiskMirror):
         self._take_marks()  # first: a mark that has left the backlog is in the ledger's file
         super().refresh()
 
+    def _join(self, backlog: Backlog) -> Backlog:
+        """A handle keeps its first for good, or a mark would overlook another thread's write."""
+        with self._lock:
+            self._backlog = self._backlog or backlog
+            return self._backlog
+
     def _take_marks(self) -> None:
-        if self._backlog is None and backlogs:
-            self._backlog = backlogs.get(self.path)
+        if self._backlog is None and backlogs and (found := backlogs.get(self.path)):
+            self._join(found)
         if (backlog := self._backlog) is not None and self._marks_seen < len(backlog.marks):
             with self._lock:
                 first = max(self._marks_seen, backlog.stored_marks)
@@ -74,8 +80,7 @@ class BufferedMirror(DiskMirror):
         gauge, backlog = _gauges[self.place], self._backlog
         is_behind = gauge.is_behind and self._lag is not Lag.NONE
         if is_behind or (backlog is not None and backlog.overlaps(offset, offset + len(data))):
-            if backlog is None:
-                self._backlog = backlog = backlogs.setdefault(self.path, Backlog(gauge))
+            backlog = backlog or self._join(backlog_for(self.path, gauge))
             if backlog.write(self, offset, data, self._lag, self._keeper):
                 return
         began = time.monotonic()
@@ -99,14 +104,19 @@ class BufferedMirror(DiskMirror):
 
     def release(self, start: int, end: int) -> None:
         backlog = self._backlog
-        if backlog is None or backlog.is_lost or not backlog.overlaps(start, end):
+        if backlog is None:
             return super().release(start, end)
-        self._locks.release(self.generation, start, end, to_threads_only=True)
-        backlog.add(self, lambda target: self._locks.unlock(self.generation, start, end))
+        locks, generation = self._locks, self.generation
+        locks.release(generation, start, end, to_threads_only=True)
+        backlog.after(lambda: locks.unlock(generation, start, end))
 
     @property
     def is_synced(self) -> bool:
-        return super().is_synced and not (self._backlog and self._backlog.is_pending)
+        if self._backlog is not None:
+            if self._backlog.is_pending:
+                return False
+            self.refresh()  # what was stored since the last look has not been synced
+        return super().is_synced
 
     def sync(self, *, unmarked: bool = False) -> None:
         if (backlog := self._backlog) is not None:
@@ -116,14 +126,13 @@ class BufferedMirror(DiskMirror):
         super().sync(unmarked=unmarked)
 
     def extents(self, start: int, end: int) -> list[Extent]:
-        if self._backlog is None or not (segments := self._backlog.segments):
+        if self._backlog is None or not self._backlog.segments:
             return super().extents(start, end)
         # What another writer has stored comes from the disk: ours may have failed its hash.
         others = Spans(self.ledger.present.within(start, end)) - self._early
         in_memory = [
             Extent(*part, segment)
-            for segment in segments
-            for span in segment.spans.within(start, end)
+            for span, segment in self._backlog.within(start, end)
             for part in others.gaps(*span)
         ]
         extents = []

@@ -269,6 +269,10 @@ class DiskMirror(Mirror):
     def release(self, start: int, end: int) -> None:
         self._locks.release(self.generation, start, end)
 
+    def unlock(self) -> None:
+        """Stop keeping other processes from ranges that will now never be written."""
+        self._locks.unlock(self.generation, 0, self.size, every=True)
+
     @property
     def allocated(self) -> int:
         with disk.explained(self.place):

@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from preheat._manifest import MAX_FILE_SIZE
+from preheat._spans import Spans
 
 # Offsets: byte 0 is the exclusive lock, ranges lie below _FLAGS, and flags from there on.
 _FLAGS = 1 << 61
@@ -45,6 +46,7 @@ class Locks:
         self._mutex = threading.Lock()
         self._room = threading.Lock()
         self._claims: set[tuple[int, int]] = set()
+        self._kept: list[tuple[int, int]] = []  # released to threads, and not yet to processes
         self._flags: Counter[int] = Counter()
 
     @staticmethod
@@ -87,14 +89,27 @@ class Locks:
 
     def release(self, name: bytes, start: int, end: int, *, to_threads_only: bool = False) -> None:
         """If it is `to_threads_only`, other processes wait on until `unlock`."""
-        if not to_threads_only:
-            self.unlock(name, start, end)
+        span = _range(name, start, end)
+        if not (keeps := to_threads_only or bool(self._kept)):
+            self._lock(fcntl.LOCK_UN, span[0], span[1] - span[0])
         with self._mutex:
-            self._claims.discard(_range(name, start, end))
+            self._claims.discard(span)
+            if keeps:
+                self._kept.append(span)
+        if keeps and not to_threads_only:
+            self.unlock(name, start, end)
 
-    def unlock(self, name: bytes, start: int, end: int) -> None:
-        low, high = _range(name, start, end)
-        self._lock(fcntl.LOCK_UN, low, high - low)
+    def unlock(self, name: bytes, start: int, end: int, *, every: bool = False) -> None:
+        """End one such wait, or `every` one in the range. What was claimed again stays locked."""
+        low, high = span = _range(name, start, end)
+        with self._mutex:
+            if every:
+                self._kept = [it for it in self._kept if not low <= it[0] < high]
+            elif span in self._kept:
+                self._kept.remove(span)
+            held = Spans(it for it in (*self._claims, *self._kept) if it[0] < high and low < it[1])
+            for at, stop in held.gaps(low, high):
+                self._lock(fcntl.LOCK_UN, at, stop - at)
 
     def raise_flag(self, name: bytes) -> None:
         """Any number of threads and processes may have the same flag raised."""
