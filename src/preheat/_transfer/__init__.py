@@ -9,11 +9,13 @@ from preheat._transfer.fetch import Fetch, Keep
 from preheat._transfer.filehash import FileHashes, Hasher, OriginHashes
 from preheat._transfer.layout import Layout, Want, batches, most_open_files, spans_by_key, spans_of
 from preheat._transfer.open_files import FileBytes, FileState
-from preheat._transfer.retry import MISMATCHES, retrying
+from preheat._transfer.retry import LONGEST_DELAY, MISMATCHES, OUTAGE, retrying
 from preheat._transfer.scan import Window
 
 __all__ = [
+    "LONGEST_DELAY",
     "MISMATCHES",
+    "OUTAGE",
     "SMALL_READS",
     "CallContext",
     "Digests",
