@@ -72,7 +72,7 @@ def test_nothing_runs_and_nothing_is_remembered_of_a_file_that_stays_wrong(
 def test_a_first_run_that_was_cut_short_is_checked_whole_by_the_next(
     llama, hub, model, workers, monkeypatch
 ):
-    monkeypatch.setattr("preheat._llama.weights._WINDOW", 300_000)
+    monkeypatch.setattr("preheat._transfer.scan.WINDOW", 300_000)
     source = model.publish(hub)
     flip(hub, model)
     late = model.path.read_bytes().index(model.tensors["blk.3.ffn_up.weight"])

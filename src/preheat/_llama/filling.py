@@ -58,10 +58,8 @@ class CacheFill:
         """False if the file has no hash, or if only the proof needs an origin that is down."""
         layout, hashes = contents[0].layout, self.hashes
         try:
-            hashes.weights.content.readers.ask_checksums([layout], self.call)
-            if not layout.checksums:
+            if (whole := hashes.weights.content.file_hashes(layout, self.call)) is None:
                 return False
-            whole = FileHashes(layout.file, layout.checksums)
             whole.update(memoryview(layout.head))
             self._take_all(contents, whole)
         except BaseException as error:

@@ -18,8 +18,8 @@ from preheat._llama import records
 from preheat._llama.records import EntryHashes, HashRecord
 from preheat._manifest import Level
 from preheat._origins import Source, parse_source
-from preheat._store.locks import Locks
 from preheat._system import disk
+from preheat._system.locks import Locks
 from preheat._units import format_size
 
 _ENTRY = re.compile(r"[0-9a-f]{16}")

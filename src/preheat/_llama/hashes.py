@@ -17,9 +17,10 @@ from preheat._llama import records
 from preheat._llama.records import EntryHashes, HashRecord
 from preheat._llama.weights import FetchedTensor, GgufModel, Tensor
 from preheat._manifest import BLOCK_SIZE, Level
+from preheat._spans import Spans
 from preheat._system.fnv import checksum
 from preheat._system.threads import parallel
-from preheat._transfer import SMALL_READS, Digests, Layout, retry
+from preheat._transfer import MISMATCHES, SMALL_READS, Digests, Layout
 
 
 class ModelHashes:
@@ -87,7 +88,7 @@ class ModelHashes:
         If the file's hash is going to judge these very bytes, they overrule a first use.
         """
         weights, tensor = self.weights, fetched.tensor
-        for _ in range(retry.MISMATCHES):
+        for _ in range(MISMATCHES):
             entry, old = records.entry_of(fetched.data, fetched.level), self.get(tensor)
             rank = max(entry.rank, Level.FILE) if is_judged_later else entry.rank
             if old is None or old.fnv1a64 == entry.fnv1a64 or 0 <= old.rank < rank:
@@ -106,7 +107,7 @@ class ModelHashes:
                     "version of the file.\nUnset that, or make them again with `preheat hash` or "
                     "`preheat llama seed --write-hashes`."
                 )
-            weights.distrust(tensor.layout, tensor.offset, tensor.end)
+            weights.content.distrust(tensor.layout.file, Spans([(tensor.offset, tensor.end)]))
             fetched = weights.read(tensor)
         raise IntegrityError(f"{problem}\nThe file is damaged at its origin or on the way.")
 

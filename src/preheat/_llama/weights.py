@@ -1,7 +1,8 @@
 """A GGUF model as the llama.cpp tools use it: tensors by name, and their bytes."""
 
 import contextlib
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
@@ -13,12 +14,9 @@ from preheat._manifest import Level, file_key
 from preheat._model import Use
 from preheat._spans import Spans
 from preheat._system.threads import parallel
-from preheat._transfer import SMALL_READS, CallContext, Fetch, Keep, Layout, Want, batches
+from preheat._transfer import SMALL_READS, CallContext, Layout, Want, Window, batches
 
 T = TypeVar("T")
-
-# Bytes that pass through memory in one fetch. Two are open at once, so the link never rests.
-_WINDOW = 128 << 20
 
 END_SIZE = 512
 
@@ -96,16 +94,9 @@ class GgufModel:
 
         return self.opened.restarting(attempt)
 
-    def distrust(self, layout: Layout, start: int, end: int) -> None:
-        """These bytes may be wrong, so the cache is not to give them again unless it has proof."""
-        content = self.content
-        is_kept = not (content.local or content.readers.offline)
-        if is_kept and content.state(layout.file).unproven(Spans([(start, end)])):
-            content.condemn(layout.file)
-
     def discard(self, layout: Layout, problem: str) -> DiscardedError:
         """The error that makes `restarting` fetch a file again."""
-        self.distrust(layout, 0, layout.file.size)
+        self.content.distrust(layout.file, Spans.first(layout.file.size))
         advice = "It is damaged at its origin or on the way."
         return DiscardedError(f"{problem}\n{advice}", key=layout.file.key)
 
@@ -124,33 +115,13 @@ class GgufModel:
 
     def stream(self, tensors: Iterable[Tensor]) -> Generator[FetchedTensor, None, None]:
         """In file order. What the cache lacks is fetched, and is not kept."""
-        with contextlib.ExitStack() as stack:
-            ahead: tuple[contextlib.ExitStack, Fetch, list[Tensor]] | None = None
-            for window in [*self._windows(tensors), None]:
-                current, ahead = ahead, None
-                if window is not None:
-                    opened = stack.enter_context(contextlib.ExitStack())
-                    fetch = opened.enter_context(self._fetch(window))
-                    ahead = opened, fetch, window
-                if current is not None:
-                    with current[0]:
-                        yield from _arriving(*current[1:])
-
-    def _windows(self, tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-        window: list[Tensor] = []
-        size = 0
-        for tensor in sorted(tensors, key=lambda t: (t.layout.file.path, t.offset)):
-            if window and (size + tensor.size > _WINDOW or tensor.layout is not window[0].layout):
-                yield window
-                window, size = [], 0
-            window.append(tensor)
-            size += tensor.size
-        if window:
-            yield window
-
-    def _fetch(self, window: Sequence[Tensor]) -> Fetch:
-        order = [(tensor.layout, tensor.offset, tensor.end) for tensor in window]
-        return self.content.fetch(_wants(window), self.call.aside(), order=order, keep=Keep.NOTHING)
+        waiting = deque(sorted(tensors, key=lambda it: (it.layout.file.path, it.offset)))
+        scan = self.content.scan(_wants(waiting), self.call.aside(), whole_tensors=True, early=True)
+        with contextlib.closing(scan):
+            for window in scan:
+                while waiting and _lies_in(waiting[0], window):
+                    yield _arrived(waiting.popleft(), window)
+        assert not waiting, "a window ended inside a tensor"
 
     def copy(
         self, tensors: Collection[Tensor], into: Callable[[Layout], int], call: CallContext
@@ -194,14 +165,16 @@ def _wants(tensors: Iterable[Tensor]) -> list[Want]:
     return [Want(layout, Spans(own)) for layout, own in spans.items()]
 
 
-def _arriving(fetch: Fetch, window: Sequence[Tensor]) -> Iterator[FetchedTensor]:
-    for tensor in window:
-        fetch.wait_for(tensor.layout, tensor.offset, tensor.end)
-        readable = fetch[tensor.layout]
-        if readable.is_local:  # its owner may cut it short under a mapping
-            data = readable.read(tensor.offset, tensor.end)
-        else:
-            view, base = readable.view(tensor.offset, tensor.end)
-            data = view[tensor.offset - base : tensor.end - base]
-        yield FetchedTensor(tensor, data, readable.level(tensor.offset, tensor.end))
-    fetch.wait()
+def _lies_in(tensor: Tensor, window: Window) -> bool:
+    return tensor.layout is window.layout and window.spans.covers(tensor.offset, tensor.end)
+
+
+def _arrived(tensor: Tensor, window: Window) -> FetchedTensor:
+    start, end, readable = tensor.offset, tensor.end, window.data
+    window.wait_for(start, end)
+    if readable.is_local:  # its owner may cut it short under a mapping
+        data = readable.read(start, end)
+    else:
+        view, base = readable.view(start, end)
+        data = view[start - base : end - base]
+    return FetchedTensor(tensor, data, readable.level(start, end))

@@ -13,7 +13,7 @@ from blake3 import blake3
 from preheat._manifest import BLOCK_SIZE, Block, Level
 from preheat._spans import Spans
 from preheat._store.ledger import Ledger, end_of, runs
-from preheat._store.locks import Locks
+from preheat._system.locks import Locks
 from preheat._system.machine import cores
 from preheat._system.threads import parallel
 

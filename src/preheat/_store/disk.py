@@ -17,11 +17,11 @@ from preheat._store.buffered_mirror import BufferedMirror
 from preheat._store.disk_mirror import DiskMirror, data_path
 from preheat._store.folder import StoreFolder
 from preheat._store.ledger import ROW
-from preheat._store.locks import Locks
 from preheat._store.records import DiskRecords
 from preheat._store.syncer import sync_later
 from preheat._store.tally import Tally
 from preheat._system import disk
+from preheat._system.locks import Locks
 
 FORMAT_VERSION = 1
 _FILE_NAME = re.compile(r"files/([0-9a-f]{32})\.(?:ledger|[0-9a-f]{16}\.data)$")

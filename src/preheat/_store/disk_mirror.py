@@ -12,10 +12,10 @@ from preheat._spans import Spans
 from preheat._store import journal
 from preheat._store.journal import Frame, Kind
 from preheat._store.ledger import ROW, end_of, pack, runs
-from preheat._store.locks import Locks
 from preheat._store.mirror import Mirror
 from preheat._store.tally import Tally, promise
 from preheat._system import disk, machine
+from preheat._system.locks import Locks
 
 # An enum's members take long to look up, for a loop over every frame.
 _BLOCKS, _SYNCED, _CHECKED, _DAMAGED = Kind.BLOCKS, Kind.SYNCED, Kind.CHECKED, Kind.DAMAGED

@@ -212,12 +212,14 @@ class SnapshotContent:
         call: CallContext,
         *,
         whole_tensors: bool = False,
+        early: bool = False,
         digests: Mapping[Layout, Digests] | None = None,
     ) -> Generator[scan.Window, None, None]:
         """These bytes in order, a window at a time, in bounded memory. The store is given none.
 
         A file that is wanted but for its header and padding comes whole, and is checked at its
-        end. With `whole_tensors`, no window ends inside a tensor.
+        end. With `whole_tensors`, no window ends inside a tensor. An `early` window comes as its
+        bytes start to arrive: the caller waits for each part, and checks any whole file itself.
         """
         return scan.scan(
             wants,
@@ -226,6 +228,7 @@ class SnapshotContent:
             self.readers,
             self._open,
             whole_tensors=whole_tensors,
+            early=early,
         )
 
     def parse(self, file: File, call: CallContext, parser: Callable[[str, bytes], T]) -> T:
@@ -288,6 +291,11 @@ class SnapshotContent:
         """From the manifest beside a file, or else as a peer has learnt them."""
         return self._manifests.of_file(file, call)
 
+    def file_hashes(self, layout: Layout, call: CallContext) -> FileHashes | None:
+        """To check a whole file that the caller puts together. None if no hash is published."""
+        self.readers.ask_checksums([layout], call)
+        return FileHashes(layout.file, layout.checksums) if layout.checksums else None
+
     def proved(self, file: File) -> Digests | None:
         """Those that a peer has confirmed, which overrule what was taken at first use."""
         peers = self.readers.peers_for(file)
@@ -326,6 +334,11 @@ class SnapshotContent:
     def condemn(self, file: File) -> None:
         """Some of what is here of a file is wrong: no one is to use any of it."""
         self._open.condemn(file)
+
+    def distrust(self, file: File, spans: Spans) -> None:
+        """These bytes may be wrong. Unless they are proved or an only copy, condemn the file."""
+        if not (self.local or self.readers.offline) and self.state(file).unproven(spans):
+            self.condemn(file)
 
     def restarting(
         self, action: Callable[[], T], forget: Callable[[DiscardedError], object] | None = None

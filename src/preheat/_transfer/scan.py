@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from preheat._errors import DiscardedError
@@ -27,6 +28,8 @@ class Window(NamedTuple):
     data: FileBytes
     settled: bool
     """False while a whole-file hash may yet void all that came from this file."""
+    wait_for: Callable[[int, int], None]
+    """Until these bytes of an `early` window can be read."""
 
 
 def scan(
@@ -37,11 +40,12 @@ def scan(
     open_files: OpenFiles,
     *,
     whole_tensors: bool,
+    early: bool,
 ) -> Generator[Window, None, None]:
     """Each window, while the next arrives."""
     plan: list[tuple[Want, FileHashes | None]] = []
     for want in wants:
-        windows, is_whole = _plan(want, readers, open_files, whole_tensors)
+        windows, is_whole = _plan(want, readers, open_files, whole_tensors, early)
         layout, hashes = want.layout, None
         if is_whole and len(windows) > 1:  # the engine never holds all of it at once
             readers.ask_checksums([layout], call)
@@ -53,7 +57,8 @@ def scan(
         for index, ((layout, spans, _), hashes) in enumerate(plan):
             for want, _ in plan[index + len(running) : index + 2]:
                 running.append(fetch(want))
-            running[0].wait()
+            if not early:
+                running[0].wait()
             data, file = running[0][layout], layout.file
             is_last = spans.covers(file.size - 1, file.size)
             if hashes is not None:
@@ -63,7 +68,10 @@ def scan(
                     open_files.condemn(file)
                     message = f"{mismatch}\nIt is damaged at its origin or on the way."
                     raise DiscardedError(message, key=file.key)
-            yield Window(layout, spans, data, hashes is None or is_last)
+            settled = not early and (hashes is None or is_last)
+            yield Window(layout, spans, data, settled, partial(running[0].wait_for, layout))
+            if early:
+                running[0].wait()
             running.popleft().close()
             call.tick()
     finally:
@@ -72,14 +80,14 @@ def scan(
 
 
 def _plan(
-    want: Want, readers: Readers, open_files: OpenFiles, whole_tensors: bool
+    want: Want, readers: Readers, open_files: OpenFiles, whole_tensors: bool, early: bool
 ) -> tuple[list[Spans], bool]:
     """A file's windows, and whether they are all of it."""
     layout, spans, file = want.layout, want.spans, want.layout.file
     is_mappable = open_files.local is not None or isinstance(open_files.store, DiskStore)
     if not spans or (is_mappable and not spans - open_files.state(file).present):
         return [spans] if spans else [], False
-    is_whole = layout.is_padding(Spans([(len(layout.head), file.size)]) - spans)
+    is_whole = not early and layout.is_padding(Spans([(len(layout.head), file.size)]) - spans)
     cuts = [info.offset for info in layout.tensors] if whole_tensors and layout.tensors else []
     # Where `Range` is ignored, each window costs all that lies before it.
     most = machine.memory() // 8 if file.key in readers.sequential else WINDOW

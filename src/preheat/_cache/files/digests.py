@@ -181,7 +181,7 @@ def compute(
     ending: list[H] = []
     windows = content.scan(wants, call, whole_tensors=whole_tensors, digests={})
     with contextlib.closing(windows), contextlib.ExitStack() as opened:
-        for layout, [(start, end)], data, _ in windows:
+        for layout, [(start, end)], data, *_ in windows:
             if data.is_local:  # it has to outlast its window
                 opened.callback(data.share().close)
             jobs += by_layout[layout].jobs(FileRange(layout, data, start, end))

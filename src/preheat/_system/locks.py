@@ -20,11 +20,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from preheat._manifest import MAX_FILE_SIZE
 from preheat._spans import Spans
 
 # Offsets: byte 0 is the exclusive lock, ranges lie below _FLAGS, and flags from there on.
 _FLAGS = 1 << 61
+_NAME_SPAN = 1 << 42  # the ranges of one name: no file is larger
 # Making room takes seconds at worst; a holder that takes longer has been stopped.
 _EXCLUSIVE_WAIT = 15.0
 _POLL = 0.005
@@ -35,6 +35,8 @@ _all: "weakref.WeakSet[Locks]" = weakref.WeakSet()
 
 
 class Locks:
+    """The claims, flags and exclusive lock of one lock file."""
+
     def __init__(self, fd: int | None) -> None:
         self._fd = fd
         self.heeds_claims = True
@@ -179,7 +181,7 @@ def _number(name: bytes) -> int:
 
 
 def _range(name: bytes, start: int, end: int) -> tuple[int, int]:
-    base = (1 + _number(name) % (_FLAGS // MAX_FILE_SIZE - 1)) * MAX_FILE_SIZE
+    base = (1 + _number(name) % (_FLAGS // _NAME_SPAN - 1)) * _NAME_SPAN
     return base + start, base + end
 
 
