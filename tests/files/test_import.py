@@ -124,6 +124,22 @@ def test_a_bucket_vouches_by_etag(minio, run, brought):
     models.assert_same(load(source), TENSORS)
 
 
+def test_a_bucket_vouches_by_its_own_checksum(azure, run, brought):
+    source = azure.put(FILES, "m")
+    run("import", brought, "--as", source)
+    result = run("pull", source, "--json")
+    assert (result.json["fetched"], result.err) == (0, "")
+    models.assert_same(load(source), TENSORS)
+
+
+def test_a_buckets_checksum_tells_another_import_apart(azure, run, brought):
+    name = next(name for name in FILES if name.endswith(".safetensors"))
+    theirs = FILES | {name: FILES[name][:-1] + bytes([FILES[name][-1] ^ 1])}
+    run("import", brought, "--as", source := azure.put(theirs, "m"))
+    with pytest.warns(preheat.PreheatWarning, match=f"{name} differs"):
+        assert models.read(preheat.pull(source)) == theirs
+
+
 @pytest.mark.parametrize("part", [5 << 20, 6 << 20])
 def test_a_multipart_etag_is_worked_out(minio, run, tmp_path, part):
     from boto3.s3.transfer import TransferConfig

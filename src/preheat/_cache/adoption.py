@@ -17,7 +17,7 @@ from preheat._spans import Spans
 from preheat._store import StoredFile, copy_blocks
 from preheat._system.machine import cores
 from preheat._system.threads import parallel
-from preheat._transfer import CallContext, Digests, OriginHashes
+from preheat._transfer import CallContext, Digests, Layout, OriginHashes
 
 
 class _Import(msgspec.Struct):
@@ -127,8 +127,12 @@ class _Adoption:
                 known = self._content.digests(theirs, self._call)
                 checksum = theirs.checksum or self._md5s.get(theirs.path, "")
                 theirs = replace(theirs, checksum=checksum)
+                level = _matches(stored, theirs, known, self._call)
+                if not level and not checksum and (own := self._bucket_checksum(theirs)):
+                    theirs = replace(theirs, checksum=own)
+                    level = _matches(stored, theirs, None, self._call)
                 if _is_checkable(theirs, known):
-                    if level := _matches(stored, theirs, known, self._call):
+                    if level:
                         return self._give_key(stored, theirs, level)
                 elif self._content.readers.offline or not folders.is_copied(
                     theirs.path, theirs.size
@@ -146,6 +150,10 @@ class _Adoption:
             + ". The origin's is used."
         )
         return False
+
+    def _bucket_checksum(self, file: File) -> str:
+        self._content.readers.ask_checksums([layout := Layout(file)], self._call)
+        return "".join(layout.checksums)
 
     def _is_equal(self, ours: StoredFile, file: File) -> bool:
         """Whether the store's copy of the origin's file has these bytes."""
