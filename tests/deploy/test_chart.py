@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 
 import preheat
 from preheat._demand import POLICIES
-from preheat._server import run
+from preheat._server import app
 from tests.deploy.chart import CHART, DEPLOY, IMAGE, ROOT, example, helm, parse, pod_of, render
 from tests.deploy.node import contents
 from tests.support import docs
@@ -147,7 +147,7 @@ def test_values_arrive_as_typed(full):
 def test_a_stopping_server_has_time_to_leave_the_services_and_drain(full):
     server = full["StatefulSet/preheat"]
     _, pause = container_of(server)["lifecycle"]["preStop"]["exec"]["command"]
-    assert 0 < int(pause) < pod_of(server)["terminationGracePeriodSeconds"] - run._DRAIN
+    assert 0 < int(pause) < pod_of(server)["terminationGracePeriodSeconds"] - app._DRAIN
 
 
 def test_every_policy_can_be_chosen():

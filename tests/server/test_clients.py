@@ -66,9 +66,9 @@ def test_a_client_needs_no_way_to_the_origin(hub, server, client, cut_off):
 
 
 def test_the_setting_in_a_command(hub, server, cli, cut_off):
-    repo = add(hub, files := llama())
+    repo, env = add(hub, files := llama()), {"PREHEAT_SERVERS": f" 127.0.0.1:{server.port},"}
     for _ in ("cold", "warm"):
-        done = cli("pull", repo, env={"PREHEAT_SERVERS": f" 127.0.0.1:{server.port},"}, check=True)
+        done = cli("pull", "-q", repo, env=env, check=True)
         assert (models.read(Path(done.stdout.strip())), done.stderr) == (files, "")
     with pytest.raises(preheat.UsageError, match="not a server's URL") as caught:
         preheat.Cache(servers="http://user:secret@cache")

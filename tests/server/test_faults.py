@@ -175,7 +175,7 @@ def test_it_drains_on_sigterm(hub, serve):
 
 
 def test_stalled_and_idle_clients_are_dropped_and_a_slow_one_is_not(hub, serve):
-    server = serve(limits={"wire._STALL": 2.5, "run._IDLE": 2.5, "run._TICK": 0.1})
+    server = serve(limits={"sender._STALL": 2.5, "app._IDLE": 2.5, "app._TICK": 0.1})
     url, data = one_file(hub, 40 * MIB)
     assert server.get(url).data == data
     with ExitStack() as stack:

@@ -13,7 +13,7 @@ from preheat._transfer import FileHashes
 update = FileHashes.update
 FileHashes.update = lambda *given: (time.sleep(1), update(*given))
 """
-HASTY = {"fills.LINGER": 0.3, "run._TICK": 0.05}
+HASTY = {"fetches.LINGER": 0.3, "app._TICK": 0.05}
 
 
 def test_a_download_stops_after_its_last_reader_has_left(hub, serve):

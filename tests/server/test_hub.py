@@ -111,7 +111,7 @@ def test_llama_cpp_requests(hub, server):
 
 
 def test_the_real_llama_cpp_downloads_through_it(hub, serve, tmp_path):
-    server = serve(PREHEAT_TOKEN=(token := "hf_" + "aZ09" * 10), limits={"wire._INTERIM": 0.1})
+    server = serve(PREHEAT_TOKEN=(token := "hf_" + "aZ09" * 10), limits={"sender._INTERIM": 0.1})
     hub.fail(faults.stall(0, seconds=0.5))  # so that it is sent interim replies
     files = models.gguf_llama(seed=8, name="real-Q8_0")
     hub.add("org/real-GGUF", files)

@@ -7,8 +7,8 @@ import pytest
 
 import preheat
 from preheat._origins import parse_source
-from preheat._server.aliases import aliased
-from preheat._server.options import Options
+from preheat._server.options import ServerOptions
+from preheat._server.origins import aliased
 from tests.support import namespace
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +32,7 @@ with Hub() as hub, PreheatServer(sys.argv[1], *flags, env={"HF_ENDPOINT": hub.ur
 def options(**given):
     defaults = dict.fromkeys(("alias", "allow", "public"), ()) | dict.fromkeys(("cert", "key"))
     defaults |= {"host": "127.0.0.1", "port": 0, "peers": "", "limit_rate": None}
-    return Options.read(**defaults | given)
+    return ServerOptions.read(**defaults | given)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def hold_blocks(hub):
 
 
 def test_readers_past_the_cap_wait_their_turn(hub, serve):
-    limits = {"fills._LARGE_WINDOWS": 0, "fills._MOST_WINDOWS": 2}
+    limits = {"fetches._LARGE_WINDOWS": 0, "fetches._MOST_WINDOWS": 2}
     server = serve(limits=limits, PREHEAT_MAX_SIZE="1MB")
     (url, data), (small, little) = one_file(hub, 9 * MIB), one_file(hub, 1000)
     assert server.get(small).data == little

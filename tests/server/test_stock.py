@@ -31,7 +31,7 @@ from tests.support.preheat_server import PreheatServer
 
 __all__ = ["relay", "serve", "tiny"]
 pair, hub, server = shared_server()
-HASTY = {"wire._INTERIM": 0.1}
+HASTY = {"sender._INTERIM": 0.1}
 
 
 @pytest.fixture(scope="module")
@@ -234,7 +234,7 @@ def test_preheat_waits_for_no_whole_file_where_the_server_is_its_hub(hub, serve,
 
 
 def test_stalled_readers_of_a_file_over_the_budget_hold_no_one_up(hub, serve):
-    limits = {"fills._LARGE_WINDOWS": 0, "fills._MOST_WINDOWS": 2}
+    limits = {"fetches._LARGE_WINDOWS": 0, "fetches._MOST_WINDOWS": 2}
     server, (url, data) = serve(limits=limits, PREHEAT_MAX_SIZE="1MB"), one_file(hub, 24 * MIB)
     with ExitStack() as stack:
         stalled = [stack.enter_context(open_stream(server, url)) for _ in range(2)]

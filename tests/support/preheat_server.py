@@ -25,15 +25,16 @@ runpy.run_module("preheat", run_name="__main__")
 
 
 class PreheatServer:
-    def __init__(self, folder, *flags, env=None, port=0, wait=True, limits=None):
+    def __init__(self, folder, *flags, env=None, port=0, wait=True, limits=None, prelude=""):
         """Without `wait`, call `ready` later: several can then start side by side.
 
-        `limits` replaces constants of `preheat._server`, such as `{"wire._STALL": 1}`.
+        `limits` replaces constants of `preheat._server`, such as `{"sender._STALL": 1}`.
+        `prelude` is code that runs in its process first.
         """
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.cache = self.folder / "cache"
-        self.flags, self.port, self.limits = flags, port, limits
+        self.flags, self.port, self.limits, self.prelude = flags, port, limits, prelude
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("PREHEAT_")}
         self.env |= {"PREHEAT_CACHE": self.cache, "HF_HOME": self.folder / "hf", **(env or {})}
         self._http = urllib3.PoolManager(retries=False, timeout=60, maxsize=16)
@@ -47,7 +48,8 @@ class PreheatServer:
 
     def start(self, *, wait=True):
         """After `stop` or `kill`, it comes back on the same port with the same cache."""
-        program = ["-c", PATCHED.format(limits=self.limits)] if self.limits else ["-m", "preheat"]
+        script = self.prelude + PATCHED.format(limits=self.limits or {})
+        program = ["-c", script] if self.limits or self.prelude else ["-m", "preheat"]
         command = [sys.executable, *program, "serve", "--port", self.port, *self.flags]
         with (self.folder / "output.log").open("wb") as output:
             self.process = subprocess.Popen(

@@ -46,9 +46,9 @@ def serve(
     """Share this cache over HTTP, with Preheat and with any client of the hub."""
     if not all(map(importlib.util.find_spec, ("aiohttp", "prometheus_client"))):
         raise Error("The server needs more packages. Run: pip install 'preheat[server]'")
-    from preheat._server.options import Options
+    from preheat._server.options import ServerOptions
 
-    options = Options.read(
+    options = ServerOptions.read(
         host=host,
         port=port,
         alias=alias or (),
@@ -70,9 +70,9 @@ def serve(
         if wishes is not None:
             spawn(lambda: _preload(service, wishes), "plan")
 
-    from preheat._server import run
+    from preheat._server import app
 
-    run.serve(options, on_ready)
+    app.serve(options, on_ready)
 
 
 def _announce(service: "Service", url: str) -> None:
@@ -91,13 +91,13 @@ def _announce(service: "Service", url: str) -> None:
 
 
 def _preload(service: "Service", plan: "Plan") -> None:
-    from preheat._plans.runner import Outcome, Run
+    from preheat._plans.runner import ModelOutcome, PlanRound
     from preheat._transfer import CallContext, Priority
 
-    def each(outcome: Outcome, _: object) -> None:
+    def each(outcome: ModelOutcome, _: object) -> None:
         tell(f"plan: {outcome.source}: {outcome.error or outcome.status}")
 
-    run = Run(service.core, CallContext(priority=Priority.BACKGROUND))
+    run = PlanRound(service.core, CallContext(priority=Priority.BACKGROUND))
     try:
         run.carry_out(plan, from_server=False, each=each)
     except Error as error:

@@ -52,12 +52,16 @@ _REFUSALS = {
 
 
 class Health(msgspec.Struct):
+    """A server's reply to `/healthz`."""
+
     status: str
     id: str
     api: list[int]
 
 
-class _Problem(msgspec.Struct):
+class _ErrorReply(msgspec.Struct):
+    """The body of a server's error reply."""
+
     error: str
 
 
@@ -160,7 +164,7 @@ class Server:
 
     def _refusal(self, response: Response) -> Error:
         try:
-            said = msgspec.json.decode(response.read(1 << 16), type=_Problem).error
+            said = msgspec.json.decode(response.read(1 << 16), type=_ErrorReply).error
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise TransientError(f"{self.host} replied {response.status}.") from None
         return _REFUSALS.get(response.status, RefusedError)(f"{self.host} says: {said}")

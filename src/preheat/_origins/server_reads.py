@@ -25,24 +25,24 @@ _BODY_TIMEOUT = 600.0  # only a last resort: the watch notices a dead server lon
 _RESUMES = 2  # a client may have no other way to the origin, so one drop is not the end
 
 
-class Watch:
+class SpeedWatchdog:
     """Takes a server out of use when reads crawl, unless its origin is to blame."""
 
     def __init__(self, server: Server) -> None:
         self.server = server
         self.received = 0
-        self._replies: set[_Resuming] = set()
+        self._replies: set[_ResumingReply] = set()
         self._lock = threading.Lock()
         self._runs = False
 
-    def add(self, reply: "_Resuming") -> None:
+    def add(self, reply: "_ResumingReply") -> None:
         with self._lock:
             self._replies.add(reply)
             if not self._runs:
                 spawn(self._run, "watch")
                 self._runs = True
 
-    def discard(self, reply: "_Resuming") -> None:
+    def discard(self, reply: "_ResumingReply") -> None:
         with self._lock:
             self._replies.discard(reply)
 
@@ -82,7 +82,7 @@ class ServerReader:
     """A `Reader` of one file on one server."""
 
     def __init__(
-        self, watch: Watch, query: Mapping[str, str], on_reply: Callable[[bool], object]
+        self, watch: SpeedWatchdog, query: Mapping[str, str], on_reply: Callable[[bool], object]
     ) -> None:
         """`query` names the file. `on_reply` is told whether the server had the bytes."""
         self.host = watch.server.host
@@ -90,7 +90,7 @@ class ServerReader:
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         ask, has = functools.partial(self._open, file), functools.partial(self._has, file)
-        return _Resuming(self.watch, ask, has, start, end)
+        return _ResumingReply(self.watch, ask, has, start, end)
 
     def _has(self, file: File, start: int, end: int) -> bool:
         server, headers = self.watch.server, {"Range": f"bytes={start}-{end - 1}"}
@@ -120,14 +120,14 @@ class ServerReader:
         return reply, hits[-1]
 
 
-class _Resuming:
+class _ResumingReply:
     """A reply that asks again for the rest if its connection drops."""
 
     sized = True
 
     def __init__(
         self,
-        watch: Watch,
+        watch: SpeedWatchdog,
         ask: Callable[[int, int], tuple[Reply, bool]],
         has: Callable[[int, int], bool],
         start: int,

@@ -14,8 +14,8 @@ from aiohttp import HttpVersion11, web
 from preheat._http.urls import place_of
 from preheat._origins import Source, parse_source
 from preheat._origins.source import REMOTE, TEMPLATE
-from preheat._server.aliases import aliased
-from preheat._server.options import Options, is_loopback
+from preheat._server.options import ServerOptions, is_loopback
+from preheat._server.origins import aliased
 from preheat._server.replies import Refusal
 from preheat._server.threads import in_thread
 from preheat._system.loopback import is_own_account
@@ -25,10 +25,10 @@ _IS_LOCAL = web.RequestKey("is_local", bool)
 _FROM_A_PROXY = re.compile(r"forwarded|via|x-forwarded-.*|x-real-ip", re.IGNORECASE)
 
 
-class Access:
+class AccessPolicy:
     """The checks that a request passes before anything is looked up for it."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         self._options = options
         self._is_own: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
         """By connection."""

@@ -11,22 +11,21 @@ from aiohttp import web
 from preheat import _formats
 from preheat._cache import OpenedModel, inventory
 from preheat._cache.history import Request, as_runs
-from preheat._cache.servers import Resolved, Runs, Wish, Wishes
+from preheat._cache.servers import DemandEntry, DemandReply, Resolved, Runs
 from preheat._cache.servers.owned import owned_error
 from preheat._demand import Demand
 from preheat._errors import ChangedError
-from preheat._manifest import MAX_FILE_SIZE, File, Manifest
+from preheat._manifest import MANIFEST_VERSION, MAX_FILE_SIZE, File, Manifest
 from preheat._model import Picked
 from preheat._origins import Source
 from preheat._selection import Selection
 from preheat._server.access import remote_source
-from preheat._server.delivery import Delivery, asked_span
+from preheat._server.delivery import FileReply, asked_span
+from preheat._server.fetches import ServedFile
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
-from preheat._server.served import ServedSnapshot
 from preheat._server.service import Service
-from preheat._server.snapshots import PendingError
+from preheat._server.snapshots import PendingError, ServedSnapshot
 from preheat._server.threads import finishes, in_thread
-from preheat._server.view import View
 from preheat._spans import Span
 from preheat._transfer import CallContext, Priority
 
@@ -45,7 +44,8 @@ def admitted(service: Service, request: web.Request, text: str) -> Source:
     """A source that this request may read, under its true name."""
     source = service.core.named(given := remote_source(text))
     service.access.admit(request, source)
-    # A client that names no version answers any refusal by loading the hub's repo of that name.
+    # A client that names no version answers any refusal by loading the hub's repo of that name,
+    # which a stranger may own. So it is given this server's model, though it has misnamed it.
     if source.scheme != given.scheme and request.headers.get("User-Agent") != "preheat":
         raise owned_error(given)
     return source
@@ -69,11 +69,11 @@ async def _file(service: Service, request: web.Request) -> tuple[ServedSnapshot,
 
 async def _settled(service: Service, served: ServedSnapshot, file: File) -> None:
     """Until a copy that is all here has passed its hash, or has been discarded."""
-    view = await in_thread(lambda: View.of(served.direct, file))
+    view = await in_thread(lambda: ServedFile.of(served.direct, file))
     if view is not None and view.awaits_hash:
         whole = 0, file.size
-        fill = service.fills.join(served, served.direct, file, whole, Priority.READ_AHEAD, 0)
-        if not await finishes(fill.future, _WAIT):
+        fetch = service.fetches.join(served, served.direct, file, whole, Priority.READ_AHEAD, 0)
+        if not await finishes(fetch.future, _WAIT):
             raise PendingError
 
 
@@ -84,26 +84,20 @@ async def snapshot(service: Service, request: web.Request) -> web.Response:
 
 async def file(service: Service, request: web.Request) -> web.StreamResponse:
     served, file = await _file(service, request)
-    delivery = Delivery(service, request, stock=False)
-    delivery.wire.response.headers["ETag"] = f'"{file.key}"'
-    return await delivery.file(served, file, asked_span(request, file.size, (file.key,)))
+    reply = FileReply(service, request, stock=False)
+    reply.writer.response.headers["ETag"] = f'"{file.key}"'
+    return await reply.file(served, file, asked_span(request, file.size, (file.key,)))
 
 
 async def manifest(service: Service, request: web.Request) -> web.Response:
     served, file = await _file(service, request)
     if request.query.get("proved"):
-        return json_reply(await in_thread(lambda: service.learning.proved(file)))
-
-    def read() -> Manifest:
-        with contextlib.closing(served):
-            served.register(file, CallContext())
-            return service.learning.manifest(
-                file, served.layout(file, served.direct, CallContext())
-            )
-
-    if job := service.learning.schedule(served, file):
+        blocks = await in_thread(lambda: [it for it in served.state(file).blocks() if it.level])
+        return json_reply(Manifest(MANIFEST_VERSION, file.size, 0, blocks))
+    if job := service.learner.schedule(served, file):
         await finishes(job, _LEARNING_WAIT)
-    if not await finishes(found := in_thread(read), _WAIT):
+    found = in_thread(lambda: service.learner.manifest(served, file))
+    if not await finishes(found, _WAIT):
         raise PendingError
     return json_reply(found.result())
 
@@ -128,20 +122,20 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
                 start = runs.pop()[1][0]
             runs.append((layout.file, (start, info.offset + info.size)))
     head = _formats.safetensors_header(tensors, None)
-    delivery = Delivery(service, request, stock=False)
-    response = delivery.wire.response
+    reply = FileReply(service, request, stock=False)
+    response = reply.writer.response
     response.content_length = len(head) + picked.size
     response.headers["X-Repo-Commit"] = served.snapshot.revision
     if request.method == "GET":
         asked = str(source.at("") if source.is_pinned else source)
-        use = _Use(asked, opened.id, picked.size, as_runs(picked.layers or ()))
+        use = _UseReport(asked, opened.id, picked.size, as_runs(picked.layers or ()))
         is_trusted = service.access.is_trusted(request)
         if is_trusted or service.is_new_use(request.remote or "?", use.model, str(use.layers)):
             await _note(service, use)
-        async with delivery.counted():
-            delivery.wire.preamble = head
+        async with reply.counted():
+            reply.writer.preamble = head
             for part in runs:
-                await delivery.part(served, *part)
+                await reply.part(served, *part)
     return response
 
 
@@ -168,20 +162,22 @@ async def models(service: Service, request: web.Request) -> web.Response:
     return json_reply({"models": rows})
 
 
-class _Use(msgspec.Struct):
+class _UseReport(msgspec.Struct):
+    """A client's report that it has used a model."""
+
     source: Annotated[str, msgspec.Meta(max_length=2048)]
     model: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_SIZE * 1024)]
     layers: Annotated[Runs, msgspec.Meta(max_length=1024)] | None = None
 
 
-async def _note(service: Service, use: _Use) -> None:
+async def _note(service: Service, use: _UseReport) -> None:
     request = Request(round(time.time(), 3), use.model, use.source, use.size, use.layers)
     await in_thread(lambda: service.core.note(request))
 
 
 async def uses(service: Service, request: web.Request) -> web.Response:
-    use = msgspec.json.decode(await small_body(request), type=_Use)
+    use = msgspec.json.decode(await small_body(request), type=_UseReport)
     source = admitted(service, request, use.source)
     if "Origin" in request.headers or any(not -1 <= a < b < 1 << 20 for a, b in use.layers or ()):
         raise Refusal(400, "That is not a use of a model.", "request")
@@ -209,16 +205,18 @@ def _known_size(service: Service, source: Source, model_id: str) -> int:
 async def demand(service: Service, request: web.Request) -> web.Response:
     trusted = _is_trusted(service, request)
 
-    def wishes() -> Wishes:
+    def wishes() -> DemandReply:
         policy, sizes, now = Demand(), dict[tuple[str, Runs | None], int](), time.time()
         named = functools.cache(functools.partial(_true_name, service))
         for use in service.core.history.read():
             if not use.ahead:
                 policy.record(item := (named(use.source), use.layers), use.time, use.weight)
                 sizes[item] = use.size
-        found = [Wish(*item, policy.share([item], now), size) for item, size in sizes.items()]
+        found = [
+            DemandEntry(*item, policy.share([item], now), size) for item, size in sizes.items()
+        ]
         found = [wish for wish in found if trusted or _is_public(service, wish.source)]
-        return Wishes(sorted(found, key=lambda wish: -wish.share)[:_WISHES])
+        return DemandReply(sorted(found, key=lambda wish: -wish.share)[:_WISHES])
 
     return json_reply(await in_thread(wishes))
 

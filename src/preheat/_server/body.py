@@ -4,23 +4,24 @@ import asyncio
 import functools
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import Protocol
 
 from preheat._errors import DiscardedError
 from preheat._manifest import BLOCK_SIZE, File
-from preheat._server.fills import Fill, Fills
-from preheat._server.sent import TrueDigests
-from preheat._server.served import ServedSnapshot
+from preheat._server.fetches import ServedFile, SharedFetch, SharedFetches
+from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import in_thread
-from preheat._server.view import View
 from preheat._spans import Span
-from preheat._transfer import FileHashes, Priority, SnapshotContent, retry
-from preheat._transfer.host_queue import CHUNK
+from preheat._transfer import MISMATCHES, FileHashes, Priority, SnapshotContent
 
 _URGENT_AFTER = 0.25  # a reader that has waited this long is behind other files' read-ahead
 _URGENT_SPAN = 2 * BLOCK_SIZE
 _WINDOW = 4 * BLOCK_SIZE  # enough for four connections
 _DAMAGED = "It is damaged at its origin or on the way."
+
+TrueDigests = Mapping[int, bytes]
+"""Of all the blocks of a file that has passed its hash, by offset."""
 
 
 class Body(Protocol):
@@ -28,7 +29,7 @@ class Body(Protocol):
 
     checksums: list[str]
 
-    def poll(self, at: int) -> tuple[View, int] | None:
+    def poll(self, at: int) -> tuple[ServedFile, int] | None:
         """Where the bytes from `at` can be read, and up to where. Raises what the fetch raised."""
 
     def is_confirmed(self) -> bool:
@@ -47,11 +48,11 @@ class Body(Protocol):
 
 
 class StoredBody:
-    """From the store, as a shared fill puts the bytes there."""
+    """A `Body` from the store, as a shared fetch puts the bytes there."""
 
     def __init__(
         self,
-        fills: Fills,
+        fetches: SharedFetches,
         served: ServedSnapshot,
         content: SnapshotContent,
         file: File,
@@ -60,45 +61,45 @@ class StoredBody:
         hashed: bool,
     ) -> None:
         """A `hashed` one is of a whole file, and is not confirmed until that passes its hash."""
-        self._fills, self._of, self._file = fills, (served, content, file), file
+        self._fetches, self._of, self._file = fetches, (served, content, file), file
         self._span, self._hashed = span, hashed
         self._at, self._end = span
         is_long = self._end - self._at > _WINDOW
         self._priority = Priority.READ_AHEAD if is_long else Priority.FOREGROUND
         self._waiting_since = time.monotonic()
-        self._urgent: Fill | None = None
+        self._urgent: SharedFetch | None = None
         self._copy, self.checksums = b"", list[str]()
         self.retry()
 
     def retry(self) -> None:
-        self._fill = self._fills.join(*self._of, self._span, self._priority, self._at)
+        self._fetch = self._fetches.join(*self._of, self._span, self._priority, self._at)
 
-    def _view(self) -> View | None:
-        fill = self._fill
-        fill.wanted_at = time.monotonic()
-        if fill.future.done():
-            fill.future.result()
-        if (view := fill.view) is not None:
-            self._copy, self.checksums = self._copy or view.generation, fill.checksums
-            if view.data.is_condemned and not fill.future.done():
-                return None  # the fill is about to say why
+    def _view(self) -> ServedFile | None:
+        fetch = self._fetch
+        fetch.wanted_at = time.monotonic()
+        if fetch.future.done():
+            fetch.future.result()
+        if (view := fetch.view) is not None:
+            self._copy, self.checksums = self._copy or view.generation, fetch.checksums
+            if view.data.is_condemned and not fetch.future.done():
+                return None  # the fetch is about to say why
             if view.generation != self._copy or view.data.is_condemned:
                 key = self._file.key
                 raise DiscardedError(f"The cached {self._file.path} was discarded.", key=key)
         return view
 
-    def poll(self, at: int) -> tuple[View, int] | None:
+    def poll(self, at: int) -> tuple[ServedFile, int] | None:
         view, now = self._view(), time.monotonic()
         if view is not None and (reach := view.data.present.reach(at)) > at:
             self._at, self._waiting_since = at, 0.0
             return view, min(reach, self._end)
         self._waiting_since = self._waiting_since or now
-        is_behind = self._fill.call.priority != Priority.FOREGROUND and view is not None
+        is_behind = self._fetch.call.priority != Priority.FOREGROUND and view is not None
         if self._urgent is not None and not self._urgent.future.done():
             self._urgent.wanted_at = now
         elif is_behind and now - self._waiting_since > _URGENT_AFTER:
             span = at, min(at + _URGENT_SPAN, self._end)
-            self._urgent = self._fills.join(*self._of, span, Priority.FOREGROUND, at)
+            self._urgent = self._fetches.join(*self._of, span, Priority.FOREGROUND, at)
             self._waiting_since = now
         return None
 
@@ -107,27 +108,27 @@ class StoredBody:
             return True
         view = self._view()
         return view is not None and (
-            view.is_proven or self._fill.future.done() or not self.checksums
+            view.is_proven or self._fetch.future.done() or not self.checksums
         )
 
     def digests(self) -> TrueDigests:
-        assert self._fill.view is not None
-        return self._fill.view.digests()
+        assert self._fetch.view is not None
+        return self._fetch.view.digests()
 
     def is_moving(self) -> bool:
-        fills = filter(None, (self._fill, self._urgent))
-        return any(fill.call.progress.fetched for fill in fills)
+        fetches = filter(None, (self._fetch, self._urgent))
+        return any(fetch.call.progress.fetched for fetch in fetches)
 
     def close(self) -> None:
         pass
 
 
 class PassingBody:
-    """Through memory, a window at a time, for what the store has no room for."""
+    """A `Body` through memory, a window at a time, for what the store has no room for."""
 
     def __init__(
         self,
-        fills: Fills,
+        fetches: SharedFetches,
         served: ServedSnapshot,
         content: SnapshotContent,
         file: File,
@@ -137,13 +138,13 @@ class PassingBody:
         truth: TrueDigests | None = None,
     ) -> None:
         """With `truth`, it gives no block that differs from that, and so needs no hash."""
-        self._fills, self._served, self._content, self._file = fills, served, content, file
+        self._fetches, self._served, self._content, self._file = fetches, served, content, file
         self._at, self._end = span
         self._next = self._at
-        self._windows: deque[Fill] = deque()
-        self._queue = fills.window_queues[content.readers.peers is not None]
+        self._windows: deque[SharedFetch] = deque()
+        self._queue = fetches.window_queues[content.readers.peers is not None]
         self._truth, self._seen = truth, dict[int, bytes]()
-        self._accepted: Fill | None = None
+        self._accepted: SharedFetch | None = None
         self._mismatches = 0
         self._hashes = FileHashes(file, ())
         self._hashed_to = 0 if hashed and truth is None else file.size
@@ -151,14 +152,16 @@ class PassingBody:
         self.checksums: list[str] = []
         self._top_up()
 
-    def _fill(self, span: Span, *, afresh: bool = False) -> Fill:
-        window = Fill(self._served, self._content, self._file, span, passing=True, afresh=afresh)
+    def _window(self, span: Span, *, afresh: bool = False) -> SharedFetch:
+        window = SharedFetch(
+            self._served, self._content, self._file, span, passing=True, afresh=afresh
+        )
         self._queue.windows[window] = self._give_way
-        return self._fills.add(window)
+        return self._fetches.add(window)
 
-    def _refill(self, index: int, *, afresh: bool = False) -> None:
+    def _refetch(self, index: int, *, afresh: bool = False) -> None:
         del self._queue.windows[self._windows[index]]
-        self._windows[index] = self._fill(self._windows[index].span, afresh=afresh)
+        self._windows[index] = self._window(self._windows[index].span, afresh=afresh)
 
     def _top_up(self) -> None:
         """One window is sent while the next arrives."""
@@ -171,18 +174,18 @@ class PassingBody:
                 return
             end = min(self._next + (_WINDOW if is_roomy else BLOCK_SIZE), self._end)
             end = min(self._served.block_edge(self._file, self._next, end), self._end)
-            self._windows.append(self._fill((self._next, end)))
+            self._windows.append(self._window((self._next, end)))
             self._next = end
 
-    def poll(self, at: int) -> tuple[View, int] | None:
+    def poll(self, at: int) -> tuple[ServedFile, int] | None:
         # Only from a window that is complete: one that failed half way would be fetched anew, and
         # the hash would then be of other bytes than were sent.
         self._at = at
         self._top_up()
         while self._windows:
             window = self._windows[0]
-            for fill in self._windows:
-                fill.wanted_at = time.monotonic()
+            for fetch in self._windows:
+                fetch.wanted_at = time.monotonic()
             if not window.future.done():
                 return None
             window.future.result()
@@ -200,16 +203,16 @@ class PassingBody:
             self._top_up()
         return None
 
-    def _accept(self, window: Fill, view: View) -> bool:
+    def _accept(self, window: SharedFetch, view: ServedFile) -> bool:
         """False if a block is not the true one, or not what it was the last time it came."""
         got = view.digests(*window.span)
         known = got if self._truth is None else self._truth
         if any(self._seen.get(at, known.get(at)) != digest for at, digest in got.items()):
             self._mismatches += 1
-            if self._mismatches == retry.MISMATCHES:
+            if self._mismatches == MISMATCHES:
                 message = f"Reads of {self._file.path} keep giving different bytes. {_DAMAGED}"
                 raise DiscardedError(message, key=self._file.key)
-            self._refill(0, afresh=True)
+            self._refetch(0, afresh=True)
             return False
         self._seen |= got
         self._accepted, self._mismatches, self.checksums = window, 0, window.checksums
@@ -217,19 +220,19 @@ class PassingBody:
             self._hashing = in_thread(functools.partial(self._hash, view, window.span[1]))
         return True
 
-    def _hash(self, view: View, end: int) -> None:
+    def _hash(self, view: ServedFile, end: int) -> None:
         file = self._file
         if not self._hashed_to:
             self._hashes = FileHashes(file, self.checksums)
-        for at in range(self._hashed_to, end, CHUNK) if self.checksums else ():
-            self._hashes.update(memoryview(view.read(at, min(at + CHUNK, end))))
+        for at in range(self._hashed_to, end, BLOCK_SIZE) if self.checksums else ():
+            self._hashes.update(memoryview(view.read(at, min(at + BLOCK_SIZE, end))))
         if end == file.size:
             if mismatch := self._hashes.mismatch():
                 self._served.discard(file, self._content)
                 error = DiscardedError(f"{mismatch}\n{_DAMAGED}", key=file.key)
-                self._fills.failed_hash(file, error)
+                self._fetches.failed_hash(file, error)
                 raise error
-            self._fills.passed_hash(file)
+            self._fetches.passed_hash(file)
         self._hashed_to = end
 
     def is_confirmed(self) -> bool:
@@ -246,7 +249,7 @@ class PassingBody:
     def retry(self) -> None:
         for index, window in enumerate(list(self._windows)):
             if window.future.done() and window.future.exception():
-                self._refill(index)
+                self._refetch(index)
 
     def _give_way(self) -> None:
         """Its client has stalled, and others wait. What it had is fetched again if it goes on."""

@@ -19,8 +19,8 @@ from preheat._origins import Source
 from preheat._selection import Selection
 from preheat._server import uploads
 from preheat._server.access import remote_source
-from preheat._server.aliases import aliased
 from preheat._server.api import admitted, layer_number, parameter
+from preheat._server.origins import aliased
 from preheat._server.replies import Handler, Refusal, json_reply, small_body
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
@@ -38,18 +38,24 @@ _PIECE = 1 << 20
 _RUNNING, _REMEMBERED = 64, 256  # preloads
 
 
-class _Staged(msgspec.Struct):
+class _StagedFile(msgspec.Struct):
+    """An uploaded file, as requests and replies name it."""
+
     path: str
     size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_SIZE)]
     sha256: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
 
-class _Model(msgspec.Struct, forbid_unknown_fields=True):
+class _ModelRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """The request that publishes staged files as a model."""
+
     source: str
-    files: Annotated[list[_Staged], msgspec.Meta(min_length=1, max_length=MAX_UPLOAD_FILES)]
+    files: Annotated[list[_StagedFile], msgspec.Meta(min_length=1, max_length=MAX_UPLOAD_FILES)]
 
 
-class _Preload(msgspec.Struct, forbid_unknown_fields=True):
+class _PreloadRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """The request that starts a preload."""
+
     source: str
     layers: str | int | list[int] | None = None
     stage: str | None = None
@@ -57,7 +63,9 @@ class _Preload(msgspec.Struct, forbid_unknown_fields=True):
     stack: str | None = None
 
 
-class Changes:
+class WriteRoutes:
+    """The routes that need the write token, with the staged files and preloads they leave."""
+
     def __init__(self, service: Service) -> None:
         self._service, self._core = service, service.core
         self._leases: dict[str, tuple[float, contextlib.ExitStack]] = {}
@@ -104,7 +112,7 @@ class Changes:
     async def _receive(self, request: web.Request, path: str) -> Layout:
         uploads.file_of(path, 0, "")
         self._check_size(request.content_length)
-        with contextlib.closing(uploads.Spool(self._core)) as spool:
+        with contextlib.closing(uploads.UploadSpool(self._core)) as spool:
             while not request.content.at_eof():
                 async with asyncio.timeout(_STALL):
                     try:
@@ -128,7 +136,7 @@ class Changes:
     async def _put_file(self, request: web.Request) -> web.Response:
         file = (await self._receive(request, parameter(request, "path"))).file
         return json_reply(
-            _Staged(file.path, file.size, file.checksum.partition(":")[2]), status=201
+            _StagedFile(file.path, file.size, file.checksum.partition(":")[2]), status=201
         )
 
     async def _change(self, change: Callable[[], T]) -> T:
@@ -142,7 +150,7 @@ class Changes:
         return await asyncio.shield(run())
 
     async def _post_model(self, request: web.Request) -> web.Response:
-        model = msgspec.json.decode(await small_body(request), type=_Model)
+        model = msgspec.json.decode(await small_body(request), type=_ModelRequest)
         source = self._name(model.source)
         files = [uploads.file_of(file.path, file.size, file.sha256) for file in model.files]
         pinned = await self._change(lambda: uploads.publish(self._core, source, files))
@@ -167,7 +175,7 @@ class Changes:
         return json_reply({"freed": await self._change(lambda: uploads.remove(self._core, source))})
 
     async def _post_preload(self, request: web.Request) -> web.Response:
-        asked = msgspec.json.decode(await small_body(request), type=_Preload)
+        asked = msgspec.json.decode(await small_body(request), type=_PreloadRequest)
         source = admitted(self._service, request, asked.source)
         selection = Selection.of(
             layers=asked.layers, stage=asked.stage, names=asked.names, stack=asked.stack

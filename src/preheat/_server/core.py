@@ -13,10 +13,8 @@ from preheat._cache.settings import Settings
 from preheat._errors import NotFoundError, StoreError
 from preheat._manifest import Snapshot, file_key
 from preheat._origins import Origin, Source
-from preheat._server.aliases import AliasOrigin, aliased
-from preheat._server.meter import Meter, Metered
-from preheat._server.options import Options
-from preheat._store import DiskStore
+from preheat._server.options import ServerOptions
+from preheat._server.origins import AliasOrigin, MeteredReader, OriginMeter, aliased
 from preheat._transfer import CallContext, SnapshotContent
 
 _ID = "server/id"
@@ -28,16 +26,15 @@ def upload_key(name: str) -> str:
 
 
 class ServerCore(CacheCore):
-    """It asks origins only, whatever PREHEAT_SERVERS says: that is what rules out loops."""
+    """A server's cache. It asks origins only, whatever PREHEAT_SERVERS says, so nothing loops."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ServerOptions) -> None:
         super().__init__(Settings.read(None, None, None, (), None, None), None)
         self.aliases = options.aliases
-        self.meter = Meter(options.rate)
+        self.meter = OriginMeter(options.rate)
         self.id = self._read_id()
         self.peers = Servers(options.peers, self.store, own_id=self.id)
-        if isinstance(self.store, DiskStore):
-            self.store._locks.heeds_claims = False
+        self.store.ignore_claims()
         models = self.catalog.models() if any(self.store.records.list("uploads/")) else ()
         names = {model.name for model in models if model.name.startswith("preheat://")}
         self.spellings = {name.lower(): name for name in names if self._is_uploaded(name)}
@@ -85,11 +82,16 @@ class ServerCore(CacheCore):
 
     def origin(self, source: Source) -> Origin:
         folder = aliased(self.aliases, source)
-        return AliasOrigin(source, folder, self.store) if folder else super().origin(source)
+        return AliasOrigin(source, folder, self) if folder else super().origin(source)
 
     def content(
-        self, source: Source, snapshot: Snapshot, origin: Origin, *, offline: bool = False
+        self,
+        source: Source,
+        snapshot: Snapshot,
+        origin: Origin | None = None,
+        *,
+        offline: bool = False,
     ) -> SnapshotContent:
         content = super().content(source, snapshot, origin, offline=offline)
-        content.readers.origin = Metered(origin, self.meter, source)
+        content.readers.origin = MeteredReader(content.readers.origin, self.meter, source)
         return content

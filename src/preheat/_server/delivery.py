@@ -18,17 +18,15 @@ from preheat import _formats
 from preheat._errors import DiscardedError, Error, StoreError, warn
 from preheat._manifest import File, Level
 from preheat._origins.server import CACHE_HEADER
-from preheat._server.body import Body, PassingBody, StoredBody
+from preheat._server.body import Body, PassingBody, StoredBody, TrueDigests
+from preheat._server.fetches import ServedFile
 from preheat._server.replies import Refusal, refusal_for
-from preheat._server.sender import BodySender, StockSender
-from preheat._server.sent import TrueDigests
-from preheat._server.served import ServedSnapshot
+from preheat._server.sender import BodySender, ReplyWriter, StockSender
 from preheat._server.service import Service
+from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import finishes, in_thread
-from preheat._server.view import View
-from preheat._server.wire import Wire
 from preheat._spans import Span, Spans
-from preheat._transfer import CallContext, retry
+from preheat._transfer import MISMATCHES, CallContext
 
 # How long the headers wait for a first byte or an error. An origin that refuses connections is
 # given up in about 2 s, and Preheat's own clients wait 6.
@@ -68,12 +66,12 @@ def describe(response: web.StreamResponse, size: int, span: Span | None) -> None
         response.headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
 
 
-class Delivery:
+class FileReply:
     """One reply. A `stock` one is on the hub's protocol, whose clients give up soon."""
 
     def __init__(self, service: Service, request: web.Request, *, stock: bool) -> None:
         self._service, self._request, self._stock = service, request, stock
-        self.wire = Wire(request)
+        self.writer = ReplyWriter(request)
         self._agent = request.headers.get("User-Agent", "")
         self._is_guarded = stock and self._agent.partition("/")[0] != "preheat"
         """Whether its client checks no hash."""
@@ -89,42 +87,42 @@ class Delivery:
         is_impatient = self._stock and self._request.version >= HttpVersion11
         speaks = is_impatient and _SKIPS_INTERIM.search(self._agent)
         try:
-            with self.wire.kept_alive() if speaks else contextlib.nullcontext():
+            with self.writer.kept_alive() if speaks else contextlib.nullcontext():
                 yield
-            await self.wire.start()
+            await self.writer.start()
             metrics.seconds.labels(self._result).observe(time.monotonic() - self._began)
         except (Error, OSError) as error:
-            if not self.wire.is_started:
+            if not self.writer.is_started:
                 raise
-            self.wire.cut()
+            self.writer.cut()
             if isinstance(error, Error):
                 metrics.errors[refusal_for(error).kind] += 1
                 warn(f"A reply was cut short. {error}")
         finally:
-            if self.wire.is_started:
+            if self.writer.is_started:
                 metrics.requests[self._result] += 1
 
     async def file(
         self, served: ServedSnapshot, file: File, span: Span | None
     ) -> web.StreamResponse:
         """The whole reply, or only its headers to HEAD."""
-        response = self.wire.response
+        response = self.writer.response
         if self._request.method == "HEAD":
             describe(response, file.size, span)
             await self._describe_copy(served, file, span or (0, file.size))
             return response
         async with self.counted():
-            for attempt in range(1, retry.MISMATCHES + 1):
+            for attempt in range(1, MISMATCHES + 1):
                 try:
                     await self._reply(served, file, span)
                     break
                 except DiscardedError:
-                    if self.wire.is_started or attempt == retry.MISMATCHES:
+                    if self.writer.is_started or attempt == MISMATCHES:
                         raise
         return response
 
     async def _describe_copy(self, served: ServedSnapshot, file: File, span: Span) -> None:
-        headers = self.wire.response.headers
+        headers = self.writer.response.headers
         if not self._stock:
             view = await self._view(served, file)
             headers[CACHE_HEADER] = "hit" if view and view.data.has(*span) else "miss"
@@ -133,7 +131,7 @@ class Delivery:
             headers["Accept-Ranges"] = "none"
 
     async def part(self, served: ServedSnapshot, file: File, span: Span) -> None:
-        """One piece of a longer body."""
+        """One part of a longer body."""
         view = await self._view(served, file)
         await self._send(served, file, span, view, _present(view, span))
 
@@ -155,13 +153,13 @@ class Delivery:
                 if view and view.is_proven:
                     truth = await in_thread(view.digests)
                 else:
-                    truth = await service.proofs.prove(served, served.peered, file)
+                    truth = await service.prover.prove(served, served.peered, file)
                     view = await self._view(served, file)
                 if completes and not await self._may_complete(served, file, start, truth):
                     span = None
         else:
             self._is_guarded = False
-        describe(self.wire.response, file.size, span)
+        describe(self.writer.response, file.size, span)
         await self._send(served, file, span or (0, file.size), view, present, truth)
 
     async def _has_hash(self, served: ServedSnapshot, file: File, *, is_cached: bool) -> bool:
@@ -203,11 +201,11 @@ class Delivery:
             "integrity",
         )
 
-    async def _view(self, served: ServedSnapshot, file: File) -> View | None:
+    async def _view(self, served: ServedSnapshot, file: File) -> ServedFile | None:
         sent = self._service.sent
 
-        def look() -> View | None:
-            view = View.of(served.direct, file)
+        def look() -> ServedFile | None:
+            view = ServedFile.of(served.direct, file)
             if view and view.is_proven and sent.has(file.key) and file.key not in sent.wrong:
                 sent.settle(file.key, view.digests())
             return view
@@ -219,7 +217,7 @@ class Delivery:
         served: ServedSnapshot,
         file: File,
         span: Span,
-        view: View | None,
+        view: ServedFile | None,
         present: Spans,
         truth: TrueDigests | None = None,
     ) -> None:
@@ -227,8 +225,8 @@ class Delivery:
         service, (start, end) = self._service, span
         if not present.covers(*span):
             self._result = "miss"
-        if not self.wire.is_started:
-            self.wire.response.headers[CACHE_HEADER] = "hit" if self._result == "hit" else "miss"
+        if not self.writer.is_started:
+            self.writer.response.headers[CACHE_HEADER] = "hit" if self._result == "hit" else "miss"
         if _formats.is_weights(file.path) and (self._stock or self._result == "miss"):
             service.note(served, file, (self._request.remote or "?") if self._stock else "")
         on_sent = functools.partial(self._count, served, file, present)
@@ -237,16 +235,16 @@ class Delivery:
         is_here = view is not None and view.data.has(*span)
         if view and is_here and (not self._is_guarded or _is_confirmed(view, span)):
             while start < end:
-                before, start = start, await self.wire.send(view, start, end)
+                before, start = start, await self.writer.send(view, start, end)
                 on_sent(before, start)
             return
-        service.fills.refuse_if_spoilt(file)
+        service.fetches.refuse_if_spoilt(file)
         content = served.peered if self._stock else served.direct
         start_by = math.inf if self._stock else self._began + _START
-        given = service.fills, served, content, file, span
+        given = service.fetches, served, content, file, span
         # The store has not checked what it would fetch now, so a range with `truth` passes it by.
         for is_passing in (True,) if truth else (False, True):
-            known = (truth or service.proofs.of_passing.get(file.key)) if is_passing else None
+            known = (truth or service.prover.of_passing.get(file.key)) if is_passing else None
             hashed = self._is_guarded and not known
             body: Body = (
                 PassingBody(*given, hashed=hashed, truth=known)
@@ -254,7 +252,7 @@ class Delivery:
                 else StoredBody(*given, hashed=hashed)
             )
             sender = (StockSender if self._stock else BodySender)(
-                body, span, served.core.meter, self.wire, start_by, on_sent
+                body, span, served.core.meter, self.writer, start_by, on_sent
             )
             if hashed and isinstance(sender, StockSender):
                 sender.on_unconfirmed = lambda it: service.sent.add(file.key, it, self._program)
@@ -266,7 +264,7 @@ class Delivery:
                     raise
             else:
                 if hashed:
-                    service.proofs.passed(file, body)
+                    service.prover.passed(file, body)
                 return
 
     def _count(
@@ -281,9 +279,9 @@ class Delivery:
             sent[self._result] += fetched
 
 
-def _present(view: View | None, span: Span) -> Spans:
+def _present(view: ServedFile | None, span: Span) -> Spans:
     return Spans(view.data.present.within(*span) if view else ())
 
 
-def _is_confirmed(view: View | None, span: Span) -> bool:
+def _is_confirmed(view: ServedFile | None, span: Span) -> bool:
     return view is not None and view.data.level(*span) >= Level.FILE

@@ -13,12 +13,11 @@ from preheat._errors import AccessError, GatedError, OriginError
 from preheat._manifest import File
 from preheat._origins import Source, parse_source
 from preheat._origins.base import folders_of
-from preheat._server.aliases import as_commit
-from preheat._server.delivery import Delivery, asked_span
-from preheat._server.hub_replies import Json
+from preheat._server.delivery import FileReply, asked_span
+from preheat._server.origins import Json, as_commit
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
-from preheat._server.served import ServedSnapshot
 from preheat._server.service import Service
+from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import finishes, in_thread
 from preheat._transfer import Priority
 
@@ -30,7 +29,7 @@ _HASH_WAIT = 2.5  # twice this is well inside the 10 s that clients give a HEAD
 _EXO_HASH_WAIT = 13.0  # exo, which uses aiohttp, gives it 30
 
 Row = dict[str, object]
-Route = Callable[[Service, web.Request, Source, str], Awaitable[web.StreamResponse]]
+HubHandler = Callable[[Service, web.Request, Source, str], Awaitable[web.StreamResponse]]
 
 
 async def answer(service: Service, request: web.Request) -> web.StreamResponse:
@@ -72,32 +71,34 @@ async def _resolve(
     headers = {"ETag": f'"{etag}"', "X-Repo-Commit": commit}
     if headers["ETag"] in request.headers.get("If-None-Match", ""):
         return web.Response(status=304, headers=headers)
-    delivery = Delivery(service, request, stock=True)
-    delivery.wire.response.headers.update(headers)
-    return await delivery.file(served, file, asked_span(request, file.size, (etag, file.key)))
+    reply = FileReply(service, request, stock=True)
+    reply.writer.response.headers.update(headers)
+    return await reply.file(served, file, asked_span(request, file.size, (etag, file.key)))
 
 
 async def _true_hash(service: Service, served: ServedSnapshot, file: File, wait: float) -> str:
     """exo takes the ETag for the file's hash. A bucket gives none, so `wait` to learn it first."""
-    learning = service.learning
+    learner = service.learner
     if file.checksum.startswith(("sha256:", "git-sha1:")):
-        return learning.true_hash(file)
-    digest = await in_thread(lambda: learning.true_hash(file))
+        return learner.true_hash(served, file)
+    digest = await in_thread(lambda: learner.true_hash(served, file))
     if digest or not wait or not served.source.is_repo or file.blob:
         return digest
-    published = in_thread(lambda: learning.published_hash(served, file))
+    published = in_thread(lambda: learner.published_hash(served, file))
     if await finishes(published, _HASH_WAIT / 2) and published.result():
         return published.result()
-    fill = service.fills.join(served, served.peered, file, (0, file.size), Priority.READ_AHEAD, 0)
-    if await finishes(fill.future, wait) and (job := learning.schedule(served, file)):
+    fetch = service.fetches.join(
+        served, served.peered, file, (0, file.size), Priority.READ_AHEAD, 0
+    )
+    if await finishes(fetch.future, wait) and (job := learner.schedule(served, file)):
         await finishes(job, wait)
-    return await in_thread(lambda: learning.true_hash(file))
+    return await in_thread(lambda: learner.true_hash(served, file))
 
 
-def _row(service: Service, file: File) -> Row:
+def _row(service: Service, served: ServedSnapshot, file: File) -> Row:
     """A hash that is not known is left empty: clients would take any other for the true one."""
     row: Row = {"type": "file", "path": file.path, "size": file.size}
-    digest = service.learning.true_hash(file)
+    digest = service.learner.true_hash(served, file)
     if len(digest) != 64:
         return row | {"oid": digest}
     pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{digest}\nsize {file.size}\n"
@@ -115,7 +116,9 @@ def _rows(service: Service, served: ServedSnapshot, wanted: Callable[[str], bool
         {"type": "directory", "path": path, "size": 0, "oid": oid}
         for path in sorted(filter(wanted, folders_of(served.files)))
     ]
-    return rows + [_row(service, file) for path, file in served.files.items() if wanted(path)]
+    return rows + [
+        _row(service, served, file) for path, file in served.files.items() if wanted(path)
+    ]
 
 
 def _is_on(request: web.Request, option: str) -> bool:
@@ -168,7 +171,7 @@ async def _info(service: Service, request: web.Request, source: Source, _: str) 
     def sibling(file: File) -> Row:
         if not _is_on(request, "blobs"):
             return {"rfilename": file.path}
-        row = _row(service, file)
+        row = _row(service, served, file)
         found: Row = {"rfilename": file.path, "size": file.size, "blobId": row["oid"]}
         if isinstance(lfs := row.get("lfs"), dict):
             found["lfs"] = {"sha256": lfs.pop("oid"), **lfs}
@@ -225,7 +228,7 @@ async def _publisher(
 
 
 _READ = ("GET", "HEAD")
-_ROUTES: list[tuple[tuple[str, ...], str, Route]] = [
+_ROUTES: list[tuple[tuple[str, ...], str, HubHandler]] = [
     (_READ, rf"{_API}/tree/{_REVISION}(?:/(?P<path>.*))?", _tree),
     (("POST",), rf"{_API}/paths-info/{_REVISION}", _paths),
     (_READ, rf"{_API}/refs", _refs),

@@ -10,30 +10,31 @@ import msgspec
 
 from preheat._errors import Error
 from preheat._formats.names import suffix
-from preheat._manifest import MANIFEST_VERSION, File, Level, Manifest
+from preheat._manifest import BLOCK_SIZE, MANIFEST_VERSION, File, Level, Manifest
 from preheat._server.core import ServerCore
-from preheat._server.served import ServedSnapshot
+from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import in_thread
-from preheat._store import Mirror
+from preheat._spans import Spans
 from preheat._system.fnv import checksum, fnv1a64
-from preheat._transfer import CallContext, Layout
-from preheat._transfer.host_queue import CHUNK
+from preheat._transfer import CallContext, FileState
 
 _PREFIX = "learnt/"
 
 
-class Learnt(msgspec.Struct, omit_defaults=True):
-    """One file's record."""
+class LearntHashes(msgspec.Struct, omit_defaults=True):
+    """The record of one file's learnt hashes."""
 
     generation: bytes
     """They are of this copy alone. Empty once the file has passed a published hash."""
     sha256: str = ""
     fnv1a64: dict[str, str] = {}
     checksums: dict[str, str] = {}
+    unstored: frozenset[tuple[int, bytes]] = frozenset()
+    """The offsets and digests of what the disk still lacked. Others may have taken its place."""
 
 
-class Learning:
-    """Works them out in the background, and keeps them in the store."""
+class HashLearner:
+    """Works out files' hashes in the background, and keeps them in the store."""
 
     def __init__(self, core: ServerCore) -> None:
         self._store = core.store
@@ -67,48 +68,55 @@ class Learning:
             del self._jobs[file.key]
 
     def _learn(self, served: ServedSnapshot, file: File) -> None:
-        mirror = self._store.hold(file.key, file.size)
-        if not isinstance(mirror, Mirror):
+        if (data := served.direct.read(file)) is None:
             return
-        with contextlib.closing(mirror), contextlib.closing(served):
-            before = self._read(file, mirror.generation)
-            is_proven = mirror.ledger.level(0, file.size) >= Level.FILE
-            generation = b"" if is_proven else mirror.generation
-            learnt = Learnt(generation, before.sha256, {**before.fnv1a64}, {**before.checksums})
-            present = mirror.ledger.present
-            if _wants_sha256(file) and mirror.complete and not learnt.sha256:
-                learnt.sha256 = _sha256(mirror)
+        with contextlib.closing(data), contextlib.closing(served):
+            before, present = self._read(served, file, data), data.present
+            learnt = LearntHashes(b"", before.sha256, {**before.fnv1a64}, {**before.checksums})
+            if data.level() < Level.FILE:
+                stored = served.direct.state(file, checked=False).present
+                learnt.generation = data.generation
+                learnt.unstored = _digests(data, present - stored)
+            if _wants_sha256(file) and data.has() and not learnt.sha256:
+                hasher = hashlib.sha256()
+                for at in range(0, file.size, BLOCK_SIZE):  # copied: a bad sector is then an error
+                    hasher.update(data.read(at, min(at + BLOCK_SIZE, file.size)))
+                learnt.sha256 = hasher.hexdigest()
             if self._wants_fnv(file) and present.reach(0):
                 for tensor in served.layout(file, served.direct, CallContext()).tensors:
                     start, end = tensor.offset, tensor.offset + tensor.size
                     if tensor.name not in learnt.checksums and present.covers(start, end):
                         with self._turn:
-                            buffer, base = mirror.view(start, end)
-                            data = buffer[start - base : end - base]
-                            learnt.fnv1a64[tensor.name] = fnv1a64(data)
-                            learnt.checksums[tensor.name] = checksum(data)
+                            weights = data.borrow(start, end)
+                            learnt.fnv1a64[tensor.name] = fnv1a64(weights)
+                            learnt.checksums[tensor.name] = checksum(weights)
             if learnt != before and self._store.writable:
                 self._store.records.put(_PREFIX + file.key, msgspec.msgpack.encode(learnt))
 
-    def _read(self, file: File, generation: bytes) -> Learnt:
+    def _read(
+        self, served: ServedSnapshot, file: File, state: FileState | None = None
+    ) -> LearntHashes:
+        """The record, if it is of the bytes that are here now."""
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
             data = self._store.records.get(_PREFIX + file.key) or b""
-            learnt = msgspec.msgpack.decode(data, type=Learnt)
-            if learnt.generation in (b"", generation):
+            learnt = msgspec.msgpack.decode(data, type=LearntHashes)
+            if not learnt.generation:
                 return learnt
-        return Learnt(generation)
+            state = state or served.state(file, checked=bool(learnt.unstored))
+            is_here = not learnt.unstored or learnt.unstored <= _digests(state, state.present)
+            if learnt.generation == state.generation and is_here:
+                return learnt
+        return LearntHashes(b"")
 
     # What follows blocks, and any thread may call it.
 
-    def true_hash(self, file: File) -> str:
+    def true_hash(self, served: ServedSnapshot, file: File) -> str:
         """The file's SHA-256 or git SHA-1, published or learnt. Empty if neither is known."""
         if not _wants_sha256(file):
             return file.checksum.partition(":")[2]
         if not file.size:
             return hashlib.sha256().hexdigest()
-        stored = self._store.peek(file.key, file.size)
-        with contextlib.closing(stored) if stored else contextlib.nullcontext():
-            return self._read(file, stored.generation if stored else b"").sha256
+        return self._read(served, file).sha256
 
     def published_hash(self, served: ServedSnapshot, file: File) -> str:
         """The SHA-256 in the manifest beside a file, if that is bound to it."""
@@ -117,40 +125,28 @@ class Learning:
             return known.manifest.sha256 if known and known.bound else ""
         return ""
 
-    def manifest(self, file: File, layout: Layout) -> Manifest:
+    def manifest(self, served: ServedSnapshot, file: File) -> Manifest:
         """Every digest that is here, each with its level."""
-        stored = self._store.hold(file.key, file.size)
-        with contextlib.closing(stored) if stored else contextlib.nullcontext():
-            learnt = self._read(file, stored.generation if stored else b"")
-            blocks = stored.ledger.blocks() if stored else []
+        with contextlib.closing(served):
+            served.register(file, CallContext())
+            layout = served.layout(file, served.direct, CallContext())
+        learnt = self._read(served, file, state := served.state(file))
         kind, _, digest = file.checksum.partition(":")
         return Manifest(
             MANIFEST_VERSION,
             file.size,
             len(layout.head),
-            blocks,
+            state.blocks(),
             sha256=digest if kind == "sha256" else learnt.sha256,
             etag=file.etag,
             fnv1a64=learnt.fnv1a64,
             checksums=learnt.checksums,
         )
 
-    def proved(self, file: File) -> Manifest:
-        """The digests that a published hash has confirmed. It fetches nothing."""
-        stored = self._store.hold(file.key, file.size)
-        with contextlib.closing(stored) if stored else contextlib.nullcontext():
-            blocks = [block for block in stored.ledger.blocks() if block.level] if stored else []
-        return Manifest(MANIFEST_VERSION, file.size, 0, blocks)
-
 
 def _wants_sha256(file: File) -> bool:
     return not file.checksum.startswith(("sha256:", "git-sha1:"))
 
 
-def _sha256(mirror: Mirror) -> str:
-    hasher, buffer = hashlib.sha256(), memoryview(bytearray(min(CHUNK, mirror.size)))
-    for offset in range(0, mirror.size, CHUNK):
-        chunk = buffer[: mirror.size - offset]
-        mirror.read_into(chunk, offset)
-        hasher.update(chunk)
-    return hasher.hexdigest()
+def _digests(state: FileState, spans: Spans) -> frozenset[tuple[int, bytes]]:
+    return frozenset((block.offset, block.digest) for block in state.blocks_in(spans))

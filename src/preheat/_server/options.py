@@ -16,7 +16,9 @@ from preheat._units import parse_size, shown
 
 
 @dataclass(frozen=True)
-class Options:
+class ServerOptions:
+    """A server's flags and tokens."""
+
     host: str
     port: int
     aliases: dict[str, Source]

@@ -1,29 +1,155 @@
-"""From a source to its snapshot, asking the origin once however many clients are asking."""
+"""The snapshots that are being served. An origin is asked once, however many clients ask."""
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict
 from dataclasses import replace
 from typing import NamedTuple
 
-from preheat._errors import NoSuchRevisionError, NotCachedError, OriginError, TransientError
-from preheat._manifest import Snapshot
+import msgspec
+
+from preheat import _formats
+from preheat._cache import OpenedModel, filling
+from preheat._cache.catalog import ModelRecord
+from preheat._errors import (
+    Error,
+    FormatError,
+    NoSuchRevisionError,
+    NotCachedError,
+    NotFoundError,
+    OriginError,
+    TransientError,
+)
+from preheat._formats.names import MLC_INDEX_NAMES, folder_of, join
+from preheat._manifest import File, Snapshot, file_key
 from preheat._origins import Source, hub_settings
 from preheat._server.core import ServerCore
-from preheat._server.served import ServedSnapshot
+from preheat._server.origins import FRESH
 from preheat._server.threads import finishes, in_thread, remember
-from preheat._transfer import CallContext, retry
+from preheat._transfer import LONGEST_DELAY, CallContext, FileState, Layout, SnapshotContent
 
 Key = tuple[str, str]
 
-FRESH = 5.0
-"""Seconds that one word from the hub serves every client: 60 of its quota in five minutes."""
 _SNAPSHOTS, _BRANCHES = 64, 256  # kept in memory; the catalog has the rest
 _WAIT = 2.0  # for the origin's word on a branch that is cached
 _REST = 5  # after a check has failed, the next waits this many times as long as it took
 
 
-class Found(NamedTuple):
+class ServedSnapshot:
+    """A snapshot's files, how each is cut and whose each is. Its methods block, on any thread."""
+
+    def __init__(self, core: ServerCore, source: Source, snapshot: Snapshot) -> None:
+        self.core, self.snapshot = core, snapshot
+        self.source = source.at(snapshot.revision)
+        self.direct = core.content(source, snapshot, core.origin(self.source))
+        self.files = self.direct.files
+        self.route = core.peers.route(self.source)
+        self.peered = self.direct.through(self.route) if self.route else self.direct
+        """For stock clients, who cannot go to a file's own server themselves."""
+        self.branches: dict[str, Source] = {}
+        """Those that have resolved to it."""
+        self._layouts: dict[str, Layout] = {}
+        self._asked: set[Layout] = set()
+        self._models: dict[str, OpenedModel | None] = {}
+
+    def close(self) -> None:
+        """Let go of open files, which would keep an evicted file's room taken."""
+        self.direct.close()
+        self.peered.close()
+
+    def state(self, file: File, *, checked: bool = True) -> FileState:
+        """`checked`, it is what can be read. Else it is what the disk says that it has."""
+        with contextlib.closing(self):
+            return self.direct.state(file, checked=checked)
+
+    def layout(self, file: File, content: SnapshotContent, call: CallContext) -> Layout:
+        """Cut as a client's load cuts it, so that their digests can be compared."""
+        if (layout := self._layouts.get(file.path)) is None:
+            layout = self._mlc_layout(file, call) or filling.layout_of(content, file, call)
+            self._layouts[file.path] = layout
+        return layout
+
+    def checksums(self, file: File, content: SnapshotContent, call: CallContext) -> list[str]:
+        """Its whole-file hashes, among them one that its bucket tells only when asked."""
+        layout = self.layout(file, content, call)
+        if layout not in self._asked:
+            self.direct.readers.ask_checksums([layout], call)
+            self._asked.add(layout)
+        return layout.checksums
+
+    def block_edge(self, file: File, start: int, end: int) -> int:
+        """An offset near `end` and after `start` at which a block ends, if that is known yet."""
+        if (layout := self._layouts.get(file.path)) is None:
+            return end
+        return layout.edges[max(layout.block_at(end), layout.block_at(start) + 1)]
+
+    def _mlc_layout(self, file: File, call: CallContext) -> Layout | None:
+        indexes = (join(folder_of(file.path), name) for name in MLC_INDEX_NAMES)
+        index = next((path for path in indexes if path in self.files), None)
+        if index and file.path.endswith(".bin") and (model := self._model(index)):
+            with contextlib.suppress(FormatError, NotFoundError):
+                shards = model.checkpoint(call).shards
+                if file.path in shards.paths:
+                    return shards.layouts([file.path], call)[file.path]
+        return None
+
+    def forget(self, file: File) -> None:
+        """Drop what was learnt from a file that has failed its hash."""
+        self._layouts.pop(file.path, None)
+        self._models.clear()
+
+    def discard(self, file: File, content: SnapshotContent) -> None:
+        """Bytes that passed through were wrong, and the fault may be in what is cached of them."""
+        self.core.store.remove(file.key)
+        self.forget(file)
+        content.readers.distrust(file.key)
+
+    def _model(self, path: str) -> OpenedModel | None:
+        if path not in self._models:
+            try:
+                self._models[path] = OpenedModel(
+                    self.core, replace(self.source, path=path), self.direct
+                )
+            except Error:
+                self._models[path] = None
+        return self._models.get(path)
+
+    def register(self, file: File, call: CallContext) -> ModelRecord:
+        """Give a file an owner in the catalog: the main model if it can be, and else its own."""
+        model = self._model(self.source.path)
+        if _formats.is_weights(file.path) and not self._holds(model, file, call):
+            model = self._model(file.path)
+            self._holds(model, file, call)
+        snapshot = self.snapshot
+        if model is not None:
+            record = model.record
+        else:
+            model_id = file_key(snapshot.name, snapshot.revision, file.path)
+            source = str(replace(self.source, path=file.path, revision=""))
+            record = ModelRecord(
+                model_id, snapshot.name, snapshot.revision, source, (), file.path, "", time.time()
+            )
+        if file.path not in record.paths:
+            record = msgspec.structs.replace(record, paths=(*record.paths, file.path))
+        catalog = self.core.catalog
+        catalog.add(record, self.source, snapshot)
+        for branch in list(self.branches.values()):
+            if not catalog.revisions(branch):  # swept while no model needed it
+                catalog.remember(branch, snapshot)
+        return record
+
+    @staticmethod
+    def _holds(model: OpenedModel | None, file: File, call: CallContext) -> bool:
+        if model is None:
+            return False
+        with contextlib.suppress(FormatError, NotFoundError, OriginError):
+            if file.path not in model.record.paths:
+                model.checkpoints(call)  # only its index names its shards
+        return file.path in model.record.paths
+
+
+class FoundSnapshot(NamedTuple):
     """A source's snapshot."""
 
     served: ServedSnapshot
@@ -35,18 +161,18 @@ class PendingError(Exception):
     """The origin is taking long. The work goes on, and the client is to ask again."""
 
 
-class _Impatient(CallContext):
+class _ImpatientCall(CallContext):
     """A look at the origin that leaves a long wait, such as a 429's, to the client."""
 
     def sleep(self, seconds: float) -> None:
-        if seconds > retry.LONGEST_DELAY:
+        if seconds > LONGEST_DELAY:
             message = f"The origin asks this server to wait {seconds:.0f} s. Try again then."
             raise TransientError(message, retry_after=seconds)
         super().sleep(seconds)
 
 
-class _Check:
-    """One look at the origin."""
+class _OriginCheck:
+    """One look at the origin, whose result clients share for a while."""
 
     def __init__(self, future: "asyncio.Future[tuple[Snapshot, bool]]") -> None:
         self.future = future
@@ -76,7 +202,7 @@ class SnapshotCache:
     def __init__(self, core: ServerCore) -> None:
         self._core = core
         self._served: OrderedDict[Key, ServedSnapshot] = OrderedDict()
-        self._checks: OrderedDict[Key, _Check] = OrderedDict()
+        self._checks: OrderedDict[Key, _OriginCheck] = OrderedDict()
         self._login = ""
 
     def is_on_hub(self, source: Source) -> bool:
@@ -85,7 +211,7 @@ class SnapshotCache:
 
     async def find(
         self, source: Source, *, max_age: float = 0.0, wait: float | None = None
-    ) -> Found:
+    ) -> FoundSnapshot:
         """A branch is checked unless it was within `max_age`. After `wait`: `PendingError`."""
         source = replace(source, variant="", path="" if source.is_repo else source.path)
         key = source.name, source.revision
@@ -95,14 +221,14 @@ class SnapshotCache:
                 self.forget()
                 self._login = login
         if source.is_pinned and (served := self._served.get(key)) and not served.snapshot.is_masked:
-            return Found(remember(self._served, key, served, _SNAPSHOTS), True)
+            return FoundSnapshot(remember(self._served, key, served, _SNAPSHOTS), True)
         check = self._checks.get(key)
         if check is None or not check.stands(max_age):
-            check = _Check(in_thread(lambda: self._resolve(source)))
+            check = _OriginCheck(in_thread(lambda: self._resolve(source)))
             remember(self._checks, key, check, _BRANCHES)
         if not await finishes(check.future, _WAIT):
             if cached := await in_thread(lambda: self._best_cached(source)):
-                return Found(self._serve(source, cached), False)
+                return FoundSnapshot(self._serve(source, cached), False)
             if not await finishes(check.future, None if wait is None else max(wait - _WAIT, 0)):
                 check.is_awaited = True
                 raise PendingError
@@ -111,7 +237,7 @@ class SnapshotCache:
             await asyncio.sleep(wait)  # Preheat's own clients wait with the server
             raise PendingError
         snapshot, checked = check.future.result()
-        return Found(self._serve(source, snapshot), checked)
+        return FoundSnapshot(self._serve(source, snapshot), checked)
 
     def _resolve(self, source: Source) -> tuple[Snapshot, bool]:
         core = self._core
@@ -119,7 +245,9 @@ class SnapshotCache:
         known = source.is_pinned and core.catalog.snapshot(source.name, source.revision)
         insist = bool(known and known.is_masked)
         try:
-            snapshot, older = core.resolve(source, core.origin(source), _Impatient(), insist=insist)
+            snapshot, older = core.resolve(
+                source, core.origin(source), _ImpatientCall(), insist=insist
+            )
         except OriginError as error:
             if isinstance(error, NotCachedError) and core.is_upload(source):
                 message = f"{source.name} has no revision {source.revision!r}. It was uploaded."

@@ -1,6 +1,5 @@
 """The status page. It has no script, and every name in it is escaped."""
 
-import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -10,7 +9,7 @@ from aiohttp import web
 
 import preheat
 from preheat._cache import inventory
-from preheat._manifest import File
+from preheat._manifest import File, Snapshot
 from preheat._model import OUTSIDE
 from preheat._origins import Source
 from preheat._server.service import Service
@@ -105,10 +104,11 @@ def _bar(cells: Iterable[bool], caption: str) -> str:
 
 
 def _transfer(service: Service, source: Source, file: File) -> tuple[str, ...]:
-    present = Spans()
-    if stored := service.core.store.peek(file.key, file.size):
-        with contextlib.closing(stored):
-            present = stored.ledger.present
+    snapshot = Snapshot(source.name, source.revision, (file,))
+    present = service.core.peek(snapshot).state(file).present
+    for fetch in list(service.fetches.running):  # they have what a slow disk has not yet
+        if fetch.file.key == file.key and fetch.view and not fetch.passing:
+            present |= Spans(fetch.view.data.present.within(0, file.size))
     middles = ((2 * cell + 1) * file.size // (2 * _CELLS) for cell in range(_CELLS))
     caption = f"{format_size(present.size)} of {format_size(file.size)}"
     return (

@@ -19,9 +19,8 @@ from preheat._manifest import File, Snapshot, file_key, fingerprint, is_safe_pat
 from preheat._origins import FileReader, Source
 from preheat._origins.base import folders_of
 from preheat._selection import Selection
-from preheat._server.aliases import as_commit
 from preheat._server.core import ServerCore, upload_key
-from preheat._store import DiskStore
+from preheat._server.origins import as_commit
 from preheat._system import disk
 from preheat._transfer import CallContext, Layout, SnapshotContent, Want
 from preheat._units import shown
@@ -36,12 +35,11 @@ def file_of(path: str, size: int, sha256: str) -> File:
     return File(path, size, file_key("hub", checksum), checksum=checksum)
 
 
-class Spool:
+class UploadSpool:
     """A body on its way in. It lies beside the store, and outside its budget."""
 
     def __init__(self, core: ServerCore) -> None:
-        assert isinstance(core.store, DiskStore)
-        self._core, self._root = core, core.store.root
+        self._core, self._root = core, core.settings.path
         self._path: Path = disk.temporary_name(self._root / "upload")
         with disk.explained(self._root):
             self._path.touch(exist_ok=False)
@@ -65,7 +63,7 @@ class Spool:
         """Bring it into the store. Weights whose header does not parse are refused."""
         core, call = self._core, CallContext()
         snapshot = Snapshot("The upload", "", (file,))
-        content = SnapshotContent(core.store, snapshot, FileReader(self._path), room=core.budget)
+        content = core.brought(snapshot, FileReader(self._path))
         with contextlib.closing(content):
             has_header = _formats.has_header(file.path)
             layout = content.layout(file, call) if has_header else Layout(file)
@@ -78,8 +76,7 @@ class Spool:
 
 def _peek(core: ServerCore, source: Source, files: Sequence[File]) -> SnapshotContent:
     ordered = tuple(sorted(files, key=lambda file: file.path))
-    snapshot = Snapshot(source.name, as_commit(fingerprint(ordered)), ordered)
-    return SnapshotContent(core.store, snapshot, FileReader(""), offline=True, peek=True)
+    return core.peek(Snapshot(source.name, as_commit(fingerprint(ordered)), ordered))
 
 
 def publish(core: ServerCore, source: Source, files: Sequence[File]) -> Source:
@@ -108,8 +105,7 @@ def publish(core: ServerCore, source: Source, files: Sequence[File]) -> Source:
             core.spellings[source.name.lower()] = source.name
             catalog.remember(source, content.snapshot)
             catalog.sync(record, source)
-            if isinstance(core.store, DiskStore):
-                core.store.records.sync(upload_key(source.name))
+            core.store.sync_record(upload_key(source.name))
             for older in catalog.models():
                 if older.name == record.name and older.revision != record.revision:
                     catalog.pin(older, False)
@@ -129,7 +125,7 @@ def add_layer(core: ServerCore, source: Source, number: int, layout: Layout) -> 
         raise FormatError(f"The body has {found}. Each of layer {number}'s has that in its name.")
     before = next(core.catalog.snapshots(source), None) if core.is_upload(source) else None
     files = {file.path: file for file in before.files} if before else {}
-    homes, size = dict[str, str](), 0
+    paths, size = dict[str, str](), 0
     if files:
         call = CallContext()
         checkpoint = OpenedModel(
@@ -147,11 +143,11 @@ def add_layer(core: ServerCore, source: Source, number: int, layout: Layout) -> 
             if path == _SINGLE:  # transformers would load this one alone, and ignore the index
                 path = "base.safetensors"
                 files[path] = msgspec.structs.replace(files.pop(_SINGLE), path=path)
-            homes |= {info.name: path for info in infos}
+            paths |= {info.name: path for info in infos}
             size += sum(info.size for info in infos)
-    homes |= dict.fromkeys(names, new.path)
-    with contextlib.closing(Spool(core)) as spool:
-        spool.write(_formats.encode_index(homes, size + sum(t.size for t in layout.tensors)))
+    paths |= dict.fromkeys(names, new.path)
+    with contextlib.closing(UploadSpool(core)) as spool:
+        spool.write(_formats.encode_index(paths, size + sum(t.size for t in layout.tensors)))
         index = spool.describe(_INDEX, "")
         with core.store.lease([index.key]):
             spool.stage(index)

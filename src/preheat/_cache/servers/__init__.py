@@ -1,5 +1,5 @@
 """A client's side of the Preheat servers."""
 
-from preheat._cache.servers.servers import Resolved, Runs, Servers, Wish, Wishes
+from preheat._cache.servers.servers import DemandEntry, DemandReply, Resolved, Runs, Servers
 
-__all__ = ["Resolved", "Runs", "Servers", "Wish", "Wishes"]
+__all__ = ["DemandEntry", "DemandReply", "Resolved", "Runs", "Servers"]

@@ -12,7 +12,7 @@ from preheat._errors import Error, warn
 from preheat._http.urls import place_of
 from preheat._manifest import file_key
 from preheat._origins.server import Server
-from preheat._origins.server_reads import Watch
+from preheat._origins.server_reads import SpeedWatchdog
 from preheat._store import DiskStore, FileStore
 from preheat._system.threads import parallel, spawn, within
 
@@ -27,10 +27,12 @@ os.register_at_fork(after_in_child=_fleets.clear)
 
 
 class Fleet:
+    """The listed servers at each of their addresses, and which of them are in use."""
+
     def __init__(self, urls: Sequence[str], headers: Mapping[str, str], store: FileStore) -> None:
         self._urls, self._headers = urls, headers
         self._store = store if isinstance(store, DiskStore) else None
-        self._watches: dict[tuple[str, str], Watch] = {}
+        self._watches: dict[tuple[str, str], SpeedWatchdog] = {}
         self._checking: set[Server] = set()
         self._unreported: set[Server] = set()
         self._lost_names: set[str] = set()
@@ -43,7 +45,7 @@ class Fleet:
         key = (tuple(urls), tuple(headers.items()), getattr(store, "root", None))
         return _fleets.get(key) or _fleets.setdefault(key, Fleet(urls, headers, store))
 
-    def up(self, *, quiet: bool = False, insist: bool = False) -> list[Watch]:
+    def up(self, *, quiet: bool = False, insist: bool = False) -> list[SpeedWatchdog]:
         """The servers that are in use, each once, however many addresses it has.
 
         With `insist` there is no other way to the bytes, so no server is left to rest.
@@ -110,13 +112,13 @@ class Fleet:
         addresses = sorted({str(address[0]) for *_, address in found})
         return addresses if len(addresses) > 1 else [""]
 
-    def _new(self, url: str, address: str) -> Watch:
+    def _new(self, url: str, address: str) -> SpeedWatchdog:
         server = Server(url, address, self._headers)
         server.rests_until = self._failed(url, address)
         server.why = "It failed a short while ago." if server.rests_until else ""
         self._unreported.add(server)
         server.on_costly_failure = self._save
-        return Watch(server)
+        return SpeedWatchdog(server)
 
     def _check(self, servers: list[Server]) -> None:
         began = time.monotonic()

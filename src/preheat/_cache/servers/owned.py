@@ -14,7 +14,7 @@ from preheat._manifest import File, Snapshot, fingerprint
 from preheat._origins import Reply, Source
 
 if TYPE_CHECKING:
-    from preheat._cache.servers.route import Route
+    from preheat._cache.servers.route import ServerPeers
 
 PADDING = "0" * 8
 """A server makes a commit of a fingerprint by adding this."""
@@ -49,7 +49,7 @@ class ServerOrigin:
 
     host = "the Preheat servers"
 
-    def __init__(self, route: Callable[[str], "Route"], missing: Callable[[], Error]) -> None:
+    def __init__(self, route: Callable[[str], "ServerPeers"], missing: Callable[[], Error]) -> None:
         """`route` takes a revision. `missing` gives the error for when no server answers."""
         self._route, self._missing = route, missing
 

@@ -7,14 +7,14 @@ from preheat._errors import Error, warn
 from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._origins import Reader, Source
 from preheat._origins.server import Server
-from preheat._origins.server_reads import ServerReader, Watch
+from preheat._origins.server_reads import ServerReader, SpeedWatchdog
 from preheat._transfer import CallContext, Digests, Layout
 
 
-class Route:
-    """The transfer engine's `Relay`."""
+class ServerPeers:
+    """The servers as one snapshot's `Peers`: whom to ask for a file, and what they know of it."""
 
-    def __init__(self, source: Source, ranked: Callable[[str], list[Watch]]) -> None:
+    def __init__(self, source: Source, ranked: Callable[[str], list[SpeedWatchdog]]) -> None:
         self._source, self._ranked = source, ranked
         self._known: dict[str, Digests | None] = {}
         self._proved: dict[str, Digests | None] = {}
@@ -33,7 +33,7 @@ class Route:
         query = {"source": str(self._source), "path": file.path, "key": file.key}
         return query | {"wait": "hash"} if file.key in self._forgiven else query
 
-    def _reader(self, watch: Watch, file: File) -> ServerReader:
+    def _reader(self, watch: SpeedWatchdog, file: File) -> ServerReader:
         def on_reply(is_hit: bool) -> None:
             givers = self._givers.setdefault(file.key, {})
             givers[watch.server] = is_hit and givers.get(watch.server, True)
@@ -73,7 +73,7 @@ class Route:
         if manifest.size != file.size:
             return None
         unproven = any(block.level == Level.FIRST_USE for block in manifest.blocks)
-        return _Learnt(name, manifest, bound=True, doubtful=unproven)
+        return _ServerDigests(name, manifest, bound=True, doubtful=unproven)
 
     def blame(self, reader: Reader) -> None:
         if isinstance(reader, ServerReader):
@@ -93,7 +93,9 @@ class Route:
         return False
 
 
-class _Learnt(Digests):
+class _ServerDigests(Digests):
+    """A server's digests. Those that it took at first use give way to the origin's bytes."""
+
     def overrule(self, layout: Layout, got: Block | None, call: CallContext) -> None:
         if not self.doubtful:
             super().overrule(layout, got, call)

@@ -11,7 +11,7 @@ import msgspec
 from preheat._cache.history import Request
 from preheat._cache.servers.fleet import Fleet
 from preheat._cache.servers.owned import ServerOrigin, owned_error, rightly_named
-from preheat._cache.servers.route import Route
+from preheat._cache.servers.route import ServerPeers
 from preheat._cache.servers.usage import reporter
 from preheat._errors import (
     AccessError,
@@ -27,7 +27,7 @@ from preheat._manifest import Snapshot, file_key, fingerprint
 from preheat._origins import Source
 from preheat._origins.base import collect
 from preheat._origins.server import PENDING, RefusedError, Server, rank, token_setting
-from preheat._origins.server_reads import PATIENCE, Watch
+from preheat._origins.server_reads import PATIENCE, SpeedWatchdog
 from preheat._origins.source import FINGERPRINT
 from preheat._store import FileStore
 from preheat._transfer import CallContext
@@ -35,7 +35,7 @@ from preheat._transfer import CallContext
 Runs = tuple[tuple[int, int], ...]
 
 
-class Wish(msgspec.Struct, frozen=True):
+class DemandEntry(msgspec.Struct, frozen=True):
     """Something that a server's clients ask for."""
 
     source: str
@@ -45,17 +45,23 @@ class Wish(msgspec.Struct, frozen=True):
     size: int
 
 
-class Wishes(msgspec.Struct):
-    demand: list[Wish]
+class DemandReply(msgspec.Struct):
+    """A server's reply to `/v1/demand`."""
+
+    demand: list[DemandEntry]
 
 
 class Resolved(msgspec.Struct):
+    """A server's reply to `/v1/snapshot`."""
+
     snapshot: Snapshot
     checked: bool
     """False if the server could not ask its origin, and gives what it saw last."""
 
 
 class Servers:
+    """A cache's way to its servers: resolving, ranking, and telling and asking of demand."""
+
     def __init__(self, urls: Sequence[str], store: FileStore, *, own_id: str = "") -> None:
         """With `own_id`, these are a server's peers, and it is one of them."""
         self._urls, self._store, self._own_id = urls, store, own_id
@@ -73,25 +79,27 @@ class Servers:
         is_secret = source.userinfo or source.query or source.query_hash
         return bool(self._urls) and source.scheme != "local" and not is_secret
 
-    def ranked(self, key: str, *, insist: bool = False) -> list[Watch]:
+    def ranked(self, key: str, *, insist: bool = False) -> list[SpeedWatchdog]:
         """Whom to ask, in order. A peer asks only those above itself, so no wait is circular."""
         floor = rank(self._own_id, key) if self._own_id else b""
         up = self._fleet.up(quiet=insist, insist=insist)
         ranks = {watch: rank(watch.server.id, key) for watch in up}
         return sorted((w for w in ranks if ranks[w] > floor), key=ranks.__getitem__, reverse=True)
 
-    def route(self, source: Source) -> Route | None:
+    def route(self, source: Source) -> ServerPeers | None:
         """For a pinned source."""
 
-        def ranked(key: str) -> list[Watch]:
+        def ranked(key: str) -> list[SpeedWatchdog]:
             return [w for w in self.ranked(key) if w.server not in self._refusers[source.name]]
 
-        return Route(source, ranked) if self.serve(source) else None
+        return ServerPeers(source, ranked) if self.serve(source) else None
 
     def origin(self, source: Source) -> ServerOrigin:
         """Of a `preheat://` source."""
         ranked = functools.partial(self.ranked, insist=True)
-        return ServerOrigin(lambda it: Route(source.at(it), ranked), lambda: self._missing(source))
+        return ServerOrigin(
+            lambda it: ServerPeers(source.at(it), ranked), lambda: self._missing(source)
+        )
 
     def _missing(self, source: Source) -> OriginError:
         what = f"{source.name} comes from a Preheat server alone, and"
@@ -183,7 +191,7 @@ class Servers:
         if self._urls and not request.ahead and "?~" not in request.source:
             reporter.add(self._fleet, request)
 
-    def demand(self, call: CallContext) -> list[Wish]:
+    def demand(self, call: CallContext) -> list[DemandEntry]:
         """What the servers' clients ask for, likeliest first. Raises if no server says."""
         lists, why = [], "None of them answers." if self._urls else "PREHEAT_SERVERS is not set."
         for watch in self._fleet.up():
@@ -195,7 +203,7 @@ class Servers:
                 why = str(error)
         if not lists:
             raise OriginError(f"Cannot get the demand from a Preheat server. {why}")
-        merged: dict[tuple[str, Runs | None], Wish] = {}
+        merged: dict[tuple[str, Runs | None], DemandEntry] = {}
         heard = [wishes for wishes in lists if wishes]
         for wish in (wish for wishes in heard for wish in wishes):
             before = merged.get((wish.source, wish.layers))
@@ -204,7 +212,7 @@ class Servers:
         return sorted(merged.values(), key=lambda wish: -wish.share)
 
 
-_wishes = msgspec.json.Decoder(Wishes)
+_wishes = msgspec.json.Decoder(DemandReply)
 
 
 def _owned_key(source: Source) -> str:

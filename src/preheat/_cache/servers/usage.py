@@ -18,7 +18,7 @@ _PARTING = 1.0  # the most that a process waits, as it ends, to tell the servers
 
 
 class UsageReporter:
-    """One thread, which runs only while there is something to tell."""
+    """Reports uses to servers, on one thread that runs only while there is something to tell."""
 
     def __init__(self) -> None:
         self.reset()

@@ -1,29 +1,33 @@
-"""The fetches that are under way. Readers of the same bytes share one."""
+"""The fetches that are under way, and the files that they open. Readers share both."""
 
 import asyncio
+import contextlib
 import copy
+import os
+import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import ClassVar
 
-from preheat._errors import DiscardedError, IntegrityError, NoSpaceError
-from preheat._manifest import File
-from preheat._server.served import ServedSnapshot
+from preheat._errors import DiscardedError, Error, IntegrityError, NoSpaceError
+from preheat._manifest import File, Level
+from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import in_thread
-from preheat._server.view import View
 from preheat._spans import Span, Spans
 from preheat._transfer import (
+    MISMATCHES,
     CallContext,
+    FileBytes,
     Keep,
     Lag,
     Priority,
     Progress,
     SnapshotContent,
     Want,
-    retry,
 )
 
-LINGER = 60.0  # a fill goes on this long without a reader: one that was cut off will be back
+LINGER = 60.0  # a fetch goes on this long without a reader: one that was cut off will be back
 _SPOILT_FOR = 60.0  # a file that keeps failing its hash is refused this long, or clients never stop
 _LARGE_WINDOWS = 6  # of four blocks; past these, each reader gets one block at a time
 _MOST_WINDOWS = 24  # about 170 MiB in all
@@ -32,8 +36,56 @@ _STALLED = (
 )
 
 
-class Fill:
-    """One `Fetch`, on a thread. Only one of a whole file runs that file's hash."""
+class ServedFile:
+    """One generation of a file, open for sending. It outlives its fetch, and eviction."""
+
+    alive: ClassVar["weakref.WeakSet[ServedFile]"] = weakref.WeakSet()
+
+    def __init__(self, data: FileBytes) -> None:
+        """It closes `data`."""
+        self.data, self.generation = data, data.generation
+        self._lock = threading.Lock()
+        self._close = weakref.finalize(self, data.close)
+        self.alive.add(self)
+
+    @staticmethod
+    def of(content: SnapshotContent, file: File) -> "ServedFile | None":
+        """What can be read of a file now, checked as a load would check it. This blocks."""
+        data = content.read(file)
+        return ServedFile(data) if data else None
+
+    @property
+    def is_proven(self) -> bool:
+        """Whether all of the file is here, and has passed a published hash."""
+        return self.data.level() >= Level.FILE
+
+    @property
+    def awaits_hash(self) -> bool:
+        return self.data.has() and not self.is_proven
+
+    def digests(self, start: int = 0, end: int | None = None) -> dict[int, bytes]:
+        return {block.offset: block.digest for block in self.data.blocks(start, end)}
+
+    def read(self, start: int, end: int) -> bytes:
+        """All of these bytes, or none once it is closed."""
+        with self._lock, contextlib.suppress(Error):
+            return bytes(self.data.read(start, end)) if self._close.alive else b""
+        raise OSError("A cached file was cut short while it was being sent.")
+
+    def send(self, socket: int, start: int, end: int) -> int:
+        """As many of these bytes as the socket takes now, with no copy. None once it is closed."""
+        for _, stop, file in self.data.extents(start, end) if self._close.alive else ():
+            return os.sendfile(socket, file.fd, start, stop - start)
+        return 0
+
+    def close(self) -> None:
+        """Give its memory back now, even if a reply is waiting to send from it."""
+        with self._lock:
+            self._close()
+
+
+class SharedFetch:
+    """A fetch on a thread, which readers share. Only one of a whole file runs that file's hash."""
 
     def __init__(
         self,
@@ -52,10 +104,10 @@ class Fill:
         self.passing, self._afresh, self._first = passing, afresh, max(first, span[0])
         self.is_whole = span == (0, file.size) and not passing
         self.checksums: list[str] = []
-        self.view: View | None = None
-        """Set once it has begun. Its ledger shows what has arrived."""
+        self.view: ServedFile | None = None
+        """Set once it has begun. It shows what has arrived."""
         self.wanted_at = time.monotonic()
-        # In a cycle with its work, it would keep its file's disk space or memory once it is over.
+        # In a cycle with its call, it would keep its file's disk space or memory once it is over.
         own = weakref.proxy(self)
         self.call = CallContext(lambda progress: own._refresh(progress), priority)
         self.future = in_thread(self._run)
@@ -67,13 +119,13 @@ class Fill:
         return not has_all and time.monotonic() - self.wanted_at >= LINGER
 
     def _refresh(self, _: Progress) -> None:
-        """Learn of the blocks that other fills have brought, even while this one is queued."""
+        """Learn of the blocks that other fetches have brought, even while this one is queued."""
         if self.view is not None:
             self.view.data.refresh()
 
     def _run(self) -> None:
         try:
-            self._fetch()
+            self._bring()
         except DiscardedError as error:
             self.content.readers.distrust(error.key)
             self.served.forget(self.file)
@@ -81,7 +133,7 @@ class Fill:
         finally:
             self.served.close()
 
-    def _fetch(self) -> None:
+    def _bring(self) -> None:
         served, content, file, call = self.served, self.content, self.file, self.call
         spans = Spans([self.span])
         if self._afresh:
@@ -105,7 +157,7 @@ class Fill:
             lag=Lag.SPARE,
             spare={file.key: Spans.first(file.size)},
         ) as fetch:
-            self.view = View(fetch[layout].share())
+            self.view = ServedFile(fetch[layout].share())
             fetch.wait()
 
     def _check_room(self, spans: Spans) -> None:
@@ -125,7 +177,7 @@ class WindowQueue:
     """The memory for files that pass through. When it is full, their readers take turns."""
 
     def __init__(self) -> None:
-        self.windows: dict[Fill, Callable[[], None]] = {}
+        self.windows: dict[SharedFetch, Callable[[], None]] = {}
         """Each with what makes its reader give way."""
         self._line: list[object] = []
 
@@ -151,14 +203,14 @@ class WindowQueue:
             self._line.remove(reader)
 
 
-class Fills:
-    """All of a server's, and which files have been failing their hashes."""
+class SharedFetches:
+    """All of a server's fetches, and which files have been failing their hashes."""
 
-    def __init__(self, on_filled: Callable[[Fill], object]) -> None:
-        self.running: set[Fill] = set()
+    def __init__(self, on_fetched: Callable[[SharedFetch], object]) -> None:
+        self.running: set[SharedFetch] = set()
         self.window_queues = {False: WindowQueue(), True: WindowQueue()}
         """By whether a peer may be asked. With just one, two servers could wait on each other."""
-        self._on_filled = on_filled
+        self._on_fetched = on_fetched
         self._failures: dict[str, tuple[int, float, str]] = {}
         """By file key: failed hashes in a row, and the last one's time and message."""
 
@@ -170,30 +222,30 @@ class Fills:
         span: Span,
         priority: Priority,
         first: int,
-    ) -> Fill:
-        """A fill that keeps these bytes: one that is under way, or else a new one."""
-        for fill in self.running:
-            is_same = fill.file.key == file.key and not fill.passing and not fill.future.done()
-            covers = fill.span[0] <= span[0] and span[1] <= fill.span[1]
-            if is_same and covers and fill.call.priority <= priority:
-                fill.wanted_at = time.monotonic()
-                return fill
-        return self.add(Fill(served, content, file, span, priority=priority, first=first))
+    ) -> SharedFetch:
+        """A fetch that keeps these bytes: one that is under way, or else a new one."""
+        for fetch in self.running:
+            is_same = fetch.file.key == file.key and not fetch.passing and not fetch.future.done()
+            covers = fetch.span[0] <= span[0] and span[1] <= fetch.span[1]
+            if is_same and covers and fetch.call.priority <= priority:
+                fetch.wanted_at = time.monotonic()
+                return fetch
+        return self.add(SharedFetch(served, content, file, span, priority=priority, first=first))
 
-    def add(self, fill: Fill) -> Fill:
-        self.running.add(fill)
-        fill.future.add_done_callback(lambda _: self._ended(fill))
-        return fill
+    def add(self, fetch: SharedFetch) -> SharedFetch:
+        self.running.add(fetch)
+        fetch.future.add_done_callback(lambda _: self._ended(fetch))
+        return fetch
 
-    def _ended(self, fill: Fill) -> None:
-        self.running.discard(fill)
-        error = None if fill.future.cancelled() else fill.future.exception()
-        if error is None and not fill.passing:
-            if fill.is_whole:
-                self.passed_hash(fill.file)
-            self._on_filled(fill)
-        elif isinstance(error, DiscardedError) and fill.is_whole:
-            self.failed_hash(fill.file, error)
+    def _ended(self, fetch: SharedFetch) -> None:
+        self.running.discard(fetch)
+        error = None if fetch.future.cancelled() else fetch.future.exception()
+        if error is None and not fetch.passing:
+            if fetch.is_whole:
+                self.passed_hash(fetch.file)
+            self._on_fetched(fetch)
+        elif isinstance(error, DiscardedError) and fetch.is_whole:
+            self.failed_hash(fetch.file, error)
 
     def passed_hash(self, file: File) -> None:
         self._failures.pop(file.key, None)
@@ -204,11 +256,11 @@ class Fills:
 
     def refuse_if_spoilt(self, file: File) -> None:
         count, when, message = self._failures.get(file.key, (0, 0.0, ""))
-        if count >= retry.MISMATCHES and time.monotonic() - when < _SPOILT_FOR:
+        if count >= MISMATCHES and time.monotonic() - when < _SPOILT_FOR:
             raise IntegrityError(message)
 
     async def stop(self, *, everything: bool = False) -> None:
         """Cancel those that are abandoned, or all."""
-        unwanted = [fill for fill in self.running if everything or fill.is_abandoned]
+        unwanted = [fetch for fetch in self.running if everything or fetch.is_abandoned]
         self.running.difference_update(unwanted)  # or a new reader could join one as it stops
-        await asyncio.gather(*(in_thread(fill.call.cancel) for fill in unwanted))
+        await asyncio.gather(*(in_thread(fetch.call.cancel) for fetch in unwanted))

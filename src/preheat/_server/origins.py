@@ -1,0 +1,213 @@
+"""What a server adds to origins: names for buckets' models, a meter, and the hub's replies."""
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from preheat._cache import CacheCore
+from preheat._cache.discovery import Discovery
+from preheat._errors import AccessError, Error, NoSuchRevisionError, StoreError, TransientError
+from preheat._manifest import MAX_HEADER_SIZE, File, Snapshot, file_key
+from preheat._origins import Reader, Reply, Source, hub_settings, open_origin
+from preheat._origins.base import own_checksum
+from preheat._origins.hub_client import HubClient
+from preheat._server.threads import finishes, in_thread, remember
+from preheat._transfer import CallContext
+
+_STEP = 0.02  # seconds' worth in one read, so that the line sees no bursts
+Json = dict[str, Any]
+
+FRESH = 5.0
+"""Seconds that one word from the hub serves every client: 60 of its quota in five minutes."""
+_REMEMBERED = 256
+_WAIT, _WAIT_IF_KEPT = 6.0, 2.0  # stock clients wait 10 s
+_OF_A_COMMIT = 300.0  # seconds that a reply about a commit stands: only its counters move
+
+
+def aliased(aliases: Mapping[str, Source], source: Source) -> Source | None:
+    """The folder that a name stands for, if it is an alias's."""
+    owner, _, name = source.repo.partition("/")
+    owner = owner.lower()  # as on the hub, where a stranger may own the name
+    if not source.is_repo or not name or owner not in aliases:
+        return None
+    return replace(aliases[owner], base=aliases[owner].join(name))
+
+
+def as_commit(fingerprint: str) -> str:
+    """The hub's clients take nothing but 40 hex digits."""
+    return fingerprint.ljust(40, "0")
+
+
+class AliasOrigin:
+    """Gives a folder the one branch `main`, whose commit changes whenever a file does."""
+
+    def __init__(self, source: Source, folder: Source, core: CacheCore) -> None:
+        self._source, self._folder, self._store = source, folder, core.store
+        self._origin = open_origin(folder)
+        self.host = self._origin.host
+        self._seen: Snapshot | None = None
+
+    def _look(self, timeout: float) -> Snapshot:
+        discovery = Discovery(
+            self._folder, self._origin, self._store, lambda request: request(timeout), CallContext()
+        )
+        self._seen = discovery.snapshot()
+        return self._seen
+
+    def commit(self, *, timeout: float) -> str:
+        if self._source.is_pinned:
+            return self._source.revision
+        if self._source.revision not in ("", "main"):
+            raise self._no_revision()
+        return as_commit(self._look(timeout).revision)
+
+    def list(self, revision: str, *, recursive: bool, timeout: float) -> Sequence[File]:
+        snapshot = self._seen or self._look(timeout)
+        if revision and revision != as_commit(snapshot.revision):
+            raise self._no_revision()
+        return snapshot.files
+
+    def stat(self, path: str, *, required: bool, timeout: float) -> File | None:
+        return self._origin.stat(path, required=required, timeout=timeout)
+
+    def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
+        return self._origin.read(revision, file, start, end, timeout=timeout)
+
+    def checksum(self, file: File, *, timeout: float) -> str:
+        return own_checksum(self._origin, file, timeout)
+
+    def _no_revision(self) -> NoSuchRevisionError:
+        return NoSuchRevisionError(
+            f"{self._source.base} has no revision {self._source.revision!r}: it stands for a "
+            "folder, which has only `main`, as it is now."
+        )
+
+
+class OriginMeter:
+    """Counts the bytes from all origins, and holds them to `--limit-rate`. For any thread."""
+
+    def __init__(self, rate: int | None) -> None:
+        self.total = 0
+        self.dropped_at = -math.inf
+        """When a body last broke off: a link that was working may soon be again."""
+        self.open: dict[Reply, tuple[Source, File]] = {}
+        """The replies that are being read, for a client or for a preload."""
+        self.most = max(int(rate * _STEP), 1) if rate else None
+        self._rate = rate
+        self._free_at = 0.0
+        self._lock = threading.Lock()
+
+    def count(self, size: int) -> float:
+        """Returns the seconds to wait before reading on."""
+        with self._lock:
+            self.total += size
+            if not self._rate:
+                return 0.0
+            now = time.monotonic()
+            self._free_at = max(self._free_at, now - _STEP) + size / self._rate
+            return self._free_at - now
+
+
+class MeteredReader:
+    """A `Reader` whose bytes a meter counts."""
+
+    def __init__(self, reader: Reader, meter: OriginMeter, source: Source) -> None:
+        self.host = reader.host
+        self._reader, self._meter, self._source = reader, meter, source
+
+    def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
+        reply = self._reader.read(revision, file, start, end, timeout=timeout)
+        self._meter.open[reply] = self._source, file
+        return _MeteredReply(reply, self._meter)
+
+    def checksum(self, file: File, *, timeout: float) -> str:
+        return own_checksum(self._reader, file, timeout)
+
+
+class _MeteredReply:
+    """A `Reply` that is counted and slowed as it is read."""
+
+    def __init__(self, reply: Reply, meter: OriginMeter) -> None:
+        self.start, self.end, self.sized = reply.start, reply.end, reply.sized
+        self._reply, self._meter = reply, meter
+        self._aborted = threading.Event()
+
+    def readinto(self, buffer: memoryview) -> int:
+        try:
+            count = self._reply.readinto(buffer[: self._meter.most])
+        except TransientError:
+            if not self._aborted.is_set():
+                self._meter.dropped_at = time.monotonic()
+            raise
+        if (wait := self._meter.count(count)) > 0:
+            self._aborted.wait(wait)
+        return count
+
+    def close(self) -> None:
+        self._meter.open.pop(self._reply, None)
+        self._reply.close()
+
+    def abort(self) -> None:
+        self._aborted.set()
+        self._reply.abort()
+
+
+class HubReplies:
+    """What the hub says of a repo besides its files: asked once for all, and kept for an outage."""
+
+    def __init__(self, core: CacheCore) -> None:
+        self._store = core.store
+        self._asked: OrderedDict[tuple[str, ...], tuple[asyncio.Future[Json], float]]
+        self._asked = OrderedDict()
+
+    async def get(self, path: str, *, owner: str, ask: bool, query: str = "") -> Json | None:
+        """The reply to `/api/path` now, or else the last one. `AccessError` if it is refused.
+
+        It is kept as long as the repo `owner` is cached, and with no `owner` for good.
+        """
+        prefix = f"replies/{file_key(owner)}" if owner else "publishers/of"
+        record, kept = f"{prefix}-{file_key(path)}", None
+        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+            data = await in_thread(lambda: self._store.records.get(record))
+            kept = msgspec.json.decode(data or b"", type=Json)
+        if not ask:
+            return kept
+        key = path, query, hub_settings.authorization(None)
+        reply, since = self._asked.get(key, (None, 0.0))
+        is_lasting = reply and reply.done() and not reply.exception() and "/revision/" in path
+        if reply is None or time.monotonic() - since > (_OF_A_COMMIT if is_lasting else FRESH):
+            reply = in_thread(lambda: self._fetch(path, query, record))
+            remember(self._asked, key, (reply, time.monotonic()), _REMEMBERED)
+        if not await finishes(reply, _WAIT if kept is None else _WAIT_IF_KEPT):
+            return kept
+        try:
+            return reply.result()
+        except AccessError:
+            raise
+        except Error:
+            return kept
+
+    def _fetch(self, path: str, query: str, record: str) -> Json:
+        root = hub_settings.endpoint_root()
+        client = HubClient(root, None)
+        url = f"{root}/api/{path}?{query}".removesuffix("?")
+        with client.request("GET", url, what=path, timeout=_WAIT) as response:
+            if response.status != 200:
+                raise response.failure()
+            body = b"{}" if path.endswith("/auth-check") else response.read(MAX_HEADER_SIZE)
+            try:
+                found = msgspec.json.decode(body, type=Json)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                raise response.broken("it is not JSON") from None
+        with contextlib.suppress(StoreError):
+            if self._store.writable and not query:
+                self._store.records.put(record, body)
+        return found
