@@ -7,7 +7,7 @@ import threading
 import weakref
 
 import pytest
-from preheat._store.locks import Locks
+from preheat._system.locks import Locks
 
 import preheat
 from preheat._store import backlog
@@ -66,7 +66,7 @@ def test_a_range_stays_locked_until_its_last_attempt_is_written(tmp_path):
 
     def free():
         program = (
-            "import pathlib, sys; from preheat._store.locks import Locks\n"
+            "import pathlib, sys; from preheat._system.locks import Locks\n"
             "locks = Locks.at(pathlib.Path(sys.argv[1]))\n"
             "print(*[at for at in (0, 10, 20) if locks.claim(b'file', at, at + 10)])"
         )

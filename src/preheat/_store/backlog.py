@@ -23,13 +23,14 @@ from preheat._spans import Span, Spans
 from preheat._store.base import Lag
 from preheat._store.disk_mirror import DiskMirror
 from preheat._system import disk, machine
+from preheat._system.mapping import HUGE_PAGE, make_huge
 from preheat._system.threads import spawn
 from preheat._units import format_size
 
 _UNMAPPED = 128 << 20  # the most that may wait in memory which no tensor maps
 _SMALLEST_SEGMENT = 16 << 20
 _SEGMENTS = 32  # a new one is this part of all, so that descriptors grow as their logarithm
-_FLUSH_EVERY = 64 << 20  # the most that lies in the page cache as well as in tensors
+_FLUSH_EVERY = 32 << 20  # the most that lies in the page cache as well as in tensors
 _QUIET_EXIT = 2.0
 
 # A disk is behind once writers have waited this much longer for it than three times their other
@@ -62,6 +63,8 @@ class Segment:
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.ftruncate(self.fd, size)
         self.spans = Spans()
+        self.pages: set[int] = set()
+        """The huge pages that it has begun. The rest of each comes here too."""
         self.room, self.size, self.unwritten = room, 0, 0
         self._keeper = weakref.ref(keeper) if keeper is not None else lambda: None
         self._views: list[weakref.ref[object]] = []
@@ -94,7 +97,8 @@ class Backlog:
         self.is_lost = False
         self._steps = deque[Callable[[DiskMirror], object]]()
         self._target: DiskMirror | None = None
-        self._twice = Spans()  # in the page cache, and in tensors
+        self._twice = Spans()  # written through the page cache, and in tensors too
+        self._flushed = 0
 
     @property
     def is_pending(self) -> bool:
@@ -112,21 +116,26 @@ class Backlog:
         self, mirror: DiskMirror, offset: int, data: memoryview, lag: Lag, keeper: object
     ) -> bool:
         """Take bytes into memory. False where there is no room, and the disk has to take them."""
-        span = offset, offset + len(data)
+        span, page = (offset, offset + len(data)), offset - offset % HUGE_PAGE
         with _changed:
             # Were these to pass those that they replace, the old ones would land on top.
             must = self.overlaps(*span)
-            last = self.segments[-1] if self.segments else None
-            if last is None or last.size >= last.room or last.is_kept != (keeper is not None):
-                if not (room := _room(lag)) and not must:
-                    return False
-                last = Segment(mirror.size, room, keeper)
-                _segments.add(last)
-            segment = last
+            segment = next((it for it in self.segments if page in it.pages), None)
+            is_new_page = segment is None
+            if segment is None:
+                segment = self.segments[-1] if self.segments else None
+                if not segment or segment.size >= segment.room or segment.is_kept != bool(keeper):
+                    if not (room := _room(lag)) and not must:
+                        return False
+                    _segments.add(segment := Segment(mirror.size, room, keeper))
+                segment.pages.add(page)
             segment.size += len(data)
             segment.unwritten += len(data)
             if segment not in self.segments:  # only now: the garbage collector may call `trim`
                 self.segments = [*self.segments, segment]
+        if is_new_page and mirror.ledger.reserved.covers(page, page + HUGE_PAGE):
+            disk.write_at(segment.fd, data[:1], offset)
+            make_huge(segment.fd, page)
         disk.write_at(segment.fd, data, offset)
         with _changed:
             segment.spans.add(*span)
@@ -195,7 +204,8 @@ class Backlog:
                 self._lose(None)  # it was evicted, removed or found wrong
             elif step is not None:
                 step(target)
-            if self._twice.size >= (_FLUSH_EVERY if self._steps else 1) and not self.is_lost:
+            unflushed = self._twice.size - self._flushed
+            if unflushed >= (_FLUSH_EVERY if self._steps else 1) and not self.is_lost:
                 self._flush(target)
         except Exception as error:  # whatever it is, it costs the cache and no load
             self._lose(error if isinstance(error, Error) else StoreError(f"{error}"))
@@ -224,9 +234,10 @@ class Backlog:
                 self.trim()
 
     def _flush(self, target: DiskMirror) -> None:
-        spans, self._twice = self._twice, Spans()
+        """A large page is dropped only whole, so all spans are named again as they join."""
+        self._flushed = self._twice.size
         target.sync(unmarked=True)
-        for start, end in spans:
+        for start, end in self._twice:
             os.posix_fadvise(target.fd, start, end - start, os.POSIX_FADV_DONTNEED)
 
     def _lose(self, error: Error | None) -> None:

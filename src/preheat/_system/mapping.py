@@ -15,6 +15,7 @@ _LINUX = sys.platform == "linux"
 _NORESERVE = 0x4000 if _LINUX else 0
 _FIXED = 0x10
 _MADV_HUGEPAGE = 14 if _LINUX else None
+_MADV_COLLAPSE = 25
 _FAILED = ctypes.c_void_p(-1).value
 
 
@@ -53,3 +54,17 @@ def map_over(view: memoryview, base: int, fd: int, start: int, end: int) -> list
     if libc.mmap(address, high - low, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, low) == _FAILED:
         raise libc.last_error()
     return [(start, low), (high, end)]
+
+
+def make_huge(fd: int, start: int) -> None:
+    """Ask for one huge page at `start` of a file in memory, which has to have a byte there.
+
+    Small pages cost three times as much to fill and to map. Linux grants this from 6.1 on, even
+    where files in memory get no huge pages by themselves. A refusal changes nothing.
+    """
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    if (area := libc.mmap(None, 2 * HUGE_PAGE, 0, flags, -1, 0)) != _FAILED:
+        at = area + -area % HUGE_PAGE
+        if libc.mmap(at, HUGE_PAGE, mmap.PROT_READ, mmap.MAP_SHARED | _FIXED, fd, start) == at:
+            libc.madvise(at, HUGE_PAGE, _MADV_COLLAPSE)
+        libc.munmap(area, 2 * HUGE_PAGE)
