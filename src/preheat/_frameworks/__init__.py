@@ -16,6 +16,8 @@ __all__ = ["Framework", "Link", "Ring", "Target", "check_installed", "get_framew
 
 
 class _Adapter(NamedTuple):
+    """The package that a framework needs, and the name of its class."""
+
     package: str
     adapter: str
 

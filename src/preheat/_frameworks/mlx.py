@@ -16,6 +16,8 @@ _MAX_AXIS = (1 << 31) - 1  # MLX keeps a shape in 32-bit numbers
 
 
 class Mlx(Framework):
+    """Makes MLX arrays."""
+
     name = "mlx"
     dtypes: ClassVar = {
         dtype: getattr(mx, name)

@@ -38,6 +38,8 @@ _ML_DTYPES = SMALL_FLOATS | {"F4": "float4_e2m1fn"}
 
 
 class Numpy(Framework):
+    """Makes NumPy arrays."""
+
     name = "numpy"
     dtypes: ClassVar = NATIVE | _ML_DTYPES
 

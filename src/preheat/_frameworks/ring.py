@@ -29,6 +29,8 @@ class Link(Protocol):
 
 
 class _QueuedCopy(NamedTuple):
+    """Bytes that wait for their turn in the ring, and the tensor that they go to."""
+
     read: Callable[[memoryview, int], None]
     offset: int
     room: memoryview

@@ -21,6 +21,8 @@ _NAMES = NATIVE | {
 
 
 class Tinygrad(Framework):
+    """Makes tinygrad tensors."""
+
     name = "tinygrad"
     dtypes: ClassVar = {
         dtype: getattr(known, name) for dtype, name in _NAMES.items() if hasattr(known, name)

@@ -24,6 +24,8 @@ _LINKS = {"cuda": StreamLink, "mps": PlainLink}
 
 
 class Torch(Framework):
+    """Makes PyTorch tensors."""
+
     name = "torch"
     dtypes: ClassVar = {
         dtype: getattr(torch, name) for dtype, name in _NAMES.items() if hasattr(torch, name)

@@ -43,7 +43,7 @@ _MAX_INTERIM = 20
 _WAITS = 16
 
 
-class _Route(NamedTuple):
+class _PoolKey(NamedTuple):
     """All that a connection depends on, so that a changed setting never finds an old one."""
 
     place: Place
@@ -55,9 +55,9 @@ class _Route(NamedTuple):
 
 
 _lock = threading.Lock()
-_idle: dict[_Route, list["Connection"]] = {}
+_idle: dict[_PoolKey, list["Connection"]] = {}
 # Routes whose certificate no file vouches for. On macOS, a company's authority is in the keychain.
-_by_keychain: set[_Route] = set()
+_by_keychain: set[_PoolKey] = set()
 
 
 class _FinalResponse(HTTPResponse):
@@ -73,7 +73,9 @@ class _FinalResponse(HTTPResponse):
 
 
 class Connection:
-    def __init__(self, route: _Route) -> None:
+    """One connection to a host, which goes back to the pool when it is released."""
+
+    def __init__(self, route: _PoolKey) -> None:
         self._route = route
         self._http = _unopened(route)
         self._http.response_class = _FinalResponse
@@ -211,7 +213,7 @@ def reason(error: BaseException) -> str:
     return "the connection closed early, or the reply was not HTTP"
 
 
-def _explain(error: Exception, route: _Route, what: str) -> Error:
+def _explain(error: Exception, route: _PoolKey, what: str) -> Error:
     proxy = f" through the proxy {route.proxy.authority}" if route.proxy else ""
     failed = f"Cannot get {what} from {route.place.authority}{proxy}"
     if isinstance(error, ssl.SSLCertVerificationError):
@@ -228,7 +230,7 @@ def _explain(error: Exception, route: _Route, what: str) -> Error:
     return TransientError(f"{failed}: {reason(error)}. Check the address and the network.")
 
 
-def _take_idle(route: _Route) -> Connection | None:
+def _take_idle(route: _PoolKey) -> Connection | None:
     while True:
         with _lock:
             if not _idle.get(route):
@@ -239,7 +241,7 @@ def _take_idle(route: _Route) -> Connection | None:
         connection.close()
 
 
-def _route_to(place: Place) -> _Route:
+def _route_to(place: Place) -> _PoolKey:
     proxy, auth = None, ""
     name = f"{place.scheme}_proxy"
     url = setting(name, name.upper(), "all_proxy", "ALL_PROXY")
@@ -254,8 +256,8 @@ def _route_to(place: Place) -> _Route:
         if userinfo := urlsplit(url).netloc.rpartition("@")[0]:
             auth = basic_auth(userinfo)
     if "https" not in (place.scheme, proxy and proxy.scheme):
-        return _Route(place, proxy, auth, (), "")
-    return _Route(place, proxy, auth, ca_bundles(), path_setting("AWS_CA_BUNDLE"))
+        return _PoolKey(place, proxy, auth, (), "")
+    return _PoolKey(place, proxy, auth, ca_bundles(), path_setting("AWS_CA_BUNDLE"))
 
 
 def _bypasses_proxy(place: Place) -> bool:
@@ -271,7 +273,7 @@ def _bypasses_proxy(place: Place) -> bool:
     return False
 
 
-def _unopened(route: _Route) -> HTTPConnection:
+def _unopened(route: _PoolKey) -> HTTPConnection:
     place, proxy = route.place, route.proxy
     first = proxy or place
     host = proxy.host if proxy else route.address or place.host
