@@ -30,7 +30,7 @@ class ModelHashes:
         self.weights = weights
         self.entries: dict[str, EntryHashes] = {}
         self._key, self._saved = f"llama/{weights.files[0].file.key}-{weights.key}", b""
-        stored = weights.opened.core.store.records
+        stored = weights.opened.core.records
         with contextlib.suppress(StoreError, FormatError):
             if data := stored.get(self._key) or stored.get(f"llama/{weights.key}"):
                 self._saved, given = data, [records.parse(self._key, data), *given]
@@ -144,10 +144,9 @@ class ModelHashes:
 
     def save(self) -> None:
         """Keep what was learnt for this host's next run, if its cache can be written."""
-        store, data = self.weights.opened.core.store, records.encode(self.record())
-        if data != self._saved and store.writable:
+        if (data := records.encode(self.record())) != self._saved:
             with contextlib.suppress(StoreError):
-                store.records.put(self._key, data)
+                self.weights.opened.core.records.put(self._key, data)
                 self._saved = data
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from preheat._cache import Cache, CacheCore, core_of, filling, folders
+from preheat._cache import Cache, CacheCore, core_of, filling
 from preheat._errors import Error, warn
 from preheat._model import OUTSIDE, Use
 from preheat._plans.layers import layers_of, touched, wants_in
@@ -215,7 +215,7 @@ class PlanRound:
         """Publish a `whole` model's folder. Only news is noted: a repeated plan is not demand."""
         opened, ranked, path = portion.model.opened, portion.model.ranked, None
         if ranked.whole:
-            folder = folders.pulled_folder(opened.core.store, opened.record)
+            folder = opened.pulled_folder
             files = filling.whole_files(opened, call)  # the folder may have been pulled with fewer
             if is_new or folder is None or not all((folder / it.path).exists() for it in files):
                 is_new, path = True, filling.pull(opened, call.aside(), ahead=True)
