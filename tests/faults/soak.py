@@ -1,8 +1,9 @@
 """Soak Preheat on loopback: python -m tests.faults.soak --loads 1000 --seed 1
 
 Clients that share caches load through two servers, all under small budgets, while processes are
-killed, models are evicted and the hub misbehaves. Every load must give the origin's bytes or a
-`preheat.Error`, and nothing may hang or grow. The seed fixes the orders, but not their timing.
+killed, models are evicted and the hub misbehaves. The servers and half of the clients write behind
+slow disks. Every load must give the origin's bytes or a `preheat.Error`, and nothing may hang or
+grow. The seed fixes the orders, but not their timing.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from pathlib import Path
 
 from tests.faults.soak_origin import Origin
 from tests.faults.soak_processes import Client, Usage
-from tests.support import environment, wire
+from tests.support import environment, slow_disk, wire
 from tests.support.hub import Hub
 from tests.support.preheat_server import PreheatServer
 from tests.support.scene import MB
@@ -48,16 +49,19 @@ class Soak:
         held = [wire.reserve() for _ in range(2)]
         urls = ",".join(f"http://127.0.0.1:{port}" for _, port in held)
         self.servers, self.clients = [], []
+        (folder / "site").mkdir()
+        (folder / "site/sitecustomize.py").write_text(slow_disk.PRELUDE + "disk.waver()")
+        env = SERVER_ENV | {"PYTHONPATH": folder / "site"}
         for number, (sock, port) in enumerate(held):
             stack.enter_context(sock)
-            options = {"env": SERVER_ENV, "port": port, "wait": False}
+            options = {"env": env, "port": port, "wait": False}
             server = PreheatServer(folder / f"server{number}", "--peers", urls, **options)
             self.servers.append(stack.enter_context(server))
         for number in range(clients):
             shared = number % len(CLIENT_BUDGETS)
             cache = {"path": str(folder / f"cache{shared}"), "max_size": CLIENT_BUDGETS[shared]}
             cache["servers"] = [] if number % 4 == 3 else urls
-            client = Client(folder / f"client{number}.log", cache)
+            client = Client(folder / f"client{number}.log", cache, behind=number % 4 < 2)
             self.clients.append(stack.enter_context(contextlib.closing(client)))
         self.origin = Origin(hub, folder / "models", seed)
         for server in self.servers:
@@ -73,6 +77,8 @@ class Soak:
         answer = client.ask(order)
         if answer is None:
             return "killed"
+        if answer["behind"]:
+            self.count("writes behind")
         if "error" in answer:
             self.errors[answer["error"]] = f"{order}: {answer['message']}"
             return answer["error"]

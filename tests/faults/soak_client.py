@@ -11,6 +11,7 @@ import warnings
 
 import preheat
 from preheat._cache import upkeep
+from tests.support.slow_disk import SlowDisk
 
 
 def digest(content):
@@ -41,8 +42,8 @@ def carry_out(cache, how, source, layers, rows):
     match how:
         case "load":
             return cache.load(source, layers=layers, framework="numpy")
-        case "stream":  # copies, to keep what each tensor held when it was yielded
-            return {n: t.copy() for n, t in cache.stream(source, layers=layers, framework="numpy")}
+        case "stream":
+            return {n: copied(t) for n, t in cache.stream(source, layers=layers, framework="numpy")}
         case "slices":
             with cache.open(source, "numpy") as model:
                 return model.load_slices({name: slice(*span) for name, span in rows.items()})
@@ -64,12 +65,29 @@ def answer(order):
         got = carry_out(preheat.Cache(**order.pop("cache")), **order)
     except preheat.Error as error:
         return {"error": type(error).__name__, "message": str(error)}
-    return {} if got is None else {"got": {name: digest(value) for name, value in got.items()}}
+    if got is None:
+        return {}
+    digests = {name: digest(value) for name, value in got.items()}
+    for value in got.values():
+        if not isinstance(value, bytes):
+            value[...] = 1  # which must reach neither the store nor another load
+    return {"got": digests}
+
+
+def copied(tensor):
+    """What it holds now. The tensor itself is then written to."""
+    copy, tensor[...] = tensor.copy(), 1
+    return copy
 
 
 if __name__ == "__main__":
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     warnings.simplefilter("ignore", preheat.PreheatWarning)
+    disk = SlowDisk()
+    if "--behind" in sys.argv:
+        disk.install().waver()
     for line in sys.stdin:
-        print(json.dumps(answer(json.loads(line))), flush=True)
+        result = answer(json.loads(line))
+        behind, disk.behind = disk.behind, 0
+        print(json.dumps(result | {"behind": behind}), flush=True)

@@ -18,15 +18,15 @@ HANG = 150  # seconds for one order: well past the minute for which a failing or
 
 
 class Client:
-    def __init__(self, log, cache):
-        """`cache` holds the arguments of its `preheat.Cache`."""
-        self.log, self.cache = log, cache
+    def __init__(self, log, cache, *, behind=False):
+        """`cache` holds the arguments of its `preheat.Cache`. If `behind`, its disk is slow."""
+        self.log, self.cache, self._flags = log, cache, ["--behind"] * behind
         self.start()
 
     def start(self):
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "tests.faults.soak_client"],
+                [sys.executable, "-m", "tests.faults.soak_client", *self._flags],
                 cwd=Path(__file__).parents[2],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -20,6 +20,7 @@ def test_a_short_soak(hub, tmp_path):
     assert counts["right"] == 64
     assert counts["client kills"]
     assert counts["hub faults"]
+    assert counts["writes behind"]
 
 
 @pytest.mark.filterwarnings("ignore::preheat.PreheatWarning")

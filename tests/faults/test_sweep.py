@@ -1,10 +1,15 @@
-"""Fail each call of a pull in turn. By default a seeded sample; `SWEEP=all` tries every one."""
+"""Fail in turn each call of a pull, and each that is made behind a load that has returned.
 
+By default a seeded sample; `SWEEP=all` tries every one.
+"""
+
+import contextlib
 import json
 import os
 import random
 import shutil
 import signal
+import sys
 import traceback
 import warnings
 
@@ -17,6 +22,7 @@ from tests.faults import injection
 from tests.support import faults, models
 from tests.support.models import assert_same
 from tests.support.scene import MB, REPO, SOURCE, stack
+from tests.support.slow_disk import SlowDisk
 
 SAMPLE = None if os.environ.get("SWEEP") == "all" else 4
 TENSORS = stack(4, MB + 1000)
@@ -81,8 +87,7 @@ class Scene:
             warnings.simplefilter("ignore")
             retry.FIRST_DELAY, retry.OUTAGE = 0.001, 0.05
             injection.shadow_syncs(self.shadow)
-            result["counts"] = injection.inject(kind, number, mode)
-            assert models.read(self.cache().pull(SOURCE)) == FILES
+            self.act(lambda: result.update(counts=injection.inject(kind, number, mode)), kind, mode)
             result["ok"] = True
         except preheat.Error:
             pass
@@ -91,6 +96,10 @@ class Scene:
         finally:
             outcome.write_text(json.dumps(result))
             os._exit(0)
+
+    def act(self, inject, kind, mode):
+        inject()
+        assert models.read(self.cache().pull(SOURCE)) == FILES
 
     def check(self):
         """What is there is right or refused, and the next pull succeeds."""
@@ -108,6 +117,30 @@ class Scene:
         assert all(result.ok for result in self.cache().verify())
 
 
+class BehindALoad(Scene):
+    """Its child loads, and the faults begin once that has returned with nothing written."""
+
+    def act(self, inject, kind, mode):
+        disk = SlowDisk().install()
+        try:
+            with self.cache().open(SOURCE, "numpy") as model:
+                tensors = model.load()
+                assert disk.direct + disk.behind < MB
+                tensors.pop(next(iter(TENSORS)))[:] = 7
+                inject()
+                disk.catch_up()
+                assert_same(tensors, models.layers_of(TENSORS, [1, 2, 3]))
+                if (kind, mode) == ("sync", "once"):
+                    # The kernel may have dropped pages that tensors map: the model says so once.
+                    with contextlib.suppress(preheat.IntegrityError):
+                        assert_same(model.load(), TENSORS)
+                if mode == "once":
+                    assert_same(model.load(), TENSORS)
+                    disk.catch_up()
+        except preheat.Error as error:
+            raise AssertionError("it may cost the cache, but not a load") from error
+
+
 @pytest.fixture(params=[None, BUDGET], ids=["no budget", "budget"])
 def scene(request, hub, tmp_path):
     return Scene(hub, tmp_path, request.param)
@@ -116,9 +149,20 @@ def scene(request, hub, tmp_path):
 @pytest.mark.parametrize("mode", ["once", "always", "kill", "power cut"])
 @pytest.mark.parametrize("kind", [*injection.CALLS, "request"])
 def test_a_fault_at_any_call_leaves_right_bytes_or_a_clear_error(scene, kind, mode, monkeypatch):
+    sweep(scene, kind, mode, monkeypatch, SAMPLE)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs files in memory")
+@pytest.mark.parametrize("mode", ["once", "always", "kill", "power cut"])
+@pytest.mark.parametrize("kind", ["write", "sync", "lock"])
+def test_a_fault_behind_a_load_costs_only_the_cache(hub, tmp_path, kind, mode, monkeypatch):
+    sweep(BehindALoad(hub, tmp_path, None), kind, mode, monkeypatch, SAMPLE and 2)
+
+
+def sweep(scene, kind, mode, monkeypatch, sample):
     numbers = range(1, scene.pull()[kind] + 1)
     chance = random.Random(f"{kind} {mode} {scene.budget}")
-    for number in chance.sample(numbers, SAMPLE) if SAMPLE else numbers:
+    for number in chance.sample(numbers, sample) if sample else numbers:
         print(f"{kind} {number} of {len(numbers)}")
         scene.pull(kind, number, "kill" if mode == "power cut" else mode)
         with monkeypatch.context() as patch:

@@ -4,6 +4,7 @@ In another process: `from tests.support.slow_disk import SlowDisk; disk = SlowDi
 """
 
 import os
+import random
 import threading
 import time
 
@@ -28,6 +29,12 @@ class SlowDisk:
         """What each of them takes."""
         self.direct = self.behind = 0
         """The bytes that were written by a load itself, and behind it."""
+        self.is_behind = lambda: True
+
+    def waver(self):
+        """From now on it is behind for most writes only, so that blocks lie in both places."""
+        self.is_behind, self.seconds = lambda: random.random() < 0.7, 0.01
+        self.open.set()
 
     def install(self, setattr=setattr):
         write_at = disk.write_at
@@ -44,7 +51,7 @@ class SlowDisk:
             write_at(fd, data, offset)
 
         class Behind(backlog.DiskGauge):
-            is_behind = property(lambda self: True, lambda self, value: None)
+            is_behind = property(lambda _: self.is_behind(), lambda _, value: None)
 
         setattr(disk, "write_at", write)
         setattr(buffered_mirror, "_gauges", type(buffered_mirror._gauges)(Behind))
