@@ -7,10 +7,10 @@ import threading
 import weakref
 
 import pytest
-from preheat._system.locks import Locks
 
 import preheat
 from preheat._store import backlog
+from preheat._system.locks import Locks
 from tests.support import models
 from tests.support.scene import MB, SOURCE, add, assert_loaded, stack, start_load
 from tests.support.slow_disk import PRELUDE, SlowDisk
