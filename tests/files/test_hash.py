@@ -75,8 +75,8 @@ def test_on_a_bucket_it_records_the_etag_and_keeps_nothing(minio, run, cache, sm
 
 
 def test_a_remote_file_is_held_a_window_at_a_time(minio, run, small_windows, monkeypatch):
-    sizes, view = [], digests.View
-    monkeypatch.setattr(digests, "View", lambda *a: sizes.append(a[-1] - a[-2]) or view(*a))
+    sizes, view = [], digests.FileRange
+    monkeypatch.setattr(digests, "FileRange", lambda *a: sizes.append(a[-1] - a[-2]) or view(*a))
     files = models.llama(layers=8)
     run("hash", minio.put(files))
     assert sum(sizes) == len(files["model.safetensors"]) > 8 * max(sizes)
