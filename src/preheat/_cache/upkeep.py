@@ -100,8 +100,6 @@ def prune(
     if not dry_run:
         _require_writable(core)
         core.catalog.shelter_all(again=True)
-        if isinstance(core.store, DiskStore):
-            core.store.share_all()
         core.store.recount()
     store = core.store
     with contextlib.nullcontext() if dry_run else store.exclusive():

@@ -78,10 +78,6 @@ class DiskStore(FileStore):
             return False
         if not os.access(self.files, os.W_OK):
             self.why_read_only = "it is read-only"
-        elif root := self.folder.shared:
-            own = self.files.stat()
-            if own.st_uid == os.geteuid() and root.st_mode & ~own.st_mode & 0o77:
-                self.share_all()
         return not self.why_read_only
 
     def refuse_if_half_shared(self) -> None:
@@ -89,11 +85,6 @@ class DiskStore(FileStore):
         with contextlib.suppress(OSError):
             if os.access(self.root, os.W_OK) and self.files.stat().st_uid != os.geteuid():
                 raise self.folder.forbidden("write in", self.files)
-
-    def share_all(self) -> None:
-        """Give the folder's permissions to what this account made before it had them."""
-        for path in sorted(self.tally.walk(self.ENTRIES) if self.folder.shared else ())[::-1]:
-            self.folder.share(self.root / path)
 
     @property
     def unwritable(self) -> str:
