@@ -242,7 +242,3 @@ def _wants(portion: Portion, call: CallContext) -> list[Want]:
         return wants_in(layers_of(opened.checkpoint(call), selection, call)[: portion.count])
     layouts = filling.layouts_of(opened, filling.whole_files(opened, call), call).values()
     return list({it.file.key: Want.whole(it) for it in layouts}.values())
-
-
-Run = PlanRound
-Outcome = ModelOutcome
