@@ -5,9 +5,8 @@ import time
 from typing import NamedTuple
 
 from preheat._cache import folders
-from preheat._cache.budget import Budget
+from preheat._cache.budget import Budget, Eviction, is_bloated
 from preheat._cache.core import CacheCore
-from preheat._cache.eviction import Eviction, is_bloated
 from preheat._cache.inventory import (
     CachedModel,
     HeldModel,

@@ -54,7 +54,7 @@ class LocalOrigin:
         return self._file(path, status)
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        reply = _FileReply(self.path(file), start, end)
+        reply = _LocalReply(self.path(file), start, end)
         if self._file(file.path, reply.status).key != file.key:
             reply.close()
             raise _changed(self.path(file))
@@ -120,14 +120,14 @@ class FileReader:
         self.path = Path(path)
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        reply = _FileReply(self.path, start, end)
+        reply = _LocalReply(self.path, start, end)
         if reply.status.st_size != file.size:
             reply.close()
             raise _changed(self.path)
         return reply
 
 
-class _FileReply:
+class _LocalReply:
     """A range of a local file."""
 
     sized = True
