@@ -60,8 +60,8 @@ REPOS = {
         "tokenizer.bin diffusion_pytorch_model.safetensors model.vision.safetensors",
         "model.safetensors consolidated.safetensors pytorch_model.bin tf_model.h5 rust_model.ot "
         "model.fp16.safetensors model-00001-of-00009.safetensors original/consolidated.00.pth "
-        "onnx/model_q4.onnx onnx/config.json decoder_model.onnx 64-8bits.tflite m-Q8_0.gguf "
-        "params_shard_0.bin fp8/model.safetensors fp8/config.json "
+        "onnx/model_q4.onnx decoder_model.onnx m-Q8_0.gguf "
+        "params_shard_0.bin fp8/model.safetensors "
         "openvino_model.bin openvino_model.xml",
     ),
     "copies of another file": (
@@ -85,7 +85,7 @@ REPOS = {
         "model_index.json unet/diffusion_pytorch_model.safetensors unet/lora.safetensors "
         "vae/diffusion_pytorch_model.bin face/detector.onnx",
         "xl.safetensors unet/diffusion_pytorch_model.fp16.safetensors unet/model.onnx "
-        "unet/diffusion_flax_model.msgpack vae_decoder/model.onnx vae_decoder/config.json",
+        "unet/diffusion_flax_model.msgpack vae_decoder/model.onnx",
     ),
 }
 
@@ -101,10 +101,11 @@ def test_a_pull_leaves_out_only_copies_and_training_state(hub, capsys, model, ta
 
 
 def test_the_command_says_what_it_left_out_and_why(hub, cli):
-    hub.add(REPO, ONE | made_up("onnx/a.onnx onnx/b.onnx pytorch_model.bin optimizer.pt"))
+    left = made_up("onnx/model.onnx onnx/model_q4.onnx pytorch_model.bin optimizer.pt")
+    hub.add(REPO, ONE | left)
     assert cli("pull", SOURCE, check=True).stderr.splitlines() == [
         f"Left out of {SOURCE} (--all or --include GLOB takes them):",
-        "  onnx/, pytorch_model.bin (75 B): another format or precision of weights that are taken",
+        "  onnx/, pytorch_model.bin (86 B): another format or precision of weights that are taken",
         "  optimizer.pt (24 B): training state",
     ]
     done = cli("pull", SOURCE, "--all", "--exclude", "onnx", check=True)
@@ -134,12 +135,13 @@ def test_of_several_quantisations_a_pull_has_to_choose_too(hub):
 
 
 def test_a_folder_only_grows_and_rm_takes_all_of_it(hub, cache, tmp_path):
-    hub.add(REPO, ONE | made_up("config.json vae.pth pytorch_model.bin onnx/m.onnx onnx/q.onnx"))
-    folder = cache.pull(SOURCE, include=["onnx/"], exclude=["*.safetensors", "*/q.onnx", "vae.pth"])
-    assert held(folder) == {"config.json", "onnx/m.onnx"}
+    more = made_up("config.json vae.pth pytorch_model.bin onnx/model.onnx onnx/model_q4.onnx")
+    hub.add(REPO, ONE | more)
+    folder = cache.pull(SOURCE, include=["onnx/"], exclude=["*.safetensors", "*q4.onnx", "vae.pth"])
+    assert held(folder) == {"config.json", "onnx/model.onnx"}
     assert not hub.sent(".safetensors")
     assert cache.pull(SOURCE) == folder
-    assert held(folder) == {*ONE, "config.json", "onnx/m.onnx", "vae.pth"}
+    assert held(folder) == {*ONE, "config.json", "onnx/model.onnx", "vae.pth"}
     out = cache.export(SOURCE, tmp_path / "out", include="*.bin", exclude="*.safetensors")
     assert held(out) == {"config.json", "vae.pth", "pytorch_model.bin"}
     assert [(model.path, model.complete) for model in cache.list()] == [(str(folder), True)]
