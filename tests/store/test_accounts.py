@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import stat
+import subprocess
 import tempfile
 import traceback
 import warnings
@@ -89,9 +90,9 @@ def pull(source, seed, **options):
 
 
 @pytest.mark.parametrize(
-    ("mode", "umask"), [(0o2770, 0o022), (0o770, 0o077), (0o1777, 0o022), (0o775, 0o077)], ids=oct
+    ("mode", "umask"), [(0o2770, 0o022), (0o770, 0o077), (0o2775, 0o077), (0o775, 0o077)], ids=oct
 )
-def test_a_folder_that_both_may_write_is_shared(hub, folder, sources, mode, umask):
+def test_a_folder_that_was_set_up_for_a_group_is_shared(hub, folder, sources, mode, umask):
     folder.chmod(mode)
     budget = {"max_size": 9 * MB, "policy": "lru"}
     steps = [
@@ -113,7 +114,7 @@ def test_a_folder_that_both_may_write_is_shared(hub, folder, sources, mode, umas
     ]
     assert disk_use(folder) < 5 * MB
     for status in (path.stat() for path in folder.rglob("*")):
-        assert stat.S_IMODE(status.st_mode) & 0o77 & ~mode == 0
+        assert stat.S_IMODE(status.st_mode) & (0o77 & ~mode | 0o7 & umask) == 0
         assert status.st_gid == TEAM
 
 
@@ -141,17 +142,55 @@ def test_a_folder_that_one_may_only_read_gives_what_it_has(hub, folder, sources)
         as_account(BOB, lambda: preheat.Cache().remove(sources[0]))
 
 
-def test_a_folder_that_is_opened_up_later_is_shared_once_its_owner_has_used_it(
-    hub, folder, sources
+def modes(folder):
+    return {path: stat.S_IMODE(path.stat().st_mode) for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    ("mode", "group"),
+    [(0o1777, TEAM), (0o777, TEAM), (0o2777, TEAM), (0o3770, TEAM), (0o775, ANN)],
+    ids=oct,
+)
+def test_in_any_other_folder_the_umask_decides(folder, sources, mode, group):
+    os.chown(folder, ANN, group)
+    folder.chmod(mode)
+    as_account(ANN, lambda: pull(sources[0], 0), umask=0o077)
+    assert {mode & 0o77 for mode in modes(folder).values()} == {0}
+    with pytest.raises(preheat.StoreError, match="may not read"):
+        as_account(BOB, lambda: load(sources[0]))
+
+
+@pytest.mark.parametrize(("umask", "above"), [(0o002, 0o770), (0, 0o770), (0o002, 0o2770)], ids=oct)
+def test_a_default_folder_that_a_umask_left_open_is_not_shared(
+    folder, sources, monkeypatch, umask, above
 ):
-    folder.chmod(0o755)
-    as_account(ANN, lambda: load(sources[0], layers=0))
+    folder.chmod(above)
+    monkeypatch.delenv("PREHEAT_CACHE")
+    for variable in ("HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        monkeypatch.setenv(variable, str(folder))
+    as_account(ANN, lambda: pull(sources[0], 0), umask=umask)
+    before = modes(folder)
+    as_account(ANN, lambda: pull(sources[1], 1), umask=0o077)
+    same = ("config", "LICENSE", "model.safetensors.index")  # as in the first model
+    new = [path for path in modes(folder) if path not in before and path.stem not in same]
+    assert {path.stat().st_mode & 0o77 for path in new} == {0}
+
+
+def test_what_is_already_there_is_shared_only_by_its_owner(hub, folder, sources):
+    folder.chmod(0o700)
+    as_account(ANN, lambda: load(sources[0]), umask=0o077)
+    as_account(ANN, lambda: (folder / "files/notes.txt").write_text("mine"), umask=0o077)
     folder.chmod(0o2770)
+    old = [folder / "files", *folder.glob("files/*.data"), folder / "files/notes.txt"]
+    as_account(ANN, lambda: pull(sources[0], 0))
+    assert {path.stat().st_mode & 0o77 for path in old} == {0}
     hub.reset()
-    as_account(BOB, lambda: load(sources[0], layers=0))
-    with pytest.raises(preheat.StoreError, match="may not write in"):
-        as_account(BOB, lambda: load(sources[0], layers=1))
-    assert hub.sent(WEIGHTS) == 0
-    as_account(ANN, lambda: load(sources[0], layers=0))
+    with pytest.raises(preheat.StoreError, match="chgrp") as caught:
+        as_account(BOB, lambda: pull(sources[0], 0))
+    advice = str(caught.value).rpartition(": ")[2].replace("GROUP", str(TEAM))
+    subprocess.run(["sh", "-c", advice], cwd=folder, check=True)
     as_account(BOB, lambda: pull(sources[0], 0))
-    assert hub.sent(WEIGHTS) < 3.1 * MB
+    assert hub.sent(WEIGHTS) == 0
+    as_account(BOB, lambda: pull(sources[1], 1), umask=0o077)
+    as_account(ANN, lambda: pull(sources[1], 1))
+    assert hub.sent(WEIGHTS) < 4.1 * MB

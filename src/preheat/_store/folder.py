@@ -1,9 +1,11 @@
-"""Making files in a disk store's folder, for every account that the folder lets in."""
+"""Making files in a disk store's folder, for the group that the folder was set up for."""
 
 import contextlib
 import functools
 import os
+import pwd
 import stat
+import sys
 from pathlib import Path
 
 from preheat._errors import StoreError
@@ -11,7 +13,7 @@ from preheat._system import disk
 
 
 class StoreFolder:
-    """If other accounts may write in it, what is made there gets its group and permissions.
+    """If it was set up for a group, what is made there from then on is open to that group.
 
     Otherwise the umask decides, as for any program.
     """
@@ -21,28 +23,41 @@ class StoreFolder:
 
     @functools.cached_property
     def shared(self) -> os.stat_result | None:
-        """The folder's status, if other accounts may write in it."""
+        """The folder's status, if it was set up for a group.
+
+        A folder like /tmp was not, and nor was one that a lax umask alone left open.
+        """
         with contextlib.suppress(OSError):
-            if (status := self.root.stat()).st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            status = self.root.stat()
+            if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH | stat.S_ISVTX) != stat.S_IWGRP:
+                return None
+            parent = (self.root / "..").stat()
+            if status.st_mode & stat.S_ISGID:
+                is_inherited = parent.st_mode & stat.S_ISGID and parent.st_gid == status.st_gid
+                return None if self._is_default and is_inherited else status
+            if not self._is_default and status.st_gid not in _usual_groups(status.st_uid, parent):
                 return status
         return None
 
     def share(self, path: Path) -> None:
-        """Give the folder's permissions to a file or a folder that is this account's."""
+        """Open a file or a folder that was just made to the group, and to no one else."""
         if (root := self.shared) is None:
             return
-        with contextlib.suppress(OSError):  # some file systems have no permissions
-            status, mode = path.lstat(), root.st_mode & 0o777
-            if status.st_uid != os.geteuid() or stat.S_ISLNK(status.st_mode):
-                return
-            try:
-                os.chown(path, -1, root.st_gid)
-            except OSError:  # its group is then any other accounts, to the folder
-                mode = mode & 0o707 | (mode & 0o7) << 3
+        with contextlib.suppress(OSError):  # not in the group, or a disk with no permissions
+            status = path.lstat()
+            mode = status.st_mode & root.st_mode & 0o007 | root.st_mode & 0o070 | 0o700
             if stat.S_ISDIR(status.st_mode):
-                path.chmod(mode | 0o700 | root.st_mode & stat.S_ISGID)
+                mode |= root.st_mode & stat.S_ISGID
+            elif stat.S_ISLNK(status.st_mode) or status.st_nlink > 1:
+                return  # a new name for an old file
+            elif status.st_mode & stat.S_IWUSR:
+                mode &= 0o666
+            elif status.st_size and not status.st_mode & stat.S_IRGRP:
+                return  # a read-only copy of an old file that is private
             else:
-                path.chmod((mode | 0o600) & (0o666 if status.st_mode & stat.S_IWUSR else 0o444))
+                mode &= 0o444
+            os.chown(path, -1, root.st_gid)
+            path.chmod(mode)
 
     def mkdir(self, path: Path) -> None:
         """With its parents. No other account ever finds one that it may not use yet."""
@@ -96,7 +111,17 @@ class StoreFolder:
 
     def forbidden(self, verb: str, path: object) -> StoreError:
         return StoreError(
-            f"This account may not {verb} {path}, which is another's.\nTo share the cache, give "
-            f"{self.root} a group of both accounts and the mode 2770, and have its owner run "
-            "`preheat prune` there. Or set PREHEAT_CACHE to a folder of your own."
+            f"This account may not {verb} {path}, which is another's.\nSet PREHEAT_CACHE to a "
+            "folder of your own, or to one with a group of both accounts and the mode 2770. If "
+            f"{self.root} holds only the cache, its owner can share all of it by running there: "
+            "chgrp -R GROUP . && chmod -R g=u . && chmod 2770 ."
         )
+
+
+def _usual_groups(uid: int, parent: os.stat_result) -> set[int]:
+    """The groups that a new folder of this account's may have, though no one chose them."""
+    inherited = {parent.st_gid} if sys.platform == "darwin" else set()
+    try:
+        return {pwd.getpwuid(uid).pw_gid, *inherited}
+    except KeyError:  # as in many containers
+        return {uid, os.getegid(), *inherited}
