@@ -1,5 +1,6 @@
 """A load returns before a slow disk has its bytes, and every promise holds meanwhile."""
 
+import contextlib
 import errno
 import gc
 import os
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import preheat
+from preheat._cache import core_of
 from preheat._store import backlog
 from tests.support import faults, models
 from tests.support.scene import (
@@ -130,6 +132,17 @@ def test_a_disk_that_fails_behind_a_load_costs_the_cache_alone(disk, number):
         models.assert_same(model.load(), TENSORS)
     disk.catch_up()
     assert_stored()
+
+
+def test_a_block_that_is_denounced_before_it_is_stored_is_not_kept(disk, hub):
+    load()
+    store = core_of().store
+    data = max(store.files.glob("*.data"), key=os.path.getsize)
+    with contextlib.closing(store.hold(data.name[:32], data.stat().st_size)) as mirror:
+        mirror.denounce([block := mirror.ledger.blocks()[2]])
+    hub.reset()
+    models.assert_same(load(), TENSORS)
+    assert hub.sent(WEIGHTS) == block.size
 
 
 def test_a_model_that_is_removed_meanwhile_stays_removed(disk):

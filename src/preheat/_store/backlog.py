@@ -315,7 +315,8 @@ class _Writer:
             with contextlib.suppress(OSError, ValueError):
                 message = f"preheat: writing the last {left} to the cache. Ctrl-C leaves it out."
                 print(message, file=sys.stderr, flush=True)
-        return self.is_stopped or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # not a REPL's
+        return self.is_stopped or isinstance(error, KeyboardInterrupt)
 
 
 def wait_for_writes() -> None:

@@ -119,7 +119,11 @@ class DiskStore(FileStore):
                     return mirror
                 elif mirror.writable:
                     with contextlib.closing(mirror):
-                        mirror.keep_only([] if mirror.ledger.condemned else mirror.ledger.blocks())
+                        bad = {block.offset for block in mirror.bad}  # some may be in a backlog
+                        sound = [
+                            block for block in mirror.ledger.blocks() if block.offset not in bad
+                        ]
+                        mirror.keep_only([] if mirror.ledger.condemned else sound)
                 elif mirror.ledger.condemned:
                     mirror.close()
                     return None

@@ -153,7 +153,7 @@ class OpenFiles:
                 return stored
             stored.close()
             if stored.ledger.condemned and file.key in self.given:
-                message = f"The cached copy of {file.path} failed its hash in another call."
+                message = f"The cached copy of {file.path} was found wrong, or its disk failed."
                 raise DiscardedError(message, key=file.key)
         if self.peek:
             return self.store.peek(file.key, file.size)
