@@ -160,6 +160,8 @@ def test_a_fault_behind_a_load_costs_only_the_cache(hub, tmp_path, kind, mode, m
 
 
 def sweep(scene, kind, mode, monkeypatch, sample):
+    # One case's late sync would open, and mend, the cache that the next is taking apart.
+    monkeypatch.setattr("preheat._store.DiskStore.sync_later", lambda store, mirror: None)
     numbers = range(1, scene.pull()[kind] + 1)
     chance = random.Random(f"{kind} {mode} {scene.budget}")
     for number in chance.sample(numbers, sample) if sample else numbers:
