@@ -38,11 +38,14 @@ def test_three_clients_behind_a_slow_link_that_drops_out(hub, serve, tmp_path):
     assert hub.sent() < 1.5 * size_of(files)
 
 
-def test_clients_end_with_the_right_file_when_one_reply_is_corrupt(hub, server, tmp_path):
+def test_clients_get_an_error_and_then_the_file_when_one_reply_is_corrupt(hub, server, tmp_path):
     # Large enough that huggingface_hub keeps some of it, and asks for the rest.
     repo = add(hub, files := {"data.bin": os.urandom(28 * MIB)})
     rule = hub.fail(faults.flip(), at=1000)
     hub.fail(faults.stall(seconds=2), at=27 * MIB)
+    first = download_together([server] * 2, repo, tmp_path)
+    errors = [result for result in first if result != files]  # one may have come too late for it
+    assert {"Delete the partial file" in error for error in errors} == {True}
     assert download_together([server] * 2, repo, tmp_path) == [files] * 2
     assert rule.hits == 1
 

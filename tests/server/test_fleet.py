@@ -100,9 +100,9 @@ def test_no_peer_completes_the_wrong_bytes_that_another_sent(hub, serve):
     reply, got = receive_wrong_bytes(hub, first, url)
     assert got != data[:MIB]
     read_until_cut(reply)
-    assert resume(url) == (200, data)
+    assert resume(url)[0] == 409
     first.kill()  # now no one can say what it sent
-    assert resume(sound) == (200, whole)
+    assert resume(sound)[0] == 409
 
 
 def test_a_peers_file_passes_through_a_full_budget(hub, serve):

@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from tests.server.helpers import add, downloaded, serve, together, until
+import preheat
+from tests.server.helpers import add, downloaded, llama, serve, together, until
 from tests.support import faults
 
 __all__ = ["serve"]
@@ -36,6 +37,18 @@ def test_model_info_is_the_hubs_and_outlives_it(hub, serve, stock):
         assert (info.tags, info.pipeline_tag) == (TAGS, "text-generation")
         assert [sibling.rfilename for sibling in info.siblings] == ["a.bin"]
         stock.HfApi(server.url).auth_check(repo)
+
+
+def test_model_info_is_kept_though_no_client_has_asked(hub, serve, stock):
+    def describe(request, reply):
+        reply.body = json.dumps(json.loads(bytes(reply.body)) | {"tags": TAGS}).encode()
+
+    server, repo = serve(), add(hub, llama())
+    hub.fail(describe, times=None, path="/api/*/revision/*")
+    preheat.Cache(servers=server.url).pull(repo)
+    until(lambda: list(server.cache.glob("records/replies/[!.]*")))
+    hub.down()
+    assert stock.HfApi(server.url).model_info(repo).tags == TAGS
 
 
 def test_auth_check_and_a_new_login(hub, serve, stock):

@@ -90,6 +90,21 @@ def test_the_hubs_scheme_for_a_servers_name_gives_the_new_source(owner):
     assert_same(cache.load("acme/files", framework="numpy"), reference(owner.strangers))
 
 
+@pytest.mark.parametrize("token", ["", "wrong"])
+def test_a_client_that_is_denied_does_not_go_to_the_hub(owner, monkeypatch, token):
+    owner.server.stop()
+    owner.server.env["PREHEAT_TOKEN"] = "secret"
+    owner.server.start()
+    monkeypatch.setenv("PREHEAT_TOKEN", token)
+    cache = preheat.Cache()
+    for name in (*owner.files, "ACME/absent", "Team/absent"):  # which exist is not told
+        with pytest.raises(preheat.AccessError, match=r"PREHEAT_TOKEN.*may be its own model"):
+            cache.load(f"hf://{name}")
+    assert owner.asked_the_hub() == []
+    other = add(owner.hub, owner.strangers)
+    assert_same(cache.load(other, framework="numpy"), reference(owner.strangers))
+
+
 def test_an_upload_is_found_among_servers_that_lack_it(owner, serve):
     urls = [server.url for server in (*serve.many(2), owner.server)]
     cache, want = preheat.Cache(servers=urls), reference(owner.files["team/tuned"])

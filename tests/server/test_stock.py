@@ -67,6 +67,15 @@ def with_hf_file_system(server, url, out):
     out.write_bytes(b"".join(parts[start] for start in sorted(parts)))
 
 
+def with_hf_stream(server, url, out):
+    """It resumes by itself, and appends whatever it is given."""
+    from huggingface_hub import HfFileSystem
+
+    system = HfFileSystem(endpoint=server.url, skip_instance_cache=True)
+    with system.open(url[1:].replace("/resolve/main", ""), block_size=0) as file:
+        out.write_bytes(b"".join(iter(lambda: file.read(MIB), b"")))
+
+
 def with_curl(server, url, out):
     """It is interrupted, and resumes."""
     command = [tools.require("curl"), "-qsf", "--noproxy", "*", server.url + url]
@@ -87,7 +96,8 @@ def run(*command):
     subprocess.run(command, check=True, capture_output=True, timeout=60)
 
 
-CLIENTS = [with_hf_transfer, with_aria2c, with_hf_file_system, with_curl, with_huggingface_hub]
+STREAMERS = [with_curl, with_hf_stream, with_huggingface_hub]
+CLIENTS = [with_hf_transfer, with_aria2c, with_hf_file_system, *STREAMERS]
 
 
 @pytest.mark.parametrize("flipped", [False, True], ids=["sound", "flipped"])
@@ -102,11 +112,12 @@ def test_right_bytes_or_an_error(hub, server, small, tmp_path, client, state, fl
         with_hf_transfer(server, url, tmp_path / "warming")
     try:
         client(server, url, out := tmp_path / "data.bin")
-    except subprocess.CalledProcessError:
-        # Its first part was wrong, and it cannot start again by itself.
-        assert (client, flipped, state != "warm") == (with_curl, True, True)
-    else:
-        assert (out.read_bytes() == data) is True
+    except (subprocess.CalledProcessError, OSError):
+        # Its first part was wrong. Another try succeeds.
+        assert (client in STREAMERS, flipped, state != "warm") == (True, True, True)
+        assert out.exists() == (client is with_curl)
+        (with_huggingface_hub if client is with_curl else client)(server, url, out)
+    assert (out.read_bytes() == data) is True
     assert rule.hits == flipped
     assert hub.sent(".bin") < ((3 if state == "over" else 1) + flipped + 0.5) * len(data)
 
@@ -155,7 +166,7 @@ def test_no_client_completes_the_wrong_bytes_that_it_was_sent(hub, serve, crash)
         assert len(got + read_until_cut(reply)) < len(data)
     for _ in ("cold", "warm"):
         assert tail(server, url, data, agent="python-urllib3/2")[0] == 409
-        assert tail(server, url, data, closed=False, agent="python-urllib3/2") == (200, True)
+        assert tail(server, url, data, closed=False, agent="python-urllib3/2")[0] == 409
         assert tail(server, url, data, closed=False, agent="Wget/1.21")[0] == 409
         assert tail(server, url, data, agent="another/1") == (206, True)
     head = server.request("HEAD", url, headers={"User-Agent": "llama-cpp/b1"})

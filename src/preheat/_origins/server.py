@@ -32,6 +32,8 @@ API = 1
 DEFAULT_PORT = 7070
 DIGEST_HEADER = "X-Preheat-Digest"
 CACHE_HEADER = "X-Preheat-Cache"
+OWNER_HEADER = "X-Preheat-Owner"
+"""On a denial: the server has models of its own under the name's owner."""
 PENDING = 202
 """The server is waiting for its origin: ask again."""
 TIMEOUT = 6.0
@@ -67,6 +69,10 @@ class _ErrorReply(msgspec.Struct):
 
 class RefusedError(OriginError):
     """The server works, but cannot or may not give this. Private."""
+
+
+class OwnerDeniedError(AccessError):
+    """A server keeps this client from a name that may be the server's own. Private."""
 
 
 def rank(server_id: str, key: str) -> bytes:
@@ -167,7 +173,10 @@ class Server:
             said = msgspec.json.decode(response.read(1 << 16), type=_ErrorReply).error
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise TransientError(f"{self.host} replied {response.status}.") from None
-        return _REFUSALS.get(response.status, RefusedError)(f"{self.host} says: {said}")
+        kind = _REFUSALS.get(response.status, RefusedError)
+        if response.header(OWNER_HEADER):
+            kind = OwnerDeniedError
+        return kind(f"{self.host} says: {said}")
 
     def decode(self, response: Response, parse: Callable[[bytes], T]) -> T:
         """A JSON reply. One that is damaged takes the server out of use."""

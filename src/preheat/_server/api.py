@@ -18,9 +18,10 @@ from preheat._errors import ChangedError
 from preheat._manifest import MANIFEST_VERSION, MAX_FILE_SIZE, File, Manifest
 from preheat._model import Picked
 from preheat._origins import Source
+from preheat._origins.server import OWNER_HEADER
 from preheat._selection import Selection
 from preheat._server.access import remote_source
-from preheat._server.delivery import FileReply, asked_span
+from preheat._server.delivery import FileDownload, asked_span
 from preheat._server.fetches import ServedFile
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
 from preheat._server.service import Service
@@ -43,7 +44,15 @@ def parameter(request: web.Request, name: str) -> str:
 def admitted(service: Service, request: web.Request, text: str) -> Source:
     """A source that this request may read, under its true name."""
     source = service.core.named(given := remote_source(text))
-    service.access.admit(request, source)
+    try:
+        service.access.admit(request, source)
+    except Refusal as denial:
+        if given.scheme != "hf" or not service.core.has_owner(given):
+            raise
+        # Or it would go on to the hub, where a stranger may own the name.
+        message = f"{denial} {given.repo} may be its own model, so it is not taken from the hub."
+        headers = denial.headers | {OWNER_HEADER: "server"}
+        raise Refusal(denial.status, message, denial.kind, headers) from None
     # A client that names no version answers any refusal by loading the hub's repo of that name,
     # which a stranger may own. So it is given this server's model, though it has misnamed it.
     if source.scheme != given.scheme and request.headers.get("User-Agent") != "preheat":
@@ -84,7 +93,7 @@ async def snapshot(service: Service, request: web.Request) -> web.Response:
 
 async def file(service: Service, request: web.Request) -> web.StreamResponse:
     served, file = await _file(service, request)
-    reply = FileReply(service, request, stock=False)
+    reply = FileDownload(service, request, stock=False)
     reply.writer.response.headers["ETag"] = f'"{file.key}"'
     return await reply.file(served, file, asked_span(request, file.size, (file.key,)))
 
@@ -122,7 +131,7 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
                 start = runs.pop()[1][0]
             runs.append((layout.file, (start, info.offset + info.size)))
     head = _formats.safetensors_header(tensors, None)
-    reply = FileReply(service, request, stock=False)
+    reply = FileDownload(service, request, stock=False)
     response = reply.writer.response
     response.content_length = len(head) + picked.size
     response.headers["X-Repo-Commit"] = served.snapshot.revision

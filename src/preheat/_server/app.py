@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import functools
 import gc
 import logging
+import platform
 import resource
 import signal
 import socket
@@ -50,6 +52,7 @@ _IDLE = 75.0  # longer than clients keep an idle connection, so that they are th
 _TICK = 1.0
 _BACKLOG = 1024
 _DESCRIPTORS = 65536
+_M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 class App:
@@ -151,6 +154,7 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
 def serve(options: ServerOptions, on_ready: Callable[[Service, str], object]) -> None:
     """Until SIGTERM or SIGINT. `on_ready` is given the URL once the server listens."""
     _raise_descriptor_limit()
+    _return_freed_memory()
     # A client that does not speak HTTP is told so, and is not worth a traceback here.
     logging.getLogger("aiohttp.server").addFilter(lambda record: not _is_bad_http(record))
     asyncio.run(_serve(options, on_ready))
@@ -258,6 +262,12 @@ def _raise_descriptor_limit() -> None:
     if 0 <= soft < wanted:
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _return_freed_memory() -> None:
+    """Left to adapt its threshold, glibc keeps the large buffers that each thread has freed."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
 
 
 def _is_bad_http(record: logging.LogRecord) -> bool:

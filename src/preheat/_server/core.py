@@ -6,15 +6,16 @@ import re
 from dataclasses import replace
 
 from preheat._cache import CacheCore
+from preheat._cache.history import Request
 from preheat._cache.resolve import Resolution
 from preheat._cache.servers import Servers
 from preheat._cache.servers.owned import hub_spelling
 from preheat._cache.settings import Settings
 from preheat._errors import NotFoundError, StoreError
 from preheat._manifest import Snapshot, file_key
-from preheat._origins import Origin, Source
+from preheat._origins import Origin, Source, parse_source
 from preheat._server.options import ServerOptions
-from preheat._server.origins import AliasOrigin, MeteredReader, OriginMeter, aliased
+from preheat._server.origins import AliasOrigin, HubReplies, MeteredReader, OriginMeter, aliased
 from preheat._transfer import CallContext, SnapshotContent
 
 _ID = "server/id"
@@ -32,6 +33,7 @@ class ServerCore(CacheCore):
         super().__init__(Settings.read(None, None, None, (), None, None), None)
         self.aliases = options.aliases
         self.meter = OriginMeter(options.rate)
+        self.hub_replies = HubReplies(self)
         self.id = self._read_id()
         self.peers = Servers(options.peers, self.store, own_id=self.id)
         self.store.ignore_claims()
@@ -66,6 +68,21 @@ class ServerCore(CacheCore):
             return own
         own = replace(own, base=self.spellings.get(own.name.lower(), own.name))
         return own if self.is_upload(own) else source
+
+    def has_owner(self, source: Source) -> bool:
+        """Whether an alias or any upload has this repo's owner. That much anyone may be told."""
+        owner = source.repo.partition("/")[0].lower()
+        return owner in self.aliases or any(
+            f"{lower}/".startswith(f"preheat://{owner}/") and self._is_uploaded(name)
+            for lower, name in list(self.spellings.items())
+        )
+
+    def note(self, request: Request) -> None:
+        super().note(request)
+        if record := self.catalog.model(request.model):
+            source = parse_source(record.source).at(record.revision)
+            if source.scheme == "hf" and not self.is_offline(source):
+                self.hub_replies.keep_information(source)
 
     def is_misnamed(self, source: Source) -> bool:
         return self.named(source).scheme != source.scheme or super().is_misnamed(source)

@@ -36,7 +36,6 @@ _RANGE = re.compile(r"bytes=\s*([0-9]{0,19})-([0-9]{0,19})\s*", re.IGNORECASE)
 
 # What clients are known to do, by their User-Agent.
 _SKIPS_INTERIM = re.compile(r"python|curl|wget|aria2|llama|preheat", re.IGNORECASE)
-_RESTARTS_ON_200 = re.compile(r"python|curl|llama", re.IGNORECASE)  # or fails. wget keeps its part
 _SPLITS_DOWNLOADS = re.compile(r"aria2|axel|lftp", re.IGNORECASE)  # its first request is no range
 _HUB_LIBRARY = "hf_hub"  # it never goes on with a download by a closed range
 
@@ -66,8 +65,8 @@ def describe(response: web.StreamResponse, size: int, span: Span | None) -> None
         response.headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
 
 
-class FileReply:
-    """One reply. A `stock` one is on the hub's protocol, whose clients give up soon."""
+class FileDownload:
+    """One request for a file's bytes. A `stock` one is on the hub's protocol."""
 
     def __init__(self, service: Service, request: web.Request, *, stock: bool) -> None:
         self._service, self._request, self._stock = service, request, stock
@@ -127,7 +126,7 @@ class FileReply:
             view = await self._view(served, file)
             headers[CACHE_HEADER] = "hit" if view and view.data.has(*span) else "miss"
         elif file.key in self._service.sent.wrong and "llama" in self._agent:
-            # Older llama.cpp never gets past a 200 to a resume, but on this it starts afresh.
+            # Its resume would be refused for ever, but on this it starts afresh.
             headers["Accept-Ranges"] = "none"
 
     async def part(self, served: ServedSnapshot, file: File, span: Span) -> None:
@@ -155,8 +154,8 @@ class FileReply:
                 else:
                     truth = await service.prover.prove(served, served.peered, file)
                     view = await self._view(served, file)
-                if completes and not await self._may_complete(served, file, start, truth):
-                    span = None
+                if completes:
+                    await self._check_start(served, file, start, truth)
         else:
             self._is_guarded = False
         describe(self.writer.response, file.size, span)
@@ -176,10 +175,13 @@ class FileReply:
         name = re.search(r"[\w.-]{1,40}", self._agent, re.ASCII)
         return _HUB_LIBRARY if f"{_HUB_LIBRARY}/" in self._agent else name[0] if name else "-"
 
-    async def _may_complete(
+    async def _check_start(
         self, served: ServedSnapshot, file: File, start: int, truth: TrueDigests
-    ) -> bool:
-        """Whether the client's bytes before `start` are right. False if it can start again."""
+    ) -> None:
+        """Refuse if the client's bytes before `start` may be wrong.
+
+        The whole file is no answer to a range: some clients would append it to what they have.
+        """
         sent, all_told = self._service.sent, True
         blocks = await in_thread(lambda: sent.of(file.key))
         if self._service.options.peers:
@@ -187,17 +189,17 @@ class FileReply:
             theirs, all_told = asked.result() if await finishes(asked, _PEERS) else ([], False)
             blocks += theirs
         misled = {it.program for it in blocks if it.offset < start and it.is_wrong(truth)}
-        if self._is_open_ended:
-            if all_told and not misled:
-                return True
-            if _RESTARTS_ON_200.search(self._agent):
-                return False
-        elif self._program not in misled - {_HUB_LIBRARY}:
-            return True
+        if misled if self._is_open_ended else self._program in misled - {_HUB_LIBRARY}:
+            why = "bytes that went out before the file's hash was known have proved wrong"
+        elif self._is_open_ended and not all_told:
+            why = "a peer of this server, which could have sent it, does not answer"
+        else:
+            return
         raise Refusal(
             409,
-            f"The part of {file.path} that this client has may be wrong: bytes went out before the "
-            "file had passed its hash. Delete it, and download the file from its first byte.",
+            f"The part of {file.path} that this client has may be wrong: {why}. Delete the partial "
+            "file if one was kept (its name may end in .incomplete or .downloadInProgress), and "
+            "download it from its first byte.",
             "integrity",
         )
 

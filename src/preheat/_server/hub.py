@@ -13,8 +13,8 @@ from preheat._errors import AccessError, GatedError, OriginError
 from preheat._manifest import File
 from preheat._origins import Source, parse_source
 from preheat._origins.base import folders_of
-from preheat._server.delivery import FileReply, asked_span
-from preheat._server.origins import Json, as_commit
+from preheat._server.delivery import FileDownload, asked_span
+from preheat._server.origins import Json, as_commit, repo_path
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
 from preheat._server.service import Service
 from preheat._server.snapshots import ServedSnapshot
@@ -71,7 +71,7 @@ async def _resolve(
     headers = {"ETag": f'"{etag}"', "X-Repo-Commit": commit}
     if headers["ETag"] in request.headers.get("If-None-Match", ""):
         return web.Response(status=304, headers=headers)
-    reply = FileReply(service, request, stock=True)
+    reply = FileDownload(service, request, stock=True)
     reply.writer.response.headers.update(headers)
     return await reply.file(served, file, asked_span(request, file.size, (etag, file.key)))
 
@@ -139,7 +139,9 @@ async def _tree(service: Service, request: web.Request, source: Source, path: st
     return json_reply(rows, headers={"X-Repo-Commit": served.snapshot.revision})
 
 
-class _Paths(msgspec.Struct):
+class _PathsRequest(msgspec.Struct):
+    """The body of `paths-info`."""
+
     paths: list[str] | str = []
 
 
@@ -148,7 +150,7 @@ async def _paths(service: Service, request: web.Request, source: Source, _: str)
     body = await small_body(request)
     paths: Sequence[str] = parse_qs(body.decode(errors="replace")).get("paths", [])
     if "json" in request.content_type:
-        paths = msgspec.json.decode(body, type=_Paths).paths
+        paths = msgspec.json.decode(body, type=_PathsRequest).paths
     wanted = {paths} if isinstance(paths, str) else set(paths)
     return json_reply(await in_thread(lambda: _rows(service, served, wanted.__contains__)))
 
@@ -157,11 +159,10 @@ async def _hubs_reply(
     service: Service, request: web.Request, source: Source, route: str, *, is_up: bool = True
 ) -> Json | None:
     """What the hub says, or last said, on one of a repo's routes."""
-    kind = "" if source.repo.count("/") == 2 else "models/"
     query = urlencode([item for item in request.query.items() if item[0] in _PASSED_ON])
     ask = is_up and service.snapshots.is_on_hub(source)
-    path = f"{kind}{source.repo}/{route}"
-    return await service.hub_replies.get(path, owner=source.name, ask=ask, query=query)
+    path = repo_path(source, route)
+    return await service.core.hub_replies.get(path, owner=source.name, ask=ask, query=query)
 
 
 async def _info(service: Service, request: web.Request, source: Source, _: str) -> web.Response:
@@ -221,7 +222,9 @@ async def _publisher(
 ) -> web.Response:
     """The `kernels` library loads nothing until it has read that the publisher is trusted."""
     path = f"organizations/{source.repo.removeprefix('kernels/')}"
-    reply = await service.hub_replies.get(path, owner="", ask=service.snapshots.is_on_hub(source))
+    reply = await service.core.hub_replies.get(
+        path, owner="", ask=service.snapshots.is_on_hub(source)
+    )
     if reply is None:
         raise OriginError(f"The hub gives no {path}, and this server has not kept it.")
     return json_reply(reply)

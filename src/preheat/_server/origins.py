@@ -20,6 +20,7 @@ from preheat._origins import Reader, Reply, Source, hub_settings, open_origin
 from preheat._origins.base import own_checksum
 from preheat._origins.hub_client import HubClient
 from preheat._server.threads import finishes, in_thread, remember
+from preheat._system.threads import spawn
 from preheat._transfer import CallContext
 
 _STEP = 0.02  # seconds' worth in one read, so that the line sees no bursts
@@ -160,6 +161,16 @@ class _MeteredReply:
         self._reply.abort()
 
 
+def repo_path(source: Source, route: str) -> str:
+    """Under the hub's `/api/`."""
+    return f"{'' if source.repo.count('/') == 2 else 'models/'}{source.repo}/{route}"
+
+
+def _reply_key(owner: str, path: str) -> str:
+    prefix = f"replies/{file_key(owner)}" if owner else "publishers/of"
+    return f"{prefix}-{file_key(path)}"
+
+
 class HubReplies:
     """What the hub says of a repo besides its files: asked once for all, and kept for an outage."""
 
@@ -167,14 +178,30 @@ class HubReplies:
         self._store = core.store
         self._asked: OrderedDict[tuple[str, ...], tuple[asyncio.Future[Json], float]]
         self._asked = OrderedDict()
+        self._tried: dict[str, float] = {}
+        """When each record that is still lacking was last asked for ahead of any client."""
+
+    def keep_information(self, source: Source) -> None:
+        """Get a pinned repo's in the background, unless it is kept. Any thread may call this."""
+        path = repo_path(source, f"revision/{source.revision}")
+        record, now = _reply_key(source.name, path), time.monotonic()
+
+        def fetch() -> None:
+            with contextlib.suppress(Error):
+                if self._store.writable and self._store.records.get(record) is None:
+                    self._fetch(path, "", record)
+                self._tried.pop(record, None)
+
+        if now - self._tried.get(record, -math.inf) > _OF_A_COMMIT:
+            self._tried[record] = now
+            spawn(fetch, "serve")
 
     async def get(self, path: str, *, owner: str, ask: bool, query: str = "") -> Json | None:
         """The reply to `/api/path` now, or else the last one. `AccessError` if it is refused.
 
         It is kept as long as the repo `owner` is cached, and with no `owner` for good.
         """
-        prefix = f"replies/{file_key(owner)}" if owner else "publishers/of"
-        record, kept = f"{prefix}-{file_key(path)}", None
+        record, kept = _reply_key(owner, path), None
         with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
             data = await in_thread(lambda: self._store.records.get(record))
             kept = msgspec.json.decode(data or b"", type=Json)

@@ -21,7 +21,6 @@ from preheat._server.core import ServerCore
 from preheat._server.fetches import SharedFetch, SharedFetches
 from preheat._server.learning import HashLearner
 from preheat._server.options import ServerOptions
-from preheat._server.origins import HubReplies
 from preheat._server.proofs import FileProver, SentBlocks
 from preheat._server.replies import KINDS
 from preheat._server.snapshots import ServedSnapshot, SnapshotCache
@@ -94,7 +93,6 @@ class Service:
         self.core = core = ServerCore(options)
         self.access = AccessPolicy(options)
         self.snapshots = SnapshotCache(core)
-        self.hub_replies = HubReplies(core)
         self.fetches = SharedFetches(self._fetched)
         self.sent = SentBlocks(core, options)
         self.prover = FileProver(self.fetches, self.sent)

@@ -26,7 +26,14 @@ from preheat._errors import (
 from preheat._manifest import Snapshot, file_key, fingerprint
 from preheat._origins import Source
 from preheat._origins.base import collect
-from preheat._origins.server import PENDING, RefusedError, Server, rank, token_setting
+from preheat._origins.server import (
+    PENDING,
+    OwnerDeniedError,
+    RefusedError,
+    Server,
+    rank,
+    token_setting,
+)
 from preheat._origins.server_reads import PATIENCE, SpeedWatchdog
 from preheat._origins.source import FINGERPRINT
 from preheat._store import FileStore
@@ -136,7 +143,7 @@ class Servers:
         """What the first server that can tell says, or else why the last one would not.
 
         Where no origin may be asked instead, it raises: if they are `alone` in having the source,
-        and for `hf://` with a name that one owns.
+        and for `hf://` with a name that one owns, or may own.
         """
         refusal, refusers, key = None, set(), file_key(source.name)
         for watch in self.ranked(key, insist=alone and not brief) if self.serve(source) else ():
@@ -146,6 +153,8 @@ class Servers:
             except ServerOwnedError:
                 self._note_owner(source, True)
                 raise owned_error(source) from None
+            except OwnerDeniedError:
+                raise
             except Error as error:
                 call.check()
                 if not server.id:
