@@ -119,7 +119,9 @@ def test_right_bytes_or_an_error(hub, server, small, tmp_path, client, state, fl
         (with_huggingface_hub if client is with_curl else client)(server, url, out)
     assert (out.read_bytes() == data) is True
     assert rule.hits == flipped
-    assert hub.sent(".bin") < ((3 if state == "over" else 1) + flipped + 0.5) * len(data)
+    # Each of aria2's four connections asks for all the rest, which is read ahead until it hangs up.
+    passes = 1 if state != "over" else 5 if client is with_aria2c else 3
+    assert hub.sent(".bin") < (passes + flipped + 0.5) * len(data)
 
 
 def tail(server, url, data, start=MIB, *, closed=True, agent="script"):
