@@ -248,7 +248,9 @@ def test_ctrl_c_or_a_kill_loses_only_what_was_unwritten(hub, number):
     assert_stored()
 
 
-def test_a_disk_is_behind_only_when_writes_outlast_all_other_work():
+def test_a_disk_is_behind_only_when_writes_outlast_all_other_work(monkeypatch):
+    monkeypatch.setattr("preheat._system.machine.is_writing", lambda: True)
+
     def after(waits):
         gauge, now = backlog.DiskGauge(), 0.0
         for other, write in waits:
@@ -260,3 +262,6 @@ def test_a_disk_is_behind_only_when_writes_outlast_all_other_work():
     assert not after(([(0.002, 0.001)] * 20 + [(0.002, 5)]) * 10), "a hiccup now and then"
     assert after([(0.002, 0.001)] * 100 + [(0.002, 0.06)] * 3)
     assert after([(0.002, 0.016)] * 10)
+    monkeypatch.setattr("preheat._system.machine.is_writing", lambda: False)
+    assert not after([(0.002, 0.06)] * 20), "writers that wait for each other"
+    assert after([(0.002, 0.06)] * 100), "a mount that writes at once"

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import subprocess
 import sys
+import warnings
 import zlib
 
 import pytest
@@ -12,9 +13,11 @@ import urllib3
 from awscrt import checksums
 
 import preheat
+from preheat._transfer.readers import Readers
 from tests.origins.helpers import NAME, serve_data
-from tests.support import models
+from tests.support import faults, models
 from tests.support.preheat_server import PreheatServer
+from tests.support.scene import MB, stack
 
 FILES = models.llama(shards=1)
 WEIGHTS = FILES[NAME]
@@ -205,9 +208,24 @@ def test_files_with_one_crc_stay_two_files(stating):
     assert (pull(f"s3://a/{NAME}"), pull(f"s3://b/{NAME}")) == (WEIGHTS, twin)
 
 
-def test_a_large_file_gets_the_same_crc_from_the_other_library(bucket, monkeypatch):
-    monkeypatch.setattr("preheat._system.crc._WORTH_AWSCRT", 0)
-    assert pull(bucket.url) == WEIGHTS
+@pytest.mark.parametrize("fault", [faults.drop(), faults.shorter(), faults.flip()])
+def test_a_crc_is_joined_from_cached_resumed_and_whole_requests(hub, monkeypatch, fault):
+    data = models.checkpoint(tensors := stack(8, 3 * MB))[NAME]
+    crc = f"crc32:{zlib.crc32(data):08x}"
+    monkeypatch.setattr(
+        Readers,
+        "ask_checksums",
+        lambda _, layouts, call: [
+            setattr(layout, "checksums", [crc]) for layout in layouts if layout.file.path == NAME
+        ],
+    )
+    hub.add("org/m", {NAME: data})
+    preheat.load(source := f"{hub.plain_url('org/m')}/{NAME}", layers=2, framework="numpy")
+    rule = hub.fail(fault, at=17 * MB)
+    with warnings.catch_warnings(action="ignore"):
+        models.assert_same(preheat.load(source, framework="numpy"), tensors)
+    assert rule.hits == 1
+    assert [found.level for found in preheat.Cache(offline=True).verify()] == ["file"]
 
 
 def test_a_small_load_with_keys_in_the_environment_imports_no_sdk(minio):

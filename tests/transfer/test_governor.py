@@ -44,3 +44,12 @@ def test_a_real_transfer_adds_connections_where_each_is_capped(hub):
     hub.rate = 4e6
     preheat.load(SOURCE, framework="numpy")
     assert hub.peak_connections > FEWEST
+
+
+@pytest.mark.parametrize(("cores", "grows"), [(2, False), (16, True)])
+def test_quick_connections_are_added_only_where_there_are_cores_for_them(cores, grows):
+    governor = Governor(cores)
+    governor.request_done(32 * MB, 0.001, 0.1)
+    for step in range(1000):
+        governor.received(governor.limit * MB, step * 0.002)
+    assert (governor.limit > FEWEST) == grows

@@ -35,8 +35,11 @@ _QUIET_EXIT = 2.0
 
 # A disk is behind once writers have waited this much longer for it than three times their other
 # work. A busy CPU stretches both alike, and no single wait counts for more than half.
-_BEHIND = 0.06
+_BEHIND = 0.04
 _OTHER_WORK = 3
+# Writers also wait for each other, and for fresh memory. So unless the kernel is seen to be writing
+# to some disk, it takes this long.
+_SURELY_BEHIND = 2.0
 
 
 class DiskGauge:
@@ -51,8 +54,9 @@ class DiskGauge:
         other = began - getattr(self._thread, "ended", began)
         self._thread.ended = ended
         step = min(ended - began - _OTHER_WORK * other, _BEHIND / 2)
-        self._excess = min(max(self._excess + max(step, -_BEHIND / 8), 0.0), _BEHIND)
-        self.is_behind |= self._excess >= _BEHIND
+        self._excess = max(self._excess + max(step, -_BEHIND / 8), 0.0)
+        if self._excess >= _BEHIND and (self._excess >= _SURELY_BEHIND or machine.is_writing()):
+            self.is_behind, self._excess = True, _BEHIND
 
 
 class Segment:

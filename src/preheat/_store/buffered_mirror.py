@@ -1,9 +1,10 @@
 """A disk mirror whose blocks can be read before a slow disk has them."""
 
+import contextlib
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from preheat._errors import StoreError
 from preheat._manifest import Block, Level
@@ -76,25 +77,36 @@ class BufferedMirror(DiskMirror):
     def is_current(self) -> bool:
         return super().is_current() and not (self._backlog and self._backlog.is_lost)
 
+    @property
+    def _is_behind(self) -> bool:
+        return self._lag is not Lag.NONE and _gauges[self.place].is_behind
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        """A ledger's few bytes can be made to wait as long as a chunk."""
+        began = time.monotonic()
+        yield
+        if self._lag is not Lag.NONE:
+            _gauges[self.place].wrote(began, time.monotonic())
+
     def _write(self, offset: int, data: memoryview) -> None:
-        gauge, backlog = _gauges[self.place], self._backlog
-        is_behind = gauge.is_behind and self._lag is not Lag.NONE
-        if is_behind or (backlog is not None and backlog.overlaps(offset, offset + len(data))):
-            backlog = backlog or self._join(backlog_for(self.path, gauge))
+        backlog = self._backlog
+        if self._is_behind or (backlog and backlog.overlaps(offset, offset + len(data))):
+            backlog = backlog or self._join(backlog_for(self.path, _gauges[self.place]))
             if backlog.write(self, offset, data, self._lag, self._keeper):
                 return
-        began = time.monotonic()
-        super()._write(offset, data)
-        if self._lag is not Lag.NONE:
-            gauge.wrote(began, time.monotonic())
+        with self._timed():
+            super()._write(offset, data)
 
     def mark(self, blocks: Sequence[Block]) -> None:
         backlog = self._backlog
         spans = Spans((b.offset, b.offset + b.size) for b in blocks) if backlog else ()
-        if backlog is None or not any(backlog.overlaps(*span) for span in spans):
-            return super().mark(blocks)
-        backlog.mark(self, Spans(spans), Level.FIRST_USE, blocks)
-        self.refresh()
+        if backlog and any(backlog.overlaps(*span) for span in spans):
+            backlog.mark(self, Spans(spans), Level.FIRST_USE, blocks)
+            self.refresh()
+        else:
+            with self._timed():
+                super().mark(blocks)
 
     def vouch(self, spans: Spans, level: Level) -> None:
         if self._backlog is None or not self._backlog.is_pending:

@@ -53,6 +53,11 @@ def spare_memory() -> int:
     return max(free - total // 4, 0)
 
 
+def is_writing() -> bool:
+    """Whether Linux has a megabyte or more on its way from the page cache to a disk."""
+    return _counts("/proc/meminfo").get("Writeback:", 0) >= 1024
+
+
 def _counts(path: str) -> dict[str, int]:
     with contextlib.suppress(OSError, ValueError, IndexError):
         return {row[0]: int(row[1]) for row in map(str.split, Path(path).read_text().splitlines())}

@@ -5,11 +5,11 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Protocol
 
 from preheat._manifest import File
-from preheat._system.crc import Crc
 from preheat._transfer.call import CallContext
 
 _ETAG = re.compile(r'"?([0-9a-f]{32})(?:-([1-9][0-9]{0,4}))?"?', re.IGNORECASE)
@@ -18,6 +18,7 @@ _MIB = 1 << 20
 _USUAL_PARTS = tuple(count * _MIB for count in (8, 16, 5, 32, 15, 50, 64, 100, 128, 10, 256, 512))
 _MOST_GUESSES = 4  # each costs a hash of the file
 _sound_copies: set[tuple[object, ...]] = set()
+_CRCS = {"crc64nvme": "CRC64-NVME", "crc32c": "CRC32C", "crc32": "CRC32"}
 _NAMES = {"sha256": "SHA-256", "git-sha1": "git SHA-1", "sha1": "SHA-1"}
 
 
@@ -29,10 +30,31 @@ class Hasher(Protocol):
     def hexdigest(self) -> str: ...
 
 
+class Crc:
+    """A running CRC, as buckets keep of their objects. Those of a file's parts can be joined."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind, self._model = kind, import_module("anycrc").Model(_CRCS[kind])
+        self._value = self.size = 0
+
+    def update(self, data: bytes | memoryview, /) -> None:
+        self._value, self.size = self._model.calc(data, self._value), self.size + len(data)
+
+    def append(self, part: "Crc") -> None:
+        self._value = self._model.combine(self._value, part._value, part.size)
+        self.size += part.size
+
+    def fresh(self) -> "Crc":
+        return Crc(self._kind)
+
+    def hexdigest(self) -> str:
+        return f"{self._value:0{16 if self._kind == 'crc64nvme' else 8}x}"
+
+
 def new_hash(kind: str, size: int) -> Hasher:
     """A hasher for one of the kinds of `Layout.checksums`."""
-    if kind.startswith("crc"):
-        return Crc(kind, size)
+    if kind in _CRCS:
+        return Crc(kind)
     if kind == "git-sha1":
         return hashlib.new("sha1", b"blob %d\0" % size, usedforsecurity=False)
     return hashlib.new(kind, usedforsecurity=False)
@@ -47,6 +69,12 @@ class FileHashes:
             (kind, expected, new_hash(kind, file.size))
             for kind, _, expected in (text.partition(":") for text in checksums)
         ]
+
+    @property
+    def crc(self) -> Crc | None:
+        """The only hash, if that is a CRC."""
+        hashers = [hasher for _, _, hasher in self._hashes]
+        return hashers[0] if len(hashers) == 1 and isinstance(hashers[0], Crc) else None
 
     def update(self, data: memoryview) -> None:
         for _, _, hasher in self._hashes:

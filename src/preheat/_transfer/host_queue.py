@@ -10,6 +10,7 @@ from collections import deque
 from typing import Protocol
 
 from preheat._manifest import BLOCK_SIZE
+from preheat._system.machine import cores
 from preheat._system.mapping import HUGE_PAGE
 from preheat._system.threads import spawn
 
@@ -17,9 +18,9 @@ CHUNK = HUGE_PAGE
 """Received, hashed and written in one go. It stays in the CPU's cache meanwhile, and the page cache
 can keep it as one huge page, which is quicker to map and to read."""
 
-# A request lasts about this long: enough to hide its overhead, and short enough that the last
+# A request lasts about this long: enough to hide a round trip, and short enough that the last
 # one, or one that something urgent waits behind, ends soon.
-_REQUEST_SECONDS = 0.1
+_REQUEST_SECONDS = 0.3
 _LARGEST_REQUEST = 8 * BLOCK_SIZE
 _WORKER_IDLE = 0.5
 _FORGET_AFTER = 30.0  # idle seconds after which the link may be another one
@@ -32,6 +33,7 @@ _READS_A_CONNECTION = 4  # fewer, and a slow link's rate is mostly rounding
 _WORTH_IT = 1.25  # smaller gains are noise
 _IN_PROPORTION = 0.85  # this near to linear, the link is far from full: take a larger step
 _QUICK = 150e6  # bytes a second: more than a gigabit link gives
+_UNCAPPED = 100e6  # two connections this quick fill a core, and more only take turns on it
 _WINDOWS = 4  # a probe has to beat the best of so many, or one slow window would pass for a gain
 _LONGEST_REST = 64  # windows between probes
 
@@ -43,10 +45,11 @@ class Governor:
     throughput rose. It reads no clock and takes no lock.
     """
 
-    def __init__(self) -> None:
-        self.limit = FEWEST
+    def __init__(self, cores: int = MOST) -> None:
+        self.limit, self._cores = FEWEST, cores
         self.connection_rate = 0.0
         """Bytes a second on one connection, lately."""
+        self._is_uncapped = False
         self._latency = 0.0
         self._duration = 0.0
         self._before: tuple[int, float] | None = None  # the limit and rate that a probe must beat
@@ -59,6 +62,9 @@ class Governor:
         self._latency = _blend(self._latency, latency)
         self._duration = _blend(self._duration, seconds)
         self.connection_rate = _blend(self.connection_rate, size / max(seconds, 1e-6))
+        # Not by a short reply, which an origin that caps connections may let through as a burst.
+        if size > 2 * BLOCK_SIZE and seconds * _UNCAPPED <= size:
+            self._is_uncapped = True
 
     def received(self, size: int, now: float) -> None:
         if self._opens is None:
@@ -93,9 +99,11 @@ class Governor:
                 step = 4
             self._rates.clear()
         self._rates.append(rate)
+        is_quick = self._is_uncapped or max(self.connection_rate, rate / self.limit) >= _UNCAPPED
+        fills_cpu = is_quick and self.limit >= 2 * self._cores
         if self._rest:
             self._rest -= 1
-        elif self.limit < MOST:
+        elif self.limit < MOST and not fills_cpu:
             self._before = (self.limit, max(self._rates))
             self.limit = min(self.limit * step, MOST)
 
@@ -136,7 +144,7 @@ class HostQueue:
         self.host = host
         self.clock = 0
         """The position last started. New transfers count from here, and so take turns with old."""
-        self._governor = Governor()
+        self._governor = Governor(cores())
         self._changed = threading.Condition(threading.Lock())
         self._ready: list[tuple[int, int, int, Task]] = []
         self._delayed: list[tuple[float, int, Task]] = []
@@ -155,7 +163,7 @@ class HostQueue:
         with self._changed:
             now = time.monotonic()
             if now - self._used > _FORGET_AFTER and not self._running:
-                self._governor = Governor()
+                self._governor = Governor(cores())
             self._used = now
             if delay:
                 heapq.heappush(self._delayed, (now + delay, next(self._serial), task))

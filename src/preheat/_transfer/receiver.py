@@ -64,6 +64,9 @@ class Receiver:
                 self._file.mirror.read_into(chunk, offset)
                 hasher.update(chunk)
         self._skip(resume)
+        is_all = resume == start and end <= self._reply.end and self._reply.sized
+        self._crc = self._file.crc.fresh() if self._file.crc and is_all else None
+        self._span = start, end
         end = min(end, self._reply.end)
         while (offset := self._at) < end:
             # Chunks end on multiples of their size, which lets the page cache use large pages.
@@ -110,6 +113,10 @@ class Receiver:
             if wrong is not None:
                 chunk = chunk[: max(wrong.offset - offset, 0)]
             self._file.mirror.write(offset, chunk)
+            if self._crc is not None:  # now, while it is in the CPU's cache
+                self._crc.update(chunk)
+                if offset + len(chunk) == self._span[1]:
+                    self._file.part_crcs[self._span[0]] = self._crc
             if self._reply.sized:
                 self.written = offset + len(chunk) if wrong is None else wrong.offset
                 self._mark(blocks)

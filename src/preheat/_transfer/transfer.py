@@ -59,6 +59,7 @@ class FileCheck:
     def __init__(self, file: WantedFile) -> None:
         self._file, self._at = file, 0
         self._hashes = FileHashes(file.file, file.layout.checksums)
+        file.crc = self._hashes.crc
 
     @property
     def _ready(self) -> int:
@@ -67,14 +68,20 @@ class FileCheck:
     @property
     def is_due(self) -> bool:
         """Whether enough is ready to be worth waking a thread for."""
-        return self._ready >= min(_CHECK_STEP // 4, self._file.file.size - self._at)
+        rest = self._file.file.size - self._at
+        return self._ready >= (rest if self._file.crc else min(_CHECK_STEP // 4, rest))
 
     def step(self) -> bool:
         """Hash some of what is ready. True once the file has passed; raises if it fails."""
         mirror, size = self._file.mirror, self._file.file.size
         if mirror.ledger.level(0, size) >= Level.FILE:  # by block hashes, or by another process
             return True
+        crc, parts = self._file.crc, self._file.part_crcs
+        while crc is not None and (part := parts.get(self._at)):
+            crc.append(part)
+            self._at += part.size
         end = self._at + min(self._ready, _CHECK_STEP)
+        end = min([end, *(start for start in list(parts) if start > self._at)])
         self._hashes.update(mirror.borrow(self._at, end))
         self._at = end
         if self._at < size:

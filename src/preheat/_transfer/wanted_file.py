@@ -11,6 +11,7 @@ from preheat._spans import Spans
 from preheat._store import LocalMirror, Mirror, StoredFile
 from preheat._transfer.call import CallContext
 from preheat._transfer.digests import Digests
+from preheat._transfer.filehash import Crc
 from preheat._transfer.layout import Layout, Want
 from preheat._transfer.open_files import OpenFiles
 from preheat._transfer.readers import PartialReader
@@ -35,6 +36,10 @@ class WantedFile:
         self.sweeper: Reader | None = None
         """A reader that ignores `Range`: one request at a time sweeps up all that is missing."""
         self.sweeping = threading.Lock()
+        self.crc: Crc | None = None
+        """The whole file's, if one is being taken. Requests then take those of their own parts."""
+        self.part_crcs: dict[int, Crc] = {}
+        """By offset, each of whole blocks that were all marked."""
         self.mode_changes = 0
         self.mismatches: Counter[int] = Counter()
 
