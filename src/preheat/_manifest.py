@@ -47,6 +47,8 @@ class File(msgspec.Struct, frozen=True, omit_defaults=True):
     """The git object id that the hub lists for the file (for a large file, its pointer's)."""
     modified: float = 0.0
     """Seconds since the epoch, or 0 where the origin does not say."""
+    xet: str = ""
+    """The name by which the hub's clients ask for the file in its Xet protocol."""
 
 
 class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -59,6 +61,13 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     files: tuple[File, ...]
     imported: bool = False
     """Brought by hand, and not yet compared with the origin."""
+    partial: bool = False
+    """It lists only the files that the Hugging Face cache had, and the origin may have more."""
+
+    @property
+    def is_unlisted(self) -> bool:
+        """Whether its files are not on the origin's own word, which is to take their place."""
+        return self.imported or self.partial
 
     @property
     def is_masked(self) -> bool:
