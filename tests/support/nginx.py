@@ -31,7 +31,7 @@ http {{
     limit_rate {limit_rate};
     sendfile_max_chunk {chunk};
     server {{
-        listen 127.0.0.1:{port} backlog=1024 {tls};
+        listen {ip}:{port} backlog=1024 {tls};
         root www;
         location = /.ready {{ access_log off; return 204; }}
         {locations}
@@ -58,8 +58,11 @@ class Nginx(Daemon):
     With `upstream`, a URL, requests are passed on to it unchanged, and only counted here.
     """
 
-    def __init__(self, folder, *, limit_rate=0, tls=False, workers=1, latency=0, upstream=None):
-        super().__init__(folder)
+    def __init__(
+        self, folder, *, limit_rate=0, tls=False, workers=1, latency=0, upstream=None, host=None
+    ):
+        super().__init__(folder, host)
+        require(not host or os.geteuid() == 0, "nginx on a bridge's host needs root")
         self.root = self.folder / "www"
         self.root.mkdir(exist_ok=True)
         self.env = {}
@@ -101,6 +104,7 @@ class Nginx(Daemon):
             CONFIG.format(
                 # Under root, workers would run as nobody, who cannot read a temporary folder.
                 user="user root;" if os.geteuid() == 0 else "",
+                ip=self.ip,
                 port=self.port,
                 locations="\n".join(self._locations.values()),
                 **self._settings,
@@ -134,7 +138,8 @@ class Nginx(Daemon):
         # A worker logs a reply after sending it, but before it takes another request.
         context = self.ca and ssl.create_default_context(cafile=self.ca)
         handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-        urllib.request.build_opener(*handlers).open(f"{self.url}/.ready", timeout=30).close()
+        url = self.bridged.reach(self.url) if self.bridged else self.url
+        urllib.request.build_opener(*handlers).open(f"{url}/.ready", timeout=30).close()
         lines = (self.folder / "access.log").read_bytes().splitlines()
         return [Logged(*json.loads(line)) for line in lines]
 

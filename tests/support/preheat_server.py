@@ -25,15 +25,20 @@ runpy.run_module("preheat", run_name="__main__")
 
 
 class PreheatServer:
-    def __init__(self, folder, *flags, env=None, port=0, wait=True, limits=None, prelude=""):
+    def __init__(
+        self, folder, *flags, env=None, port=0, wait=True, limits=None, prelude="", host=None
+    ):
         """Without `wait`, call `ready` later: several can then start side by side.
 
         `limits` replaces constants of `preheat._server`, such as `{"sender._STALL": 1}`.
         `prelude` is code that runs in its process first.
+        With `host`, it runs on that host of a `Bridge`, and `url` is for the other hosts.
         """
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.cache = self.folder / "cache"
+        self.host, self._prefix = host, host.prefix if host else []
+        flags = ("--host", "0.0.0.0", *flags) if host else flags
         self.flags, self.port, self.limits, self.prelude = flags, port, limits, prelude
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("PREHEAT_")}
         self.env |= {"PREHEAT_CACHE": self.cache, "HF_HOME": self.folder / "hf", **(env or {})}
@@ -50,10 +55,10 @@ class PreheatServer:
         """After `stop` or `kill`, it comes back on the same port with the same cache."""
         script = self.prelude + PATCHED.format(limits=self.limits or {})
         program = ["-c", script] if self.limits or self.prelude else ["-m", "preheat"]
-        command = [sys.executable, *program, "serve", "--port", self.port, *self.flags]
+        command = [*self._prefix, sys.executable, *program, "serve", "--port", self.port]
         with (self.folder / "output.log").open("wb") as output:
             self.process = subprocess.Popen(
-                list(map(str, command)),
+                list(map(str, [*command, *self.flags])),
                 env={name: str(value) for name, value in self.env.items()},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -64,12 +69,15 @@ class PreheatServer:
 
     def ready(self):
         deadline = time.monotonic() + 90
-        while not (found := re.search(r"PREHEAT_SERVERS=(\S+:(\d+))\n", self.log)):
+        while not (found := re.search(r"HF_ENDPOINT=(\S+:(\d+))\n", self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
                 raise RuntimeError(f"preheat serve did not start:\n{self.log}")
             time.sleep(0.01)
         self.url, self.port = found[1], int(found[2])
+        if self.host:
+            self.url = f"http://{self.host.address}:{self.port}"
+            self._reached = self.host.reach(self.url)
         return self
 
     @property
@@ -91,7 +99,8 @@ class PreheatServer:
     def request(self, method, path, *, token=None, headers=(), **options):
         """A urllib3 response. `options` are urllib3's: `fields`, `json`, `body`..."""
         headers = dict(headers) | ({"Authorization": f"Bearer {token}"} if token else {})
-        return self._http.request(method, self.url + path, headers=headers, **options)
+        url = self._reached if self.host else self.url
+        return self._http.request(method, url + path, headers=headers, **options)
 
     def get(self, path, **options):
         return self.request("GET", path, **options)

@@ -43,13 +43,17 @@ def free_port():
 
 
 class Daemon:
-    """A program that listens on `self.port`, with its files and its log in `folder`."""
+    """A program that listens on `self.port`, with its files and its log in `folder`.
 
-    def __init__(self, folder):
+    With `host`, it runs on that host of a `Bridge`.
+    """
+
+    def __init__(self, folder, host=None):
         self.folder = Path(folder).resolve()
         self.folder.mkdir(parents=True, exist_ok=True)
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.bridged, self.ip = host, host.address if host else "127.0.0.1"
+        self.url = f"http://{self.ip}:{self.port}"
         self.process = None
 
     def __enter__(self):
@@ -63,7 +67,7 @@ class Daemon:
         log = self.folder / "output.log"
         with log.open("ab") as output:
             self.process = subprocess.Popen(
-                list(map(str, command)),
+                [*(self.bridged.prefix if self.bridged else ()), *map(str, command)],
                 cwd=self.folder,
                 env={"PATH": os.environ["PATH"], "HOME": str(self.folder), **env},
                 stdin=subprocess.DEVNULL,
@@ -78,8 +82,8 @@ class Daemon:
             time.sleep(0.01)
 
     def is_ready(self):
-        with socket.socket() as sock:
-            return sock.connect_ex(("127.0.0.1", self.port)) == 0
+        with (self.bridged or socket).socket() as sock:
+            return sock.connect_ex((self.ip, self.port)) == 0
 
     def stop(self):
         process, self.process = self.process, None
