@@ -1,9 +1,7 @@
 """The public face of an opened snapshot."""
 
-import _thread
 import contextlib
 import itertools
-import weakref
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, Generic, Self, TypeVar
 
@@ -12,6 +10,7 @@ from preheat._frameworks import Target
 from preheat._manifest import TensorInfo
 from preheat._model import reading
 from preheat._model.checkpoint import Checkpoint, Picked
+from preheat._model.held_lease import HeldLease, close_when_dropped
 from preheat._model.slices import handed_shape, load_slices
 from preheat._model.use import Observer, Use
 from preheat._selection import Layers, Names, Selection, Stage
@@ -22,13 +21,11 @@ T = TypeVar("T")
 
 
 class Stream(Generic[T]):
-    """Closing a generator stops its transfer, which takes locks. The garbage collector may strike
-    in a thread that holds one, so a stream that is just dropped is closed by a new thread."""
+    """A generator whose transfer stops when it is closed or dropped."""
 
     def __init__(self, items: Generator[T, None, None]) -> None:
         self._items = items
-        self._dropped = weakref.finalize(self, _thread.start_new_thread, items.close, ())
-        self._dropped.atexit = False
+        self._dropped = close_when_dropped(self, items)
 
     def __iter__(self) -> Self:
         return self
@@ -48,14 +45,22 @@ class Stream(Generic[T]):
 
 
 class Model:
-    """A model's tensors, fetched as they are asked for. `preheat.open` gives one.
+    """A model's tensors, fetched as they are asked for. `preheat.open` and `follow` give them.
 
     It stays on the version that it was opened at. Any thread may use it.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, source: str, target: Target, observer: Observer
+        self,
+        checkpoint: Checkpoint,
+        source: str,
+        target: Target,
+        observer: Observer,
+        selection: Selection | None = None,
     ) -> None:
+        """`selection` is for the calls that are given none."""
+        self._selection = selection
+        self._in_use: HeldLease | None = None
         self._checkpoint, self._source = checkpoint, source
         self._target, self._observer = target, observer
         self._counted = False
@@ -73,6 +78,8 @@ class Model:
     def close(self) -> None:
         """Let go of open files. Tensors that were handed out stay valid."""
         self._checkpoint.content.close()
+        if self._in_use is not None:
+            self._in_use.close()
 
     @property
     def source(self) -> str:
@@ -149,7 +156,33 @@ class Model:
         """The selected tensors, by name. See `preheat.load`."""
         selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
         with watched(progress, self._source) as call:
-            return self._load(selection, verify, call)
+            return self._load(self._or_own(selection), verify, call)
+
+    def load_into(
+        self,
+        module: Any,
+        *,
+        layers: Layers = None,
+        stage: Stage = None,
+        names: Names = None,
+        stack: str | None = None,
+        strict: bool = True,
+        verify: bool = False,
+        progress: ProgressOption = None,
+    ) -> list[str]:
+        """Update a torch module's parameters and buffers in place. Returns the names that changed.
+
+        Hashes, names, shapes and dtypes are checked first, so a failure leaves the module as it
+        was. Unless it is `strict`, tensors that only one side has are passed over.
+        """
+        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        on_host = Model(self._checkpoint, self._source, Target("torch"), self._observer)
+        from preheat._frameworks import torch_modules
+
+        torch_modules.require_module(module)
+        with watched(progress, self._source) as call:
+            tensors = on_host._load(self._or_own(selection), verify, call)
+        return torch_modules.load_into(module, tensors, self._source, strict=strict)
 
     def stream(
         self,
@@ -168,9 +201,12 @@ class Model:
 
         def items() -> Generator[tuple[str, Any], None, None]:
             with watched(progress, self._source) as call:
-                yield from self._stream(selection, verify, call)
+                yield from self._stream(self._or_own(selection), verify, call)
 
         return Stream(items())
+
+    def _or_own(self, selection: Selection) -> Selection:
+        return (self._selection or selection) if selection == Selection() else selection
 
     def _load(self, selection: Selection, verify: bool, call: CallContext) -> dict[str, Any]:
         checkpoint, spare = self._checkpoint, dict[str, Spans]()
