@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from preheat._cache import OpenedModel
 from preheat._cache.history import Request, as_runs
-from preheat._errors import NoSpaceError
+from preheat._errors import NoSpaceError, OriginError
 from preheat._frameworks import Framework
 from preheat._origins import Source
 from preheat._plans.layers import Layer, layers_of, wants_in
@@ -71,7 +71,8 @@ class PoolLoad:
             if claim := tier.find(self.source, self.selection, self.user):
                 claim.is_hit = False  # it waited for the request before it
                 return claim
-            return self._among_residents() or tier.core.run(self.source, self.call, self._load)
+            claim = self._among_residents() or self._from_check()
+            return claim or tier.core.run(self.source, self.call, self._load)
         finally:
             turn.release()
 
@@ -88,6 +89,12 @@ class PoolLoad:
             wanted = self._resolved(opened, layers_of(checkpoint, self.selection, self.call))
         model.selections[self.selection] = wanted
         return self.tier.find(self.source, self.selection, self.user)
+
+    def _from_check(self) -> LayerClaim | None:
+        if opened := self.tier.take_fetched(self.source):
+            with opened, contextlib.suppress(OriginError):  # it has been replaced in its turn
+                return self._load(opened)
+        return None
 
     def _resolved(self, opened: OpenedModel, layers: Sequence[Layer]) -> ResolvedSelection:
         runs = None if self.selection.is_all else as_runs({layer.number for layer in layers})
@@ -168,6 +175,7 @@ class PoolLoad:
                 if not model.layers.keys() >= set(wanted.names):
                     raise _EvictedMeanwhile
                 claim = tier.residents.serve(model, wanted, self.user, now, weight)
+                tier.keep_current(self.source, model, is_fresh=True)
                 reserved.close()  # in the same step, so that no one sees the room taken twice
             claim.is_hit = False
             return claim, model

@@ -37,8 +37,8 @@ class Pool:
 
     It evicts idle layers by `policy` (the cache's, if none is given) and never one in use. A
     request that needs room which others are using waits up to `timeout` seconds for it. A model in
-    use is compared with its origin every `check_every` seconds, in the background. Any thread or
-    task of the process that made it may use it.
+    use is compared with its origin every `check_every` seconds, in the background; a server tells
+    of a push at once. Any thread or task of the process that made it may use it.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Pool:
         residents = Residents(size, policy_named(policy or core.settings.policy))
         self._tier = MemoryTier(core, Target(framework, device), residents, timeout, check_every)
         # A pool that is just dropped must not free a device's memory under queued work either.
-        weakref.finalize(self, self._tier.free, residents.layers).atexit = False
+        weakref.finalize(self, self._tier.close).atexit = False
         if framework.strip().lower() in ("numpy", "np"):  # now, rather than under a request
             warm_up(self._tier.target.framework(), ["BF16"])
         self._counts, self._pid = metrics.RequestCounts(), os.getpid()

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from preheat._cache import OpenedModel
+from preheat._cache.following import SourceWatch, in_use
 from preheat._cache.history import Request, includes
 from preheat._demand import Policy
 from preheat._manifest import Block, File
+from preheat._model.held_lease import HeldLease
 from preheat._origins import Source
 from preheat._pool.memory import Contents
 from preheat._selection import Selection
@@ -66,6 +68,10 @@ class ResidentModel:
     selections: dict[Selection, ResolvedSelection] = field(default_factory=dict)
     checked: dict[Source, float] = field(default_factory=dict)
     """The sources that lead to it, each with when its origin was last asked."""
+    checking: set[Source] = field(default_factory=set)
+    watches: dict[Source, SourceWatch] = field(default_factory=dict)
+    in_use: HeldLease | None = None
+    """Keeps it in the cache while followers and other pools move on."""
 
     def layers_with(self, names: Iterable[str]) -> set[ResidentLayer]:
         return {self.layers[name] for name in names if name in self.layers}
@@ -111,6 +117,7 @@ class Residents:
             del older.checked[source]
         self._by_id[model.opened.id] = self.by_source[source] = model
         model.checked[source] = time.monotonic()
+        model.in_use = model.in_use or in_use(model.opened)
 
     def supersede(self, source: Source, opened: OpenedModel) -> list[ResidentLayer]:
         """`source` now leads to `opened`. Returns the layers that this has made useless."""
@@ -197,5 +204,8 @@ class Residents:
     def forget_if_empty(self, model: ResidentModel) -> None:
         if not model.layers and not model.arriving and self._by_id.get(model.opened.id) is model:
             del self._by_id[model.opened.id]
+            if model.in_use is not None:
+                model.in_use.close()
+                model.in_use = None
             while model.checked:
                 del self.by_source[model.checked.popitem()[0]]

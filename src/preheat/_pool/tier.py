@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable
 
 from preheat._cache import CacheCore, OpenedModel
+from preheat._cache.following import SourceWatch, is_told, remove_superseded
 from preheat._cache.history import counted
 from preheat._errors import Error, NoSpaceError, NotFoundError, StoreError, UsageError, warn
 from preheat._frameworks import Target
@@ -21,6 +22,9 @@ from preheat._selection import Selection
 from preheat._system.forks import renewed_in_child
 from preheat._system.threads import spawn
 from preheat._transfer import CallContext, Priority, spans_by_key
+
+_SHORTEST_WAIT = 1.0  # of a check that goes on
+_LATELY = 1.0  # at least
 
 
 class MemoryTier:
@@ -39,6 +43,8 @@ class MemoryTier:
         self.changed = renewed_in_child(threading.Condition())
         self._turns: weakref.WeakValueDictionary[Hashable, threading.Semaphore]
         self._turns = weakref.WeakValueDictionary()
+        self._fetched: dict[Source, tuple[OpenedModel, float]] = {}
+        self._is_closed = False
         for request in counted(core.history.read()):
             residents.record(request, request.time, request.weight)
 
@@ -49,10 +55,7 @@ class MemoryTier:
             wanted = model and model.selections.get(selection)
             if not (model and wanted and all(name in model.layers for name in wanted.names)):
                 return None
-            age = time.monotonic() - model.checked[source]
-            if age >= self._check_every:
-                spawn(lambda: self._check(source, model), "pool-check")
-                model.checked[source] = math.inf
+            self.keep_current(source, model)
             return self.residents.serve(model, wanted, user, time.time())
 
     def turn(self, key: Hashable) -> threading.Semaphore:
@@ -123,35 +126,84 @@ class MemoryTier:
                 layer.contents = []
             framework.release_memory()
 
+    def close(self) -> None:
+        """For a pool that was dropped."""
+        self._is_closed = True
+        self.free(self.residents.layers)
+
+    def keep_current(self, source: Source, model: ResidentModel, *, is_fresh: bool = False) -> None:
+        """Start a check if one is due. The caller has the lock."""
+        if source not in model.checked or source in model.checking:
+            return
+        is_due = not is_fresh and time.monotonic() - model.checked[source] >= self._check_every
+        if is_due or (is_told(self.core, source) and self._check_every < math.inf):
+            spawn(lambda: self._check(source, model), "pool-check")
+            model.checking.add(source)
+
+    def take_fetched(self, source: Source) -> OpenedModel | None:
+        """The revision that a check has lately fetched for `source`, so that no request waits for
+        one that has come since."""
+        opened, when = self._fetched.pop(source, (None, 0.0))
+        return opened if time.monotonic() - when < max(self._check_every, _LATELY) else None
+
     def _check(self, source: Source, model: ResidentModel) -> None:
-        """Take up mended bytes at once, and a new revision once it is on this machine."""
+        """Take up mended bytes at once, and a new revision once it is on this machine.
+
+        Where a server tells of new revisions, this goes on for as long as the model is resident.
+        """
         call = CallContext(priority=Priority.BACKGROUND)
+        try:
+            self.retire_overruled(model)
+            if source.is_pinned:
+                return
+            if source not in model.watches:
+                model.watches[source] = SourceWatch(
+                    self.core, source, model.opened, call, copies=False, has_watched=True
+                )
+            watch = model.watches[source]
+            while not self._move(source, model, watch, call):
+                if not (is_told(self.core, source) or 0 < watch.rest_needed < math.inf):
+                    return
+                watch.wait(max(self._check_every, _SHORTEST_WAIT))
+                if self._is_closed or source not in model.checked:
+                    return
+                self.retire_overruled(model)
+        except Error as error:
+            warn(f"The pool goes on with {model.opened.source}. {error}")
+        finally:
+            with self.changed:
+                model.checking.discard(source)
+                if source in model.checked:
+                    model.checked[source] = time.monotonic()
+
+    def _move(
+        self, source: Source, model: ResidentModel, watch: SourceWatch, call: CallContext
+    ) -> bool:
+        """Whether there was a new revision, which requests then get."""
 
         def fetch(opened: OpenedModel, selection: Selection) -> None:
             wants = wants_in(layers_of(opened.checkpoint(call), selection, call))
             opened.content.fill(wants, call)
             opened.settle(spans_by_key(wants))
 
-        def switch(opened: OpenedModel) -> None:
-            for selection in list(model.selections):
-                # What the cache cannot keep, or the revision lacks, is its request's to find out.
-                with contextlib.suppress(NoSpaceError, StoreError, NotFoundError, UsageError):
-                    opened.restarting(functools.partial(fetch, opened, selection))
-            self.supersede(source, opened)
-
         try:
-            self.retire_overruled(model)
-            if source.is_pinned:
-                return
-            now = self.core.resolve(source, self.core.origin(source), call)
-            if now.older is None and now.snapshot.revision != model.opened.snapshot.revision:
-                self.core.run(source, call, switch)
+            if not (offered := watch.look()):
+                return False
+            with offered[0] as opened:
+                for selection in list(model.selections):
+                    # What the cache cannot keep, or the revision lacks, is its request's to find.
+                    with contextlib.suppress(NoSpaceError, StoreError, NotFoundError, UsageError):
+                        opened.restarting(functools.partial(fetch, opened, selection))
         except Error as error:
-            warn(f"The pool goes on with {model.opened.source}. {error}")
-        finally:
-            with self.changed:
-                if source in model.checked:
-                    model.checked[source] = time.monotonic()
+            watch.warn_once(f"The pool goes on with {model.opened.source}. {error}")
+            return False
+        remove_superseded(self.core, opened)  # while the one before it is still in use
+        with self.changed:
+            if source not in model.checked:  # it was evicted, or a request has moved further
+                return True
+            self._fetched[source] = opened, time.monotonic()
+        self.supersede(source, opened)
+        return True
 
 
 def _differs(was: StoredAs, generation: bytes, digests: dict[int, bytes]) -> bool:
