@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from preheat._cache import Cache, CachedModel, Verification
-from preheat._cache.cache import load, open, preload, pull, stream
+from preheat._cache.cache import follow, load, open, preload, pull, stream
+from preheat._cache.following import Follower
 from preheat._errors import (
     AccessError,
     CancelledError,
@@ -36,6 +37,7 @@ __all__ = [
     "CancelledError",
     "ChangedError",
     "Error",
+    "Follower",
     "FormatError",
     "FrameworkError",
     "IntegrityError",
@@ -53,6 +55,7 @@ __all__ = [
     "TensorInfo",
     "UsageError",
     "Verification",
+    "follow",
     "load",
     "open",
     "preload",

@@ -10,6 +10,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from preheat._cache import filling, inventory, upkeep
 from preheat._cache.core import CacheCore
+from preheat._cache.following import Follower, follow_models, in_use
 from preheat._cache.inventory import CachedModel
 from preheat._cache.opened import OpenedModel
 from preheat._cache.settings import Settings
@@ -181,10 +182,34 @@ class Cache:
             if not opened.choice.layer_ids:  # a layer a file: only those that are needed
                 opened.checkpoint(call).listed_homes(call)
             opened.settle({})
-            return opened.model(target, call)
+            model = opened.model(target, call)
+            model._in_use = in_use(opened)
+            return model
 
         with watched(False, "") as call:
             return self._core.run(parsed, call, read)
+
+    def follow(
+        self,
+        source: Location,
+        *,
+        layers: Layers = None,
+        stage: Stage = None,
+        names: Names = None,
+        stack: str | None = None,
+        framework: str = "torch",
+        device: object = "cpu",
+        check_every: float | None = None,
+        progress: ProgressOption = None,
+    ) -> Follower[Model]:
+        """The source's newest version, and then each newer one, for `for` or `async for`.
+
+        Each is fetched and verified before it is given; those that came meanwhile are skipped. A
+        server tells of a push at once. Other origins are asked every `check_every` seconds.
+        """
+        selection = Selection.of(layers=layers, stage=stage, names=names, stack=stack)
+        parsed, target = parse_source(source), Target(framework, device)
+        return follow_models(self._core, parsed, selection, target, check_every, progress)
 
     def list(self) -> builtins.list[CachedModel]:
         """What is cached, a revision of a model each, once this process's writes have ended."""
@@ -272,3 +297,4 @@ stream = _on_default_cache(Cache.stream)
 pull = _on_default_cache(Cache.pull)
 preload = _on_default_cache(Cache.preload)
 open = _on_default_cache(Cache.open)
+follow = _on_default_cache(Cache.follow)

@@ -14,7 +14,16 @@ from preheat._system import disk
 
 # The first 32 characters of such a record's name are its *subject*: the key of a file, a snapshot
 # or a source's name. It goes with the last model that has that subject.
-_WITH_SUBJECT = ("snapshots", "imports", "uploads", "stale", "learnt", "llama", "replies")
+_WITH_SUBJECT = (
+    "snapshots",
+    "imports",
+    "uploads",
+    "stale",
+    "learnt",
+    "llama",
+    "replies",
+    "followed",
+)
 _UNTIL = ("servers",)  # it holds the time after which it says nothing
 _RETIRED = ("exposed",)
 # The catalog removes models, refs, pins and only itself. Any other kind stays.
