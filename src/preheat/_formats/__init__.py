@@ -20,7 +20,7 @@ from preheat._formats.names import (
     split_parts,
     suffix,
 )
-from preheat._formats.rules import BITS, check_file_size, dtype_bits
+from preheat._formats.rules import BITS, check_file_size, dtype_bits, element_width
 from preheat._formats.safetensors import safetensors_header
 from preheat._formats.sniff import SNIFF_SIZE, format_of, prefix
 from preheat._manifest import Header
@@ -35,6 +35,7 @@ __all__ = [
     "NoHeaderError",
     "choose",
     "dtype_bits",
+    "element_width",
     "embed_hashes",
     "encode_index",
     "encode_manifest",

@@ -32,6 +32,11 @@ def dtype_bits(dtype: str) -> int | None:
     return BITS.get(dtype)
 
 
+def element_width(tensor: TensorInfo) -> int:
+    """The bytes in one element, or 1 where elements are packed or quantised."""
+    return max(BITS.get(tensor.dtype, 8) // 8, 1)
+
+
 def quote(name: str) -> str:
     """A name from a file, made safe and short enough for a message."""
     return repr(name if len(name) <= 200 else name[:200] + "...")
