@@ -18,6 +18,10 @@ class Proxy:
         self.port = self._listener.getsockname()[1]
         self.url = f"http://{host}:{self.port}"
         self.connections = self.passed = 0
+        self.asked = 0
+        """Bytes towards the server. `passed` counts those from it."""
+        self.rate = None
+        """Bytes a second, at most, in each connection's replies."""
         self.after = 0
         """Bytes that pass untouched first."""
         self._sockets = [self._listener]
@@ -51,6 +55,9 @@ class Proxy:
                 if is_reply and len(data) > _BODY and self.passed >= self.after:
                     data = self._spoil(bytearray(data), target)
                 self.passed += len(data) * is_reply
+                self.asked += len(data) * (not is_reply)
+                if is_reply and self.rate:
+                    time.sleep(len(data) / self.rate)
                 target.sendall(data)
         for sock in (source, target):
             with suppress(OSError):

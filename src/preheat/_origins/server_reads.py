@@ -1,7 +1,6 @@
 """Reading files from a Preheat server, and telling a slow server from one with a slow origin."""
 
 import contextlib
-import functools
 import threading
 import time
 from collections import deque
@@ -12,6 +11,14 @@ from preheat._http.response import Response
 from preheat._manifest import File
 from preheat._origins import ranges
 from preheat._origins.base import Reply
+from preheat._origins.frames import (
+    FRAMES_HEADER,
+    FramedReply,
+    LinkCoding,
+    ModelBases,
+    RequestCoding,
+    WrongBaseError,
+)
 from preheat._origins.server import CACHE_HEADER, PENDING, RefusedError, Server
 from preheat._system.threads import spawn
 
@@ -30,10 +37,15 @@ class SpeedWatchdog:
 
     def __init__(self, server: Server) -> None:
         self.server = server
+        self.link = LinkCoding(server)
         self.received = 0
+        """Bytes of files, as they came over the wire."""
         self._replies: set[_ResumingReply] = set()
         self._lock = threading.Lock()
         self._runs = False
+
+    def count(self, size: int) -> None:
+        self.received += size
 
     def add(self, reply: "_ResumingReply") -> None:
         with self._lock:
@@ -79,20 +91,23 @@ class SpeedWatchdog:
 
 
 class ServerReader:
-    """A `Reader` of one file on one server."""
+    """A `Reader` of one file on one server. The bytes are raw, however they cross the wire."""
 
     def __init__(
-        self, watch: SpeedWatchdog, query: Mapping[str, str], on_reply: Callable[[bool], object]
+        self,
+        watch: SpeedWatchdog,
+        query: Mapping[str, str],
+        on_reply: Callable[[bool], object],
+        bases: ModelBases | None = None,
     ) -> None:
         """`query` names the file. `on_reply` is told whether the server had the bytes."""
         self.host = watch.server.host
-        self.watch, self._query, self._on_reply = watch, query, on_reply
+        self.watch, self._query, self._on_reply, self.bases = watch, query, on_reply, bases
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        ask, has = functools.partial(self._open, file), functools.partial(self._has, file)
-        return _ResumingReply(self.watch, ask, has, start, end)
+        return _ResumingReply(self, file, start, end)
 
-    def _has(self, file: File, start: int, end: int) -> bool:
+    def has(self, file: File, start: int, end: int) -> bool:
         server, headers = self.watch.server, {"Range": f"bytes={start}-{end - 1}"}
         with (
             contextlib.suppress(Error),
@@ -101,48 +116,68 @@ class ServerReader:
             return reply.header(CACHE_HEADER) == "hit"
         return False
 
-    def _open(self, file: File, start: int, end: int) -> tuple[Reply, bool]:
-        server, query, hits = self.watch.server, self._query, []
+    def ask(self, file: File, coding: RequestCoding) -> tuple[Reply, bool]:
+        """One request's reply, and whether the server had its bytes."""
+        span = f"{coding.start}-{coding.end - 1}"
+        first = self._get(file, {"Range": f"bytes={span}", **coding.headers})
+        responses = [first]
 
         def send(headers: dict[str, str]) -> Response:
-            deadline = time.monotonic() + PATIENCE
-            while time.monotonic() < deadline:
-                response = server.request("GET", "file", query, what=file.path, headers=headers)
-                if response.status != PENDING:
-                    hits.append(response.header(CACHE_HEADER) != "miss")
-                    response.set_timeout(_BODY_TIMEOUT)
-                    return response
-                response.discard()
-            raise RefusedError(f"{server.host} is still waiting for its origin.")
+            if "Range" not in headers:
+                responses.append(self._get(file, headers))
+            return responses[-1]
 
-        reply = ranges.read_range(send, file, start, end, pin=False)
-        self._on_reply(hits[-1])
-        return reply, hits[-1]
+        reply: Reply
+        if not (holds := first.header(FRAMES_HEADER)):
+            reply = ranges.read_range(send, file, coding.start, coding.end, pin=False)
+        elif holds == f"bytes {span}/{file.size}":
+            reply = FramedReply(first, coding, self.watch.count)
+        else:
+            first.close()
+            raise first.broken("its frames are of another range")
+        self._on_reply(is_hit := responses[-1].header(CACHE_HEADER) != "miss")
+        return reply, is_hit
+
+    def _get(self, file: File, headers: dict[str, str]) -> Response:
+        server, deadline = self.watch.server, time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            response = server.request("GET", "file", self._query, what=file.path, headers=headers)
+            if response.status != PENDING:
+                response.set_timeout(_BODY_TIMEOUT)
+                return response
+            response.discard()
+        raise RefusedError(f"{server.host} is still waiting for its origin.")
 
 
 class _ResumingReply:
-    """A reply that asks again for the rest if its connection drops."""
+    """A reply that asks again for the rest if its connection drops, or a base proves wrong."""
 
     sized = True
 
-    def __init__(
-        self,
-        watch: SpeedWatchdog,
-        ask: Callable[[int, int], tuple[Reply, bool]],
-        has: Callable[[int, int], bool],
-        start: int,
-        end: int,
-    ) -> None:
-        self._watch, self._ask, self._has = watch, ask, has
-        self._reply, self.is_hit = ask(start, end)
-        self.start, self.end = self._reply.start, self._reply.end
+    def __init__(self, reader: ServerReader, file: File, start: int, end: int) -> None:
+        self._reader, self._watch, self._file = reader, reader.watch, file
+        self._bases = reader.bases
+        self._ask(start, end)
+        is_part = self._reply.end == self._coding.end
+        self.start, self.end = self._reply.start, end if is_part else self._reply.end
         self._at = self.start
         self._resumes = 0
         self._aborted = self.is_waiting = False
-        watch.add(self)
+        self._watch.add(self)
+
+    def _ask(self, start: int, end: int) -> None:
+        """It may ask for less than all."""
+        self._coding = self._watch.link.choose(self._file, start, end, self._bases)
+        try:
+            self._reply, self.is_hit = self._reader.ask(self._file, self._coding)
+        except BaseException:
+            self._coding.close()
+            raise
 
     def readinto(self, buffer: memoryview) -> int:
         while True:
+            if self._reply.end == self._at < self.end:
+                self._go_on()
             self.is_waiting = True
             try:
                 count = self._reply.readinto(buffer)
@@ -152,29 +187,44 @@ class _ResumingReply:
             finally:
                 self.is_waiting = False
             self._at += count
-            self._watch.received += count
+            if not isinstance(self._reply, FramedReply):
+                self._watch.count(count)
+            if count and self._at == self._coding.end:
+                self._coding.ended()
             return count
 
     def look_again(self) -> bool:
         """Whether the server has the rest of this reply by now."""
-        self.is_hit = self.is_hit or self._has(self._at, self.end)
+        self.is_hit = self.is_hit or self._reader.has(self._file, self._at, self.end)
         return self.is_hit
 
     def _resume(self, error: TransientError) -> None:
         server = self._watch.server
-        self._reply.close()
         if not server.id:
             raise OriginError(server.why) from None
-        if self._aborted or self._resumes == _RESUMES:
+        if isinstance(error, WrongBaseError) and self._bases is not None:
+            self._bases = None
+        elif self._resumes == _RESUMES:
             raise error
-        self._resumes += 1
-        self._reply, self.is_hit = self._ask(self._at, self.end)
-        if self._aborted or (self._reply.start, self._reply.end) != (self._at, self.end):
+        else:
+            self._resumes += 1
+        if self._aborted:
             raise error
+        self._go_on()
+
+    def _go_on(self) -> None:
+        self._close_request()
+        self._ask(self._at, self.end)
+        if self._aborted or (self._reply.start, self._reply.end) != (self._at, self._coding.end):
+            raise TransientError(f"{self._reader.host} did not send the rest of {self._file.path}.")
+
+    def _close_request(self) -> None:
+        self._reply.close()
+        self._coding.close()
 
     def close(self) -> None:
         self._watch.discard(self)
-        self._reply.close()
+        self._close_request()
 
     def abort(self) -> None:
         self._aborted = True

@@ -11,7 +11,9 @@ from aiohttp import web
 
 from preheat._errors import ChangedError, NotCachedError, OriginError
 from preheat._manifest import Block, Level
+from preheat._origins.frames import FRAMES_HEADER
 from preheat._server.body import Body
+from preheat._server.encoding import ReplyEncoder
 from preheat._server.fetches import ServedFile
 from preheat._server.origins import OriginMeter
 from preheat._server.threads import finishes, in_thread
@@ -40,13 +42,28 @@ class ReplyWriter:
         self.is_started = False
         self.preamble = b""
         """The start of the body, which goes out with the headers."""
+        self.encoder: ReplyEncoder | None = None
+        """With one, the body is frames."""
+        self._framed_length: int | None = None
 
     async def start(self) -> None:
         if not self.is_started:
             self.is_started = True
+            if self.encoder is not None:
+                self._describe_frames()
             await self.response.prepare(self.request)
             if self.preamble:
                 await self.write(self.preamble)
+
+    def _describe_frames(self) -> None:
+        """To a proxy they are no range of the file, and nothing to keep."""
+        response, headers = self.response, self.response.headers
+        response.set_status(200)
+        response.content_length = self._framed_length
+        headers[FRAMES_HEADER] = headers.pop("Content-Range")
+        headers["Cache-Control"] = "no-store, no-transform"
+        for name in ("ETag", "Accept-Ranges"):
+            headers.popall(name, None)
 
     @contextlib.contextmanager
     def kept_alive(self) -> Iterator[None]:
@@ -74,6 +91,12 @@ class ReplyWriter:
 
     async def send(self, view: ServedFile, start: int, end: int) -> int:
         """Send one slice of these bytes. Returns the offset after it."""
+        if self.encoder is not None:
+            frames, reach = await self.encoder.encode(view, start, end)
+            if (start, reach) == self.encoder.span:
+                self._framed_length = len(frames)  # a client reads that with less work than chunks
+            await self.write(frames)
+            return reach
         await self.start()
         transport = self.request.transport
         if transport is None or transport.is_closing():
