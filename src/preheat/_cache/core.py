@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from preheat._cache.bases import BaseFinder
 from preheat._cache.budget import Budget
 from preheat._cache.catalog import Catalog
 from preheat._cache.discovery import Discovery
@@ -59,7 +60,8 @@ class CacheCore:
         self.catalog = Catalog(self.store)
         self.history = History(self.store, settings.max_size)
         self.budget = None if settings.max_size is None else Budget(self, settings.max_size)
-        self.servers = Servers(() if settings.offline else settings.servers, self.store)
+        self.bases = BaseFinder(self.store, self.catalog)
+        self.servers = Servers(() if settings.offline else settings.servers, self.store, self.bases)
 
     @staticmethod
     def scratch(settings: Settings) -> "CacheCore":

@@ -71,6 +71,10 @@ class AccessPolicy:
             message = f"This server does not fetch from {source.base}. Start it with --allow."
             raise Refusal(403, message, "denied")
 
+    def may_read(self, source: Source, *, trusted: bool) -> bool:
+        """Whether `admit` would pass a request that is `trusted`, or one that is not."""
+        return (trusted or self.is_public(source)) and (source.is_repo or self._is_allowed(source))
+
     def admit_writer(self, request: web.Request) -> None:
         if not self._options.write_token:
             message = "This server is read-only. Start it with PREHEAT_WRITE_TOKEN set."

@@ -95,7 +95,9 @@ async def file(service: Service, request: web.Request) -> web.StreamResponse:
     served, file = await _file(service, request)
     reply = FileDownload(service, request, stock=False)
     reply.writer.response.headers["ETag"] = f'"{file.key}"'
-    return await reply.file(served, file, asked_span(request, file.size, (file.key,)))
+    span = asked_span(request, file.size, (file.key,))
+    reply.writer.encoder = await service.encoder.for_reply(request, served.source.name, file, span)
+    return await reply.file(served, file, span)
 
 
 async def manifest(service: Service, request: web.Request) -> web.Response:

@@ -35,7 +35,7 @@ class ServerCore(CacheCore):
         self.meter = OriginMeter(options.rate)
         self.hub_replies = HubReplies(self)
         self.id = self._read_id()
-        self.peers = Servers(options.peers, self.store, own_id=self.id)
+        self.peers = Servers(options.peers, self.store, self.bases, own_id=self.id)
         self.store.ignore_claims()
         models = self.catalog.models() if any(self.store.records.list("uploads/")) else ()
         names = {model.name for model in models if model.name.startswith("preheat://")}

@@ -68,8 +68,15 @@ class ServedFile:
 
     def read(self, start: int, end: int) -> bytes:
         """All of these bytes, or none once it is closed."""
+        buffer = memoryview(bytearray(end - start))
+        return bytes(buffer) if self.read_into(buffer, start) else b""
+
+    def read_into(self, buffer: memoryview, start: int) -> bool:
+        """Fill it. False once it is closed."""
         with self._lock, contextlib.suppress(Error):
-            return bytes(self.data.read(start, end)) if self._close.alive else b""
+            if self._close.alive:
+                self.data.read_into(buffer, start)
+            return self._close.alive
         raise OSError("A cached file was cut short while it was being sent.")
 
     def send(self, socket: int, start: int, end: int) -> int:

@@ -18,6 +18,7 @@ from preheat._manifest import File
 from preheat._origins import Source
 from preheat._server.access import AccessPolicy
 from preheat._server.core import ServerCore
+from preheat._server.encoding import FrameEncoder
 from preheat._server.fetches import SharedFetch, SharedFetches
 from preheat._server.learning import HashLearner
 from preheat._server.options import ServerOptions
@@ -43,22 +44,22 @@ class Metrics(Collector):
         self.requests = Counter(dict.fromkeys(RESULTS, 0))
         self.served = Counter(dict.fromkeys(RESULTS, 0))
         self.errors = Counter(dict.fromkeys(KINDS, 0))
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
         self.seconds = Histogram(
             "preheat_load_seconds",
             "Time from a request for a file, a range or a layer to its last byte.",
             ["result"],
             buckets=_BUCKETS,
-            registry=self._registry,
+            registry=self.registry,
         )
         for result in RESULTS:
             self.seconds.labels(result)
 
     def render(self) -> bytes:
         """This blocks."""
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         core, budget = self._core, self._core.budget
@@ -98,6 +99,7 @@ class Service:
         self.prover = FileProver(self.fetches, self.sent)
         self.learner = HashLearner(core)
         self.metrics = Metrics(core, lambda: len(self.transfers()))
+        self.encoder = FrameEncoder(core.bases, self.access, self.metrics.registry)
         self.is_draining = False
         self._swept = -math.inf
         self._noted: dict[tuple[str, ...], float] = {}
@@ -161,4 +163,5 @@ class Service:
             self._swept = time.monotonic()
             in_thread(self._sweep)
         self.prover.tidy()
+        self.encoder.cache.tidy()
         await self.fetches.stop()

@@ -6,6 +6,7 @@ from preheat import _formats
 from preheat._errors import Error, warn
 from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._origins import Reader, Source
+from preheat._origins.frames import BaseSource, ModelBases
 from preheat._origins.server import Server
 from preheat._origins.server_reads import ServerReader, SpeedWatchdog
 from preheat._transfer import CallContext, Digests, Layout
@@ -14,8 +15,10 @@ from preheat._transfer import CallContext, Digests, Layout
 class ServerPeers:
     """The servers as one snapshot's `Peers`: whom to ask for a file, and what they know of it."""
 
-    def __init__(self, source: Source, ranked: Callable[[str], list[SpeedWatchdog]]) -> None:
-        self._source, self._ranked = source, ranked
+    def __init__(
+        self, source: Source, ranked: Callable[[str], list[SpeedWatchdog]], bases: BaseSource
+    ) -> None:
+        self._source, self._ranked, self._bases = source, ranked, ModelBases(bases, source.name)
         self._known: dict[str, Digests | None] = {}
         self._proved: dict[str, Digests | None] = {}
         self._givers: dict[str, dict[Server, bool]] = {}
@@ -38,7 +41,7 @@ class ServerPeers:
             givers = self._givers.setdefault(file.key, {})
             givers[watch.server] = is_hit and givers.get(watch.server, True)
 
-        return ServerReader(watch, self._query(file), on_reply)
+        return ServerReader(watch, self._query(file), on_reply, self._bases)
 
     def known(self, file: File) -> Digests | None:
         if file.checksum and file.size <= BLOCK_SIZE and not _formats.has_header(file.path):

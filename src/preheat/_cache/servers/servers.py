@@ -26,6 +26,7 @@ from preheat._errors import (
 from preheat._manifest import Snapshot, file_key, fingerprint
 from preheat._origins import Source
 from preheat._origins.base import collect
+from preheat._origins.frames import BaseSource
 from preheat._origins.server import (
     PENDING,
     OwnerDeniedError,
@@ -69,9 +70,11 @@ class Resolved(msgspec.Struct):
 class Servers:
     """A cache's way to its servers: resolving, ranking, and telling and asking of demand."""
 
-    def __init__(self, urls: Sequence[str], store: FileStore, *, own_id: str = "") -> None:
+    def __init__(
+        self, urls: Sequence[str], store: FileStore, bases: BaseSource, *, own_id: str = ""
+    ) -> None:
         """With `own_id`, these are a server's peers, and it is one of them."""
-        self._urls, self._store, self._own_id = urls, store, own_id
+        self._urls, self._store, self._bases, self._own_id = urls, store, bases, own_id
         token = token_setting("PREHEAT_TOKEN") if urls else ""
         self._headers = {"Authorization": token and f"Bearer {token}", "User-Agent": "preheat/1"}
         self._refusers: defaultdict[str, set[Server]] = defaultdict(set)
@@ -99,13 +102,14 @@ class Servers:
         def ranked(key: str) -> list[SpeedWatchdog]:
             return [w for w in self.ranked(key) if w.server not in self._refusers[source.name]]
 
-        return ServerPeers(source, ranked) if self.serve(source) else None
+        return ServerPeers(source, ranked, self._bases) if self.serve(source) else None
 
     def origin(self, source: Source) -> ServerOrigin:
         """Of a `preheat://` source."""
         ranked = functools.partial(self.ranked, insist=True)
         return ServerOrigin(
-            lambda it: ServerPeers(source.at(it), ranked), lambda: self._missing(source)
+            lambda it: ServerPeers(source.at(it), ranked, self._bases),
+            lambda: self._missing(source),
         )
 
     def _missing(self, source: Source) -> OriginError:
