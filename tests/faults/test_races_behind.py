@@ -11,8 +11,8 @@ import pytest
 import preheat
 from preheat._store import backlog
 from preheat._system.locks import Locks
-from tests.support import models
-from tests.support.scene import MB, SOURCE, add, assert_loaded, stack, start_load
+from tests.support import faults, models
+from tests.support.scene import MB, SOURCE, add, assert_loaded, stack, start_load, until
 from tests.support.slow_disk import PRELUDE, SlowDisk
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs files in memory")
@@ -114,11 +114,20 @@ def test_files_that_fill_side_by_side_share_the_spare_memory(disk, hub, monkeypa
 
 def test_an_exit_does_not_wait_for_the_rest_of_an_open_stream(hub):
     add(hub, stack(64, MB))
-    hub.rate = 2 * MB
+    exiting = threading.Event()
+    hub.fail(faults.call(lambda: exiting.wait(60)), times=None, after=5)  # a header and four more
     program = PRELUDE + (
         "from preheat._store import backlog; backlog._SMALLEST_SEGMENT = 1\n"
-        "import preheat; stream = preheat.stream(sys.argv[1], framework='numpy'); next(stream)\n"
-        "disk.seconds = 0.05; disk.open.set()"
+        "import atexit, threading, preheat\n"
+        "stream = preheat.stream(sys.argv[1], framework='numpy'); next(stream)\n"
+        "def at_exit():\n"
+        "    threading.main_thread().join(); print(flush=True); input(); disk.open.set()\n"
+        "threading.Thread(target=at_exit).start()\n"
+        "atexit.register(lambda: print(disk.behind))"
     )
-    subprocess.run([sys.executable, "-c", program, SOURCE], check=True, timeout=100)
-    assert hub.sent(".safetensors") < 56 * MB
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program, SOURCE], **pipes) as process:
+        process.stdout.readline()
+        exiting.set()
+        until(lambda: hub.sent(".safetensors") >= 64 * MB)
+        assert int(process.communicate("\n", 100)[0]) < 32 * MB
