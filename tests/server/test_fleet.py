@@ -108,17 +108,8 @@ def test_no_peer_completes_the_wrong_bytes_that_another_sent(hub, serve):
 def test_a_peers_file_passes_through_a_full_budget(hub, serve):
     servers = with_peers(serve, [[0, 1], [0, 1]], PREHEAT_MAX_SIZE="5MB")
 
-    def file_of(server):
-        while True:
-            url, data = one_file(hub, 3_000_000)
-            source = "hf:/" + url.partition("/resolve")[0]
-            [file] = server.get("/v1/snapshot", fields={"source": source}).json()["snapshot"][
-                "files"
-            ]
-            if owner(servers, file["key"]) is server:
-                return url, data
-
-    asked, (own, theirs) = servers[0], map(file_of, servers)
+    asked, own, theirs = servers[0], one_file(hub, 3_000_000), one_file(hub, 3_000_000)
+    assert servers[1].get(theirs[0]).data == theirs[1]
     for url, data in (own, theirs, theirs):
         assert asked.get(url).data == data
     assert hub.sent(".bin") == 2 * 3_000_000
@@ -129,7 +120,7 @@ def test_a_peers_file_passes_through_a_full_budget(hub, serve):
         results = ("hit", "miss", "peer")
         return [server.metric("preheat_served_bytes_total", result=it) / 3e6 for it in results]
 
-    assert [served(server) for server in servers] == [[1, 1, 2], [1, 1, 0]]
+    assert [served(server) for server in servers] == [[1, 1, 2], [2, 1, 0]]
     assert asked.metric("preheat_requests_total", result="peer") == 2
     assert "50%<small>2 requests, and 2 from peers" in asked.get("/").data.decode()
 

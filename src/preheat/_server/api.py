@@ -25,12 +25,13 @@ from preheat._server.delivery import FileDownload, asked_span
 from preheat._server.fetches import ServedFile
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
 from preheat._server.service import Service
-from preheat._server.snapshots import PendingError, ServedSnapshot
+from preheat._server.snapshots import FoundSnapshot, PendingError, ServedSnapshot
 from preheat._server.threads import finishes, in_thread
 from preheat._spans import Span
 from preheat._transfer import CallContext, Priority
 
-_WAIT = 2.0  # for an origin, before the client is told to ask again
+WAIT = 2.0
+"""For an origin, before the client is told to ask again."""
 _LEARNING_WAIT = 0.5  # a manifest waits this long for hashes that are being worked out
 _WISHES = 1000
 
@@ -60,13 +61,19 @@ def admitted(service: Service, request: web.Request, text: str) -> Source:
     return source
 
 
-def _source(service: Service, request: web.Request) -> Source:
+def requested_source(service: Service, request: web.Request) -> Source:
     return admitted(service, request, parameter(request, "source"))
 
 
+async def _snapshot(service: Service, request: web.Request) -> FoundSnapshot:
+    source = requested_source(service, request)
+    if request.query.get("cached"):
+        return FoundSnapshot(await service.snapshots.cached(source), False)
+    return await service.snapshots.find(source, wait=WAIT)
+
+
 async def _file(service: Service, request: web.Request) -> tuple[ServedSnapshot, File]:
-    source, path = _source(service, request), parameter(request, "path")
-    served = (await service.snapshots.find(source, wait=_WAIT)).served
+    path, served = parameter(request, "path"), (await _snapshot(service, request)).served
     if (file := served.files.get(path)) is None:
         raise no_entry(f"{served.source} has no file {path}.", served.snapshot.revision)
     if request.query.get("key", file.key) != file.key:
@@ -82,12 +89,12 @@ async def _settled(service: Service, served: ServedSnapshot, file: File) -> None
     if view is not None and view.awaits_hash:
         whole = 0, file.size
         fetch = service.fetches.join(served, served.direct, file, whole, Priority.READ_AHEAD, 0)
-        if not await finishes(fetch.future, _WAIT):
+        if not await finishes(fetch.future, WAIT):
             raise PendingError
 
 
 async def snapshot(service: Service, request: web.Request) -> web.Response:
-    served, checked = await service.snapshots.find(_source(service, request), wait=_WAIT)
+    served, checked = await _snapshot(service, request)
     return json_reply(Resolved(served.snapshot, checked))
 
 
@@ -105,22 +112,31 @@ async def manifest(service: Service, request: web.Request) -> web.Response:
     if request.query.get("proved"):
         blocks = await in_thread(lambda: [it for it in served.state(file).blocks() if it.level])
         return json_reply(Manifest(MANIFEST_VERSION, file.size, 0, blocks))
+    if request.query.get("cached"):
+        return json_reply(await in_thread(lambda: _cached_manifest(served, file)))
     if job := service.learner.schedule(served, file):
         await finishes(job, _LEARNING_WAIT)
     found = in_thread(lambda: service.learner.manifest(served, file))
-    if not await finishes(found, _WAIT):
+    if not await finishes(found, WAIT):
         raise PendingError
     return json_reply(found.result())
 
 
+def _cached_manifest(served: ServedSnapshot, file: File) -> Manifest:
+    with contextlib.closing(served):
+        layout = served.direct.cached_layout(file) if _formats.has_header(file.path) else None
+    head = len(layout.head) if layout else 0
+    return Manifest(MANIFEST_VERSION, file.size, head, served.state(file).blocks())
+
+
 async def layer(service: Service, request: web.Request) -> web.StreamResponse:
-    source, number = _source(service, request), layer_number(request)
+    source, number = requested_source(service, request), layer_number(request)
     served = (await service.snapshots.find(source)).served
     selection = Selection.of(layers=number, stack=request.query.get("stack"))
 
     def pick() -> tuple[OpenedModel, Picked]:
         with contextlib.closing(served):
-            opened, call = OpenedModel(served.core, source, served.direct), CallContext()
+            opened, call = OpenedModel(served.core, source, served.peered), CallContext()
             return opened, opened.restarting(lambda: opened.checkpoint(call).pick(selection, call))
 
     opened, picked = await in_thread(pick)
@@ -247,5 +263,5 @@ def _is_public(service: Service, text: str) -> bool:
 
 
 async def preflight(service: Service, request: web.Request) -> web.Response:
-    _source(service, request)
+    requested_source(service, request)
     return web.Response(status=204)

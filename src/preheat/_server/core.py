@@ -10,6 +10,7 @@ from preheat._cache.history import Request
 from preheat._cache.resolve import Resolution
 from preheat._cache.servers import Servers
 from preheat._cache.servers.owned import hub_spelling
+from preheat._cache.servers.servers import SERVER_ID
 from preheat._cache.settings import Settings
 from preheat._errors import NotFoundError, StoreError
 from preheat._manifest import Snapshot, file_key
@@ -17,8 +18,6 @@ from preheat._origins import Origin, Source, parse_source
 from preheat._server.options import ServerOptions
 from preheat._server.origins import AliasOrigin, HubReplies, MeteredReader, OriginMeter, aliased
 from preheat._transfer import CallContext, SnapshotContent
-
-_ID = "server/id"
 
 
 def upload_key(name: str) -> str:
@@ -44,13 +43,13 @@ class ServerCore(CacheCore):
 
     def _read_id(self) -> str:
         """Kept with the files, so that they stay this server's share at any address."""
-        known = self.store.records.get(_ID) or b""
+        known = self.store.records.get(SERVER_ID) or b""
         if re.fullmatch(rb"[0-9a-f]{32}", known):
             return known.decode()
         made = os.urandom(16).hex()
         with contextlib.suppress(StoreError):
             if self.store.writable:
-                self.store.records.put(_ID, made.encode())
+                self.store.records.put(SERVER_ID, made.encode())
         return made
 
     def _is_uploaded(self, name: str) -> bool:

@@ -18,12 +18,13 @@ from preheat import _formats
 from preheat._errors import DiscardedError, Error, StoreError, warn
 from preheat._manifest import File, Level
 from preheat._origins.server import CACHE_HEADER
+from preheat._peers import BLOCKS_HEADER, MOST_BLOCKS, blocks_header
 from preheat._server.body import Body, PassingBody, StoredBody, TrueDigests
 from preheat._server.fetches import ServedFile
 from preheat._server.replies import Refusal, refusal_for
 from preheat._server.sender import BodySender, ReplyWriter, StockSender
 from preheat._server.service import Service
-from preheat._server.snapshots import ServedSnapshot
+from preheat._server.snapshots import ServedSnapshot, not_here
 from preheat._server.threads import finishes, in_thread
 from preheat._spans import Span, Spans
 from preheat._transfer import MISMATCHES, CallContext
@@ -78,6 +79,7 @@ class FileDownload:
         self._began = time.monotonic()
         self._result = "hit"
         """For the metrics. To a client, `peer` is a miss like any other."""
+        self._is_relayed = True
 
     @contextlib.asynccontextmanager
     async def counted(self) -> AsyncIterator[None]:
@@ -111,6 +113,9 @@ class FileDownload:
             await self._describe_copy(served, file, span or (0, file.size))
             return response
         async with self.counted():
+            if not self._stock and self._request.query.get("cached"):
+                await self._piece(served, file, span)
+                return response
             for attempt in range(1, MISMATCHES + 1):
                 try:
                     await self._reply(served, file, span)
@@ -119,6 +124,18 @@ class FileDownload:
                     if self.writer.is_started or attempt == MISMATCHES:
                         raise
         return response
+
+    async def _piece(self, served: ServedSnapshot, file: File, span: Span | None) -> None:
+        """Only what is here, with its digests. It starts no fetch and waits for none."""
+        part = span or (0, file.size)
+        view = self._service.fetches.view_with(file, part) or await self._view(served, file)
+        if view is None or not view.data.has(*part):
+            raise not_here(f"This server does not have those bytes of {file.path}.")
+        blocks = view.data.blocks(*part)[:MOST_BLOCKS]
+        fetchers = served.route.fetchers(file) if served.route else {}
+        self.writer.response.headers[BLOCKS_HEADER] = blocks_header(blocks, fetchers)
+        describe(self.writer.response, file.size, span)
+        await self._send(served, file, part, view, Spans([part]))
 
     async def _describe_copy(self, served: ServedSnapshot, file: File, span: Span) -> None:
         headers = self.writer.response.headers
@@ -133,6 +150,16 @@ class FileDownload:
         """One part of a longer body."""
         view = await self._view(served, file)
         await self._send(served, file, span, view, _present(view, span))
+
+    async def confirmed_part(self, served: ServedSnapshot, file: File, span: Span) -> None:
+        """The same, of confirmed bytes only: it waits until the file has passed its hash."""
+        view, truth = await self._view(served, file), None
+        present, is_cached = _present(view, span), view is not None and view.data.has()
+        self._is_guarded = await self._has_hash(served, file, is_cached=is_cached)
+        if self._is_guarded and not _is_confirmed(view, span):
+            truth = await self._service.prover.prove(served, served.peered, file)
+            view = await self._view(served, file)
+        await self._send(served, file, span, view, present, truth)
 
     async def _reply(self, served: ServedSnapshot, file: File, span: Span | None) -> None:
         service, (start, end) = self._service, span or (0, file.size)
@@ -241,9 +268,8 @@ class FileDownload:
                 on_sent(before, start)
             return
         service.fetches.refuse_if_spoilt(file)
-        content = served.peered if self._stock else served.direct
         start_by = math.inf if self._stock else self._began + _START
-        given = service.fetches, served, content, file, span
+        given = service.fetches, served, served.peered, file, span
         # The store has not checked what it would fetch now, so a range with `truth` passes it by.
         for is_passing in (True,) if truth else (False, True):
             known = (truth or service.prover.of_passing.get(file.key)) if is_passing else None
@@ -276,9 +302,13 @@ class FileDownload:
         cached = sum(high - low for low, high in present.within(start, end))
         sent["hit"] += cached
         if fetched := end - start - cached:
-            is_relayed = self._stock and served.route and served.route.is_giving(file)
-            self._result = "peer" if is_relayed else "miss"
-            sent[self._result] += fetched
+            relayed = Spans(present.gaps(start, end)) & (
+                served.route.taken(file) if served.route else Spans()
+            )
+            self._result = "peer" if relayed.size == fetched and self._is_relayed else "miss"
+            self._is_relayed = self._result == "peer"
+            sent["peer"] += relayed.size
+            sent["miss"] += fetched - relayed.size
 
 
 def _present(view: ServedFile | None, span: Span) -> Spans:

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from preheat._errors import DiscardedError, Error, IntegrityError, NoSpaceError
@@ -104,12 +104,15 @@ class SharedFetch:
         priority: Priority = Priority.FOREGROUND,
         passing: bool = False,
         afresh: bool = False,
-        first: int = 0,
+        order: Sequence[Span] = (),
+        for_home: Spans | None = None,
     ) -> None:
-        """It begins at `first`. A `passing` one keeps nothing; one `afresh` trusts nothing kept."""
+        """The spans of `order` come first. A `passing` one keeps nothing; one `afresh` trusts
+        nothing kept. `for_home` is the part of `span` that a client waits to find on the disk."""
         self.served, self.content, self.file, self.span = served, content, file, span
-        self.passing, self._afresh, self._first = passing, afresh, max(first, span[0])
-        self.is_whole = span == (0, file.size) and not passing
+        self.passing, self._afresh, self._order = passing, afresh, order
+        self.spans, self._is_for_home = for_home or Spans([span]), for_home is not None
+        self.is_whole = self.spans.covers(0, file.size) and not passing
         self.checksums: list[str] = []
         self.view: ServedFile | None = None
         """Set once it has begun. It shows what has arrived."""
@@ -122,7 +125,7 @@ class SharedFetch:
     @property
     def is_abandoned(self) -> bool:
         """One that has only its hash left costs the origin nothing, and may take minutes."""
-        has_all = self.view is not None and self.view.data.has(*self.span)
+        has_all = self.view is not None and not self.spans - self.view.data.present
         return not has_all and time.monotonic() - self.wanted_at >= LINGER
 
     def _refresh(self, _: Progress) -> None:
@@ -142,10 +145,10 @@ class SharedFetch:
 
     def _bring(self) -> None:
         served, content, file, call = self.served, self.content, self.file, self.call
-        spans = Spans([self.span])
+        spans = self.spans
         if self._afresh:
             served.discard(file, content)
-        if not self.passing:
+        if not (self.passing or self._is_for_home):
             self._check_room(spans)
         served.register(file, call)
         if self.is_whole or self.passing:
@@ -159,9 +162,9 @@ class SharedFetch:
         with content.fetch(
             [Want(layout, spans)],
             call,
-            order=[(layout, self._first, self.span[1])],
+            order=[(layout, *span) for span in self._order],
             keep=Keep.NOTHING if self.passing else Keep.ALL,
-            lag=Lag.SPARE,
+            lag=Lag.NONE if self._is_for_home else Lag.SPARE,
             spare={file.key: Spans.first(file.size)},
         ) as fetch:
             self.view = ServedFile(fetch[layout].share())
@@ -169,14 +172,12 @@ class SharedFetch:
 
     def _check_room(self, spans: Spans) -> None:
         """Raise before anything is evicted for bytes that will not be kept."""
-        core, relay = self.served.core, self.content.readers.peers
+        core, route = self.served.core, self.served.route
         if (budget := core.budget) is not None:
             budget.check({self.file.key: spans})
-            if (
-                relay
-                and relay.readers(self.file)
-                and core.store.usage() + spans.size > budget.max_size
-            ):
+            lacks = spans - self.served.state(self.file, checked=False).present
+            is_full = lacks and core.store.usage() + lacks.size > budget.max_size
+            if is_full and route and route.is_held(self.file, lacks):
                 raise NoSpaceError("A copy of a peer's file is not worth evicting for.")
 
 
@@ -231,13 +232,43 @@ class SharedFetches:
         first: int,
     ) -> SharedFetch:
         """A fetch that keeps these bytes: one that is under way, or else a new one."""
-        for fetch in self.running:
-            is_same = fetch.file.key == file.key and not fetch.passing and not fetch.future.done()
-            covers = fetch.span[0] <= span[0] and span[1] <= fetch.span[1]
-            if is_same and covers and fetch.call.priority <= priority:
+        order = [(max(first, span[0]), span[1])]
+        return self._under_way(file, Spans([span]), priority) or self.add(
+            SharedFetch(served, content, file, span, priority=priority, order=order)
+        )
+
+    def for_home(
+        self,
+        served: ServedSnapshot,
+        file: File,
+        spans: Spans,
+        order: Sequence[Span],
+        priority: Priority,
+    ) -> SharedFetch:
+        """Likewise, for a client that has the same cache."""
+        given = served, served.peered, file, (0, file.size)
+        return self._under_way(file, spans, priority) or self.add(
+            SharedFetch(*given, priority=priority, order=order, for_home=spans)
+        )
+
+    def _keeping(self, file: File) -> list[SharedFetch]:
+        return [
+            fetch
+            for fetch in self.running
+            if fetch.file.key == file.key and not fetch.passing and not fetch.future.done()
+        ]
+
+    def _under_way(self, file: File, spans: Spans, priority: Priority) -> SharedFetch | None:
+        for fetch in self._keeping(file):
+            if not spans - fetch.spans and fetch.call.priority <= priority:
                 fetch.wanted_at = time.monotonic()
                 return fetch
-        return self.add(SharedFetch(served, content, file, span, priority=priority, first=first))
+        return None
+
+    def view_with(self, file: File, span: Span) -> ServedFile | None:
+        """One that is open already and has these bytes, which saves reading the ledger."""
+        views = (fetch.view for fetch in self._keeping(file) if fetch.view)
+        return next((it for it in views if it.data.has(*span) and not it.data.is_condemned), None)
 
     def add(self, fetch: SharedFetch) -> SharedFetch:
         self.running.add(fetch)

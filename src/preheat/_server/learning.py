@@ -129,7 +129,7 @@ class HashLearner:
         """Every digest that is here, each with its level."""
         with contextlib.closing(served):
             served.register(file, CallContext())
-            layout = served.layout(file, served.direct, CallContext())
+            layout = served.layout(file, served.peered, CallContext())
         learnt = self._read(served, file, state := served.state(file))
         kind, _, digest = file.checksum.partition(":")
         return Manifest(

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -26,7 +28,9 @@ from preheat._manifest import File, Snapshot, file_key
 from preheat._origins import Source, hub_settings
 from preheat._server.core import ServerCore
 from preheat._server.origins import FRESH
+from preheat._server.replies import Refusal
 from preheat._server.threads import finishes, in_thread, remember
+from preheat._spans import Spans
 from preheat._transfer import LONGEST_DELAY, CallContext, FileState, Layout, SnapshotContent
 
 Key = tuple[str, str]
@@ -46,7 +50,7 @@ class ServedSnapshot:
         self.files = self.direct.files
         self.route = core.peers.route(self.source)
         self.peered = self.direct.through(self.route) if self.route else self.direct
-        """For stock clients, who cannot go to a file's own server themselves."""
+        """What is fetched goes through this, and is shared out among the members."""
         self.branches: dict[str, Source] = {}
         """Those that have resolved to it."""
         self._layouts: dict[str, Layout] = {}
@@ -74,7 +78,12 @@ class ServedSnapshot:
         """Its whole-file hashes, among them one that its bucket tells only when asked."""
         layout = self.layout(file, content, call)
         if layout not in self._asked:
-            self.direct.readers.ask_checksums([layout], call)
+            try:
+                self.direct.readers.ask_checksums([layout], call)
+            except OriginError:
+                if not (self.route and self.route.is_held(file, Spans.first(file.size))):
+                    raise
+                return layout.checksums
             self._asked.add(layout)
         return layout.checksums
 
@@ -109,7 +118,7 @@ class ServedSnapshot:
         if path not in self._models:
             try:
                 self._models[path] = OpenedModel(
-                    self.core, replace(self.source, path=path), self.direct
+                    self.core, replace(self.source, path=path), self.peered
                 )
             except Error:
                 self._models[path] = None
@@ -161,10 +170,23 @@ class PendingError(Exception):
     """The origin is taking long. The work goes on, and the client is to ask again."""
 
 
+def not_here(message: str) -> Refusal:
+    """The answer to `cached=1`. Like a file that a repo lacks, it is no error of anyone's."""
+    return Refusal(404, message, "not_found", {"X-Error-Code": "EntryNotFound"})
+
+
 class _ImpatientCall(CallContext):
     """A look at the origin that leaves a long wait, such as a 429's, to the client."""
 
+    def __init__(self, has_stand_in: Callable[[], object]) -> None:
+        """After a second failure, it gives up if another member `has_stand_in`."""
+        super().__init__()
+        self._has_stand_in, self._failures = has_stand_in, 0
+
     def sleep(self, seconds: float) -> None:
+        self._failures += 1
+        if self._failures == 2 and self._has_stand_in():
+            raise OriginError("The origin does not answer.")
         if seconds > LONGEST_DELAY:
             message = f"The origin asks this server to wait {seconds:.0f} s. Try again then."
             raise TransientError(message, retry_after=seconds)
@@ -227,7 +249,8 @@ class SnapshotCache:
             check = _OriginCheck(in_thread(lambda: self._resolve(source)))
             remember(self._checks, key, check, _BRANCHES)
         if not await finishes(check.future, _WAIT):
-            if cached := await in_thread(lambda: self._best_cached(source)):
+            stand_in = in_thread(lambda: self._best_cached(source) or self._from_members(source))
+            if await finishes(stand_in, _WAIT) and (cached := stand_in.result()):
                 return FoundSnapshot(self._serve(source, cached), False)
             if not await finishes(check.future, None if wait is None else max(wait - _WAIT, 0)):
                 check.is_awaited = True
@@ -244,20 +267,40 @@ class SnapshotCache:
         # What was listed for a login that could not read it has no hashes.
         known = source.is_pinned and core.catalog.snapshot(source.name, source.revision)
         insist = bool(known and known.is_masked)
+        from_members = functools.cache(lambda: self._from_members(source))
+        if source.is_pinned and not known and (snapshot := self._from_members(source, few=True)):
+            return snapshot, True  # it cannot have changed
         try:
-            snapshot, older = core.resolve(
-                source, core.origin(source), _ImpatientCall(), insist=insist
-            )
+            call = _ImpatientCall(from_members)
+            snapshot, older = core.resolve(source, core.origin(source), call, insist=insist)
         except OriginError as error:
             if isinstance(error, NotCachedError) and core.is_upload(source):
                 message = f"{source.name} has no revision {source.revision!r}. It was uploaded."
                 raise NoSuchRevisionError(message) from None
-            if cached := self._best_cached(source):
+            if cached := self._best_cached(source) or from_members():
                 return cached, False
             raise
         if older is None or core.is_upload(source):
             return snapshot, True
         return self._best_cached(source) or snapshot, False
+
+    def _from_members(self, source: Source, *, few: bool = False) -> Snapshot | None:
+        core = self._core
+        return None if core.is_offline(source) else core.peers.cached_snapshot(source, few=few)
+
+    def at_hand(self, source: Source) -> ServedSnapshot | None:
+        """A pinned source's, if it is being served."""
+        return self._served.get((source.name, source.revision)) if source.is_pinned else None
+
+    async def cached(self, source: Source) -> ServedSnapshot:
+        """For another member, or a client that only asks what is here: no one else is asked."""
+        source = replace(source, variant="", path="" if source.is_repo else source.path)
+        if served := self.at_hand(source):
+            return served
+        snapshot = await in_thread(lambda: self._best_cached(source))
+        if snapshot and not snapshot.imported:
+            return self._serve(source, snapshot)
+        raise not_here(f"This server does not have {source}.")
 
     def _best_cached(self, source: Source) -> Snapshot | None:
         """The newest that has been fetched from: one that was only listed is of no use now."""

@@ -11,6 +11,7 @@ from preheat._transfer.layout import Layout, Want, batches, most_open_files, spa
 from preheat._transfer.open_files import FileBytes, FileState
 from preheat._transfer.retry import LONGEST_DELAY, MISMATCHES, OUTAGE, retrying
 from preheat._transfer.scan import Window
+from preheat._transfer.shared_file import PieceFetch, SharedFile
 
 __all__ = [
     "LONGEST_DELAY",
@@ -29,9 +30,11 @@ __all__ = [
     "Lag",
     "Layout",
     "OriginHashes",
+    "PieceFetch",
     "Priority",
     "Progress",
     "ProgressOption",
+    "SharedFile",
     "SnapshotContent",
     "Want",
     "Window",

@@ -24,6 +24,8 @@ class Digests:
 
     may_be_left_over = False
     """Nothing shows that they are of this version of the file."""
+    is_hearsay = False
+    """They are a peer's word."""
     failure = ""
     """How the file fails them as a whole, before any block is compared."""
 

@@ -2,9 +2,9 @@
 
 import contextlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from preheat._errors import (
     AccessError,
@@ -44,10 +44,19 @@ class Peers(Protocol):
 
     def readers(self, file: File) -> Sequence[Reader]: ...
 
+    def swarm(self) -> Callable[[Sequence[Any]], None] | None:
+        """If they share out pieces, what takes a transfer's `SharedFile`s and sees them filled."""
+
+    def fetchers(self, file: File) -> Mapping[int, str]:
+        """By offset, the member that read from the origin each block that came as a piece."""
+
+    def convict(self, file: File, members: set[str]) -> None:
+        """A file failed its hash, and its wrong blocks have been found. These had read them."""
+
     def known(self, file: File) -> Digests | None:
         """What they have learnt of a file. Never raises."""
 
-    def proved(self, file: File) -> Digests | None:
+    def proved(self, file: File, *, afresh: bool = False) -> Digests | None:
         """Digests that one of them has confirmed. No origin is asked for them. Never raises."""
 
     def blame(self, reader: Reader) -> None:

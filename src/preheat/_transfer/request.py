@@ -11,6 +11,7 @@ from preheat._origins import Reader, Reply
 from preheat._spans import Span, Spans
 from preheat._transfer import retry
 from preheat._transfer.call import CallContext
+from preheat._transfer.guard import Guard
 from preheat._transfer.host_queue import HostQueue
 from preheat._transfer.readers import READER_ERRORS, Readers, StoreReader
 from preheat._transfer.receiver import MismatchError, Receiver
@@ -28,10 +29,7 @@ class RequestOwner(Protocol):
     readers: Readers
     running: set["RangeRequest"]
     has_received: bool
-
-    @property
-    def guard(self) -> contextlib.AbstractContextManager[object]:
-        """Mirrors are touched only inside this, which raises once the transfer has stopped."""
+    guard: Guard
 
     @property
     def stopped(self) -> bool: ...
@@ -53,7 +51,7 @@ class RangeRequest:
     def __init__(
         self, owner: RequestOwner, file: WantedFile, start: int, end: int, position: int
     ) -> None:
-        self._owner, self.file, self.start, self.end = owner, file, start, end
+        self.owner, self.file, self.start, self.end = owner, file, start, end
         self.priority: int = owner.call.priority
         self.position = position
         self._backoff = retry.Backoff()
@@ -68,11 +66,11 @@ class RangeRequest:
         """Who is to be asked, and up to where."""
         reader, end = self.file.choose(self.start, self.end)
         if reader is None:
-            raise self._owner.readers.not_cached(self.file.file)
+            raise self.owner.readers.not_cached(self.file.file)
         return reader, end
 
     def cut(self, size: int) -> "RangeRequest | None":
-        if self._owner.stopped or self.file.sweeper is not None:
+        if self.owner.stopped or self.file.sweeper is not None:
             return None
         return self._split(self._edge_after(size))
 
@@ -85,15 +83,15 @@ class RangeRequest:
         if offset >= self.end:
             return None
         position = self.position + offset - self.start
-        rest, self.end = RangeRequest(self._owner, self.file, offset, self.end, position), offset
+        rest, self.end = RangeRequest(self.owner, self.file, offset, self.end, position), offset
         return rest
 
     def _put_back(self, offset: int) -> None:
         if rest := self._split(offset):
-            self._owner.submit(rest)
+            self.owner.submit(rest)
 
     def run(self, queue: HostQueue, buffer: memoryview) -> None:
-        owner, self._queue = self._owner, queue
+        owner, self._queue = self.owner, queue
         owner.running.add(self)
         try:
             try:
@@ -121,7 +119,7 @@ class RangeRequest:
 
     def _attempt(self, queue: HostQueue, buffer: memoryview) -> float | None:
         """Returns the seconds after which to go on, or None if all the blocks are present."""
-        owner = self._owner
+        owner = self.owner
         if owner.gives_way():
             return _GIVE_WAY
         with owner.guard:
@@ -196,7 +194,7 @@ class RangeRequest:
     def _fetch(
         self, reader: Reader, spans: list[Span], queue: HostQueue, buffer: memoryview
     ) -> None:
-        file, owner = self.file, self._owner
+        file, owner = self.file, self.owner
         first = start = spans[0][0]
         end = spans[-1][1]
         if self._resume and self._resume[0] is reader:
@@ -259,7 +257,7 @@ class RangeRequest:
         mirror = self.file.mirror
         at = self._resume[1] if self._resume else spans[0][0]
         if at < mirror.size:
-            with self._owner.guard:
+            with self.owner.guard:
                 mirror.refresh()
                 if mirror.ledger.present.covers(at, at + 1) and mirror.damaged(
                     mirror.ledger.blocks(at, at + 1)
@@ -272,7 +270,7 @@ class RangeRequest:
         error = IntegrityError(f"It sent wrong bytes for {file.file.path}.")
         if isinstance(reader, StoreReader):
             reader.lacks(got.offset)
-        elif not self._owner.pass_over(file, reader, error):
+        elif not self.owner.pass_over(file, reader, error):
             file.mismatches[got.offset] += 1
             if file.mismatches[got.offset] >= retry.MISMATCHES:
-                file.overrule(got, self._owner.call)
+                file.overrule(got, self.owner.call)

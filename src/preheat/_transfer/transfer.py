@@ -7,97 +7,24 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from preheat._errors import CancelledError, DiscardedError, Error, IntegrityError
-from preheat._manifest import Level
+from preheat._errors import CancelledError, Error
 from preheat._origins import Reader
-from preheat._spans import Spans
-from preheat._store import FileStore, LocalMirror
+from preheat._spans import Span, Spans
+from preheat._store import FileStore
 from preheat._system.machine import cores
 from preheat._system.threads import spawn
 from preheat._transfer.call import CallContext, Priority
-from preheat._transfer.filehash import FileHashes
+from preheat._transfer.file_check import FileCheck
+from preheat._transfer.guard import Guard
 from preheat._transfer.host_queue import queue_for
 from preheat._transfer.readers import Readers
 from preheat._transfer.request import RangeRequest
+from preheat._transfer.shared_file import SharedFile
 from preheat._transfer.wanted_file import WantedFile
 
 _TICK = 0.05
 _FOREGROUND = "foreground"  # the lease that every foreground transfer holds while it fetches
 _TRICKLE = 5.0  # a background transfer still makes a request this often, so it cannot starve
-_CHECK_STEP = 16 << 20  # of one file, before looking at the others and at whether to stop
-
-
-class Guard:
-    """Workers touch mirrors only inside this. Closing it waits for them and keeps them out."""
-
-    def __init__(self) -> None:
-        self.closed = False
-        self._inside: list[int] = []
-        self._left = threading.Event()
-
-    def __enter__(self) -> None:
-        self._inside.append(threading.get_ident())  # before the test, so `close` cannot miss it
-        if self.closed:
-            self.__exit__()
-            raise CancelledError("The transfer was stopped.")
-
-    def __exit__(self, *_: object) -> None:
-        self._inside.remove(threading.get_ident())
-        if self.closed:
-            self._left.set()
-
-    def close(self) -> None:
-        self.closed = True
-        while set(self._inside) - {threading.get_ident()}:
-            self._left.wait(_TICK)
-            self._left.clear()
-
-
-class FileCheck:
-    """Runs a file's whole-file hash right behind its download. One thread at a time."""
-
-    def __init__(self, file: WantedFile) -> None:
-        self._file, self._at = file, 0
-        self._hashes = FileHashes(file.file, file.layout.checksums)
-        file.crc = self._hashes.crc
-
-    @property
-    def _ready(self) -> int:
-        return self._file.mirror.ledger.present.reach(self._at) - self._at
-
-    @property
-    def is_due(self) -> bool:
-        """Whether enough is ready to be worth waking a thread for."""
-        rest = self._file.file.size - self._at
-        return self._ready >= (rest if self._file.crc else min(_CHECK_STEP // 4, rest))
-
-    def step(self) -> bool:
-        """Hash some of what is ready. True once the file has passed; raises if it fails."""
-        mirror, size = self._file.mirror, self._file.file.size
-        if mirror.ledger.level(0, size) >= Level.FILE:  # by block hashes, or by another process
-            return True
-        crc, parts = self._file.crc, self._file.part_crcs
-        while crc is not None and (part := parts.get(self._at)):
-            crc.append(part)
-            self._at += part.size
-        end = self._at + min(self._ready, _CHECK_STEP)
-        end = min([end, *(start for start in list(parts) if start > self._at)])
-        self._hashes.update(mirror.borrow(self._at, end))
-        self._at = end
-        if self._at < size:
-            return False
-        if mismatch := self._hashes.mismatch():
-            if isinstance(mirror, LocalMirror):
-                raise IntegrityError(f"{mismatch}\nThe file is damaged: copy it again.")
-            mirror.discard(condemn=True)
-            raise DiscardedError(
-                f"{mismatch}\nIt is damaged at its origin or on the way. None of it was kept.",
-                key=mirror.key,
-            )
-        mirror.refresh()
-        self._file.raise_if_condemned()
-        mirror.vouch(Spans.first(size), Level.FILE)
-        return True
 
 
 class Transfer:
@@ -116,8 +43,9 @@ class Transfer:
         self._ended = threading.Event()
         self._error: BaseException | None = None
         self._unfilled = list(files)
-        self._checks = [FileCheck(file) for file in files if file.needs_whole_file_check]
+        self._checks = [FileCheck(it, self) for it in files if it.needs_whole_file_check]
         self._unchecked = len(self._checks)
+        self._shared: list[SharedFile] = []
         self._pid = os.getpid()
         self._urgent = contextlib.ExitStack()
         self._gave_way_since = time.monotonic()
@@ -148,13 +76,34 @@ class Transfer:
                 requests.append(RangeRequest(self, file, low, high, at))
                 at += high - low
         clocks: dict[str, int] = {}
-        for request in sorted(requests, key=lambda request: request.position):
+        for request in self._share_out(sorted(requests, key=lambda request: request.position)):
             host = request.choose()[0].host
             request.position += clocks.setdefault(host, queue_for(host).clock)
             self.submit(request)
         for _ in range(min(len(self._checks), cores())):
             spawn(self._run_checks, "check")
         self.advanced()
+
+    def _share_out(self, requests: list[RangeRequest]) -> list[RangeRequest]:
+        """Hand what this machine lacks to the swarm, if there is one. Returns the rest."""
+        swarm = self.readers.peers.swarm() if self.readers.peers else None
+        if swarm is None:
+            return requests
+        spans: dict[WantedFile, list[Span]] = {}
+        rest = []
+        for request in requests:
+            file, at = request.file, request.start
+            while at < request.end:
+                reader, end = file.choose(at, request.end)
+                if reader and reader.host != "local" and self.readers.peers_for(file.file):
+                    spans.setdefault(file, []).append((at, end))
+                else:
+                    rest.append(RangeRequest(self, file, at, end, request.position))
+                at = end
+        self._shared = [SharedFile(self, *pair) for pair in spans.items()]
+        if self._shared:
+            swarm(self._shared)
+        return rest
 
     def wait(self, ready: Callable[[], bool] | None = None) -> None:
         """Until `ready()`, or else until every block is present and every hash has passed."""
@@ -184,6 +133,8 @@ class Transfer:
         self.guard.close()
         for request in list(self.running):
             request.abort()
+        for shared in self._shared:
+            shared.on_change()
         self.call.detach(self.stop)
         _live.discard(self)
         self._ended.set()
@@ -223,6 +174,8 @@ class Transfer:
             if not self._unchecked or any(check.is_due for check in self._checks):
                 self._check_due.notify_all()
             self._changed.notify_all()
+        for shared in self._shared[:1]:  # one swarm has them all
+            shared.on_change()
 
     def fail(self, error: BaseException) -> None:
         with self._changed:

@@ -40,6 +40,8 @@ class WantedFile:
         """The whole file's, if one is being taken. Requests then take those of their own parts."""
         self.part_crcs: dict[int, Crc] = {}
         """By offset, each of whole blocks that were all marked."""
+        self.is_delegated = False
+        """Another process is filling the same mirror, and will hash it."""
         self.mode_changes = 0
         self.mismatches: Counter[int] = Counter()
 

@@ -1,63 +1,178 @@
 """One snapshot's way through the servers: whom to ask for each file, and what they know of it."""
 
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
 
 from preheat import _formats
-from preheat._errors import Error, warn
+from preheat._cache.servers.home import Delegation
+from preheat._cache.servers.swarm import Swarm, shun
+from preheat._errors import Error, FormatError, warn
+from preheat._http.response import Response
 from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._origins import Reader, Source
 from preheat._origins.frames import BaseSource, ModelBases
-from preheat._origins.server import Server
+from preheat._origins.server import CACHE_HEADER, Server
 from preheat._origins.server_reads import ServerReader, SpeedWatchdog
-from preheat._transfer import CallContext, Digests, Layout
+from preheat._peers import BLOCKS_HEADER, FileNote, parse_blocks
+from preheat._spans import Span, Spans
+from preheat._system.forks import renewed_in_child
+from preheat._transfer import CallContext, Digests, Layout, PieceFetch, SharedFile
+
+_SURVEY_LASTS = 2.0
+_CACHED = {"cached": "1"}
 
 
 class ServerPeers:
     """The servers as one snapshot's `Peers`: whom to ask for a file, and what they know of it."""
 
     def __init__(
-        self, source: Source, ranked: Callable[[str], list[SpeedWatchdog]], bases: BaseSource
+        self,
+        source: Source,
+        ranked: Callable[[str], list[SpeedWatchdog]],
+        bases: BaseSource,
+        swarm: Callable[[], Swarm | None] = lambda: None,
+        home: Callable[[], Server | None] = lambda: None,
     ) -> None:
-        self._source, self._ranked, self._bases = source, ranked, ModelBases(bases, source.name)
+        """`ranked` gives those that fetch a file for whoever asks. A member has none: it takes
+        from its `swarm` only what the others have. `home` has this client's own cache."""
+        self._source, self._ranked, self._swarm, self._home = source, ranked, swarm, home
+        self._bases = ModelBases(bases, source.name)
         self._known: dict[str, Digests | None] = {}
         self._proved: dict[str, Digests | None] = {}
+        self._surveys: dict[str, tuple[float, list[tuple[SpeedWatchdog, FileNote]]]] = {}
         self._givers: dict[str, dict[Server, bool]] = {}
-        """By file key: who gave bytes of it, and whether all came from its own cache."""
+        """By file key: who was asked for bytes of it, and whether all came from its own cache."""
+        self._fetchers: dict[str, dict[int, str]] = {}
+        self._taken: dict[str, Spans] = {}
         self._forgiven: set[str] = set()
+        self._mended: set[str] = set()
+        self._lock = renewed_in_child(threading.Lock())
 
     def readers(self, file: File) -> list[Reader]:
-        return [self._reader(watch, file) for watch in self._ranked(file.key)]
+        readers: list[Reader] = [self._reader(it, file) for it in self._ranked(file.key)]
+        if _formats.has_header(file.path):
+            query = self._query(file) | _CACHED
+            holders = (it for it, note in self._holders(file) if not note.has[0][0])
+            readers[:0] = [_HeaderReader(it, query, lambda response: None) for it in holders][:2]
+        return readers
 
-    def is_giving(self, file: File) -> bool:
-        """Whether a server that is still in use has given bytes of this file. It does not block."""
-        return any(server.id for server in list(self._givers.get(file.key, ())))
+    def _holders(self, file: File, *, afresh: bool = False) -> list[tuple[SpeedWatchdog, FileNote]]:
+        swarm = None if self._home() else self._swarm()
+        if swarm is None:
+            return []
+        when, found = self._surveys.get(file.key, (0.0, []))
+        if afresh or not when or time.monotonic() - when > _SURVEY_LASTS:
+            found = swarm.survey(file)
+            self._surveys[file.key] = time.monotonic(), found
+            if not self._ranked(file.key):  # a member lives long, and the others learn more
+                self._known.pop(file.key, None)
+                self._proved.pop(file.key, None)
+        needs_proof = file.key in self._forgiven
+        return [(it, note) for it, note in found if it.server.id and note.proved >= needs_proof]
+
+    def is_held(self, file: File, spans: Spans) -> bool:
+        """Whether the other members have all of these bytes between them."""
+        return not spans - Spans(span for _, note in self._holders(file) for span in note.has)
 
     def _query(self, file: File) -> dict[str, str]:
         query = {"source": str(self._source), "path": file.path, "key": file.key}
         return query | {"wait": "hash"} if file.key in self._forgiven else query
 
     def _reader(self, watch: SpeedWatchdog, file: File) -> ServerReader:
-        def on_reply(is_hit: bool) -> None:
+        def on_reply(response: Response) -> None:
             givers = self._givers.setdefault(file.key, {})
+            is_hit = response.header(CACHE_HEADER) != "miss"
             givers[watch.server] = is_hit and givers.get(watch.server, True)
 
         return ServerReader(watch, self._query(file), on_reply, self._bases)
 
+    # Pieces.
+
+    def swarm(self) -> Callable[[Sequence[SharedFile]], None] | None:
+        return self._take if self._home() or self._swarm() else None
+
+    def _take(self, files: Sequence[SharedFile]) -> None:
+        if (home := self._home()) is None:
+            return self._share(files)
+        if kept := [file for file in files if file.is_kept]:
+            Delegation(home, self._source, kept, self._share).start()
+        for file in files:
+            if not file.is_kept:
+                file.release()
+
+    def _share(self, files: Sequence[SharedFile]) -> None:
+        swarm = self._swarm()
+        for file in files:
+            if taken := self.taken(file.file):  # it was not kept, and may come another way now
+                self._taken[file.file.key] = taken - file.lacks
+            if swarm is None:
+                file.release()
+            else:
+                swarm.fill(file, self._fetch_piece, needs_proof=file.file.key in self._forgiven)
+
+    def _fetch_piece(
+        self,
+        file: SharedFile,
+        watch: SpeedWatchdog,
+        span: Span,
+        on_failure: Callable[[Error], object],
+    ) -> PieceFetch:
+        told: dict[int, Block] = {}
+        fetchers, sender = self._fetchers.setdefault(file.file.key, {}), watch.server.id
+
+        def on_reply(response: Response) -> None:
+            try:
+                blocks = parse_blocks(response.header(BLOCKS_HEADER))
+            except FormatError:
+                response.close()
+                raise response.broken("it came without its digests") from None
+            for block, fetcher in blocks:
+                told[block.offset], fetchers[block.offset] = block, fetcher or sender
+            with self._lock:
+                self._taken.setdefault(file.file.key, Spans()).add(*span)
+
+        reader = ServerReader(watch, self._query(file.file) | _CACHED, on_reply, self._bases)
+        return file.fetch_from(reader, told, span, on_failure)
+
+    def taken(self, file: File) -> Spans:
+        """What has come of a file as pieces. It does not block."""
+        return self._taken.get(file.key) or Spans()
+
+    def fetchers(self, file: File) -> Mapping[int, str]:
+        return self._fetchers.get(file.key, {})
+
+    def convict(self, file: File, members: set[str]) -> None:
+        self._mended.add(file.key)
+        swarm = self._swarm()
+        for watch in filter(None, map(swarm.watch, members)) if swarm else ():
+            warn(f"{file.path} failed its hash, with wrong blocks from {watch.server.host}.")
+            shun(watch.server, file)
+
+    # Digests.
+
     def known(self, file: File) -> Digests | None:
         if file.checksum and file.size <= BLOCK_SIZE and not _formats.has_header(file.path):
             return None  # its one block has a hash already
+        holders = self._holders(file)
         if file.key not in self._known:
-            for watch in self._ranked(file.key)[:1]:
-                self._known[file.key] = self._ask(watch.server, file)
+            if holders:
+                self._known[file.key] = self._ask(holders[0][0].server, file, **_CACHED)
+            elif ranked := self._ranked(file.key):
+                self._known[file.key] = self._ask(ranked[0].server, file)
         return self._known.get(file.key)
 
-    def proved(self, file: File) -> Digests | None:
-        if file.key not in self._proved:
-            answers = (
-                self._ask(watch.server, file, proved="1") for watch in self._ranked(file.key)
-            )
-            found = (known for known in answers if known and known.blocks and not known.doubtful)
-            self._proved[file.key] = next(found, None)
+    def proved(self, file: File, *, afresh: bool = False) -> Digests | None:
+        holders = self._holders(file, afresh=afresh)
+        if afresh or file.key not in self._proved:
+            if self._home() or not self._swarm():
+                answers = (
+                    self._ask(it.server, file, proved="1") for it in self._ranked(file.key)[:1]
+                )
+            else:
+                asked = (it.server for it, note in holders if note.proved)
+                answers = (self._ask(server, file, proved="1", **_CACHED) for server in asked)
+            self._proved[file.key] = next((it for it in answers if it and it.blocks), None)
         return self._proved.get(file.key)
 
     def _ask(self, server: Server, file: File, **more: str) -> Digests | None:
@@ -83,10 +198,12 @@ class ServerPeers:
             reader.watch.server.fail(f"{reader.host} sent wrong bytes.", costly=True)
 
     def forgives(self, file: File) -> bool:
-        self._known.pop(file.key, None)
-        self._proved.pop(file.key, None)
+        for learnt in (self._known, self._proved, self._surveys, self._fetchers):
+            learnt.pop(file.key, None)
         givers = self._givers.pop(file.key, {})
-        if file.key not in self._forgiven and not (givers and all(givers.values())):
+        if file.key not in self._forgiven and (
+            file.key in self._mended or not (givers and all(givers.values()))
+        ):
             # It gave none of it, or only what its origin sent: its own hash will show it the fault.
             self._forgiven.add(file.key)
             return True
@@ -96,8 +213,17 @@ class ServerPeers:
         return False
 
 
+class _HeaderReader(ServerReader):
+    """A member that has a file's header. Blocks come from it only as the swarm's pieces."""
+
+    def available(self, file: File) -> Spans:
+        return Spans()
+
+
 class _ServerDigests(Digests):
     """A server's digests. Those that it took at first use give way to the origin's bytes."""
+
+    is_hearsay = True
 
     def overrule(self, layout: Layout, got: Block | None, call: CallContext) -> None:
         if not self.doubtful:

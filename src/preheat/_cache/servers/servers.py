@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import msgspec
@@ -12,6 +12,7 @@ from preheat._cache.history import Request
 from preheat._cache.servers.fleet import Fleet
 from preheat._cache.servers.owned import ServerOrigin, owned_error, rightly_named
 from preheat._cache.servers.route import ServerPeers
+from preheat._cache.servers.swarm import Swarm, received
 from preheat._cache.servers.usage import reporter
 from preheat._errors import (
     AccessError,
@@ -37,10 +38,17 @@ from preheat._origins.server import (
 )
 from preheat._origins.server_reads import PATIENCE, SpeedWatchdog
 from preheat._origins.source import FINGERPRINT
+from preheat._peers import CLIQUE
 from preheat._store import FileStore
+from preheat._system.threads import parallel, within
 from preheat._transfer import CallContext
 
 Runs = tuple[tuple[int, int], ...]
+
+SERVER_ID = "server/id"
+"""The record of the id that a server of this cache has."""
+_RESORTS = 4  # servers that are asked in turn to fetch a file, before its origin is
+_PEER_WAIT = 1.0  # for a member's word on what it has cached
 
 
 class DemandEntry(msgspec.Struct, frozen=True):
@@ -70,6 +78,8 @@ class Resolved(msgspec.Struct):
 class Servers:
     """A cache's way to its servers: resolving, ranking, and telling and asking of demand."""
 
+    received = received
+
     def __init__(
         self, urls: Sequence[str], store: FileStore, bases: BaseSource, *, own_id: str = ""
     ) -> None:
@@ -81,7 +91,7 @@ class Servers:
         """By snapshot name: who could not resolve it last time."""
 
     @property
-    def _fleet(self) -> Fleet:
+    def fleet(self) -> Fleet:
         return Fleet.shared(self._urls, self._headers, self._store)
 
     def serve(self, source: Source) -> bool:
@@ -90,19 +100,54 @@ class Servers:
         return bool(self._urls) and source.scheme != "local" and not is_secret
 
     def ranked(self, key: str, *, insist: bool = False) -> list[SpeedWatchdog]:
-        """Whom to ask, in order. A peer asks only those above itself, so no wait is circular."""
-        floor = rank(self._own_id, key) if self._own_id else b""
-        up = self._fleet.up(quiet=insist, insist=insist)
-        ranks = {watch: rank(watch.server.id, key) for watch in up}
-        return sorted((w for w in ranks if ranks[w] > floor), key=ranks.__getitem__, reverse=True)
+        """Whom to ask, in order: first the member that has this very cache."""
+        home, up = self._home_id, self.fleet.up(quiet=insist, insist=insist)
+        order = {watch: (watch.server.id == home, rank(watch.server.id, key)) for watch in up}
+        return sorted(order, key=order.__getitem__, reverse=True)
+
+    @property
+    def _home_id(self) -> str:
+        return (self._store.records.get(SERVER_ID) or b"-").decode(errors="replace")
+
+    def swarm(self, source: Source) -> Swarm:
+        """Of a pinned source."""
+        return Swarm.of(source, self.fleet, self._store, self._own_id)
 
     def route(self, source: Source) -> ServerPeers | None:
         """For a pinned source."""
 
         def ranked(key: str) -> list[SpeedWatchdog]:
-            return [w for w in self.ranked(key) if w.server not in self._refusers[source.name]]
+            refusers = self._refusers[source.name]
+            return [it for it in self.ranked(key) if it.server not in refusers][:_RESORTS]
 
-        return ServerPeers(source, ranked, self._bases) if self.serve(source) else None
+        def swarm() -> Swarm | None:
+            return self.swarm(source) if self._own_id or len(self.fleet.up()) > 1 else None
+
+        def home() -> Server | None:
+            home = self._home_id
+            return next((it.server for it in self.fleet.up() if it.server.id == home), None)
+
+        if not self.serve(source):
+            return None
+        if self._own_id:  # it asks no one to fetch for it, so no request waits for another
+            return ServerPeers(source, lambda key: [], self._bases, swarm)
+        return ServerPeers(source, ranked, self._bases, swarm, home)
+
+    def cached_snapshot(self, source: Source, *, few: bool) -> Snapshot | None:
+        """The one that most other members have. It asks a `few`, or on until one has any."""
+
+        def ask(watch: SpeedWatchdog) -> Snapshot | None:
+            with contextlib.suppress(Error, TimeoutError):
+                resolve = functools.partial(self._resolve, watch.server, source, CallContext(), 0)
+                return within(_PEER_WAIT, lambda: resolve(cached="1")).snapshot
+            return None
+
+        ranked = self.ranked(file_key(source.name)) if self.serve(source) else []
+        others = [watch for watch in ranked if watch.server.id != self._own_id]
+        for first in range(0, 1 if few else len(others), CLIQUE):
+            if found := Counter(filter(None, parallel(ask, others[first:][:CLIQUE], CLIQUE))):
+                return found.most_common(1)[0][0]
+        return None
 
     def origin(self, source: Source) -> ServerOrigin:
         """Of a `preheat://` source."""
@@ -124,14 +169,14 @@ class Servers:
 
     def disown(self, source: Source, call: CallContext) -> bool:
         """Whether every server answers, and takes this name for the hub's."""
-        watches = self._fleet.up() if self._urls else []
+        watches = self.fleet.up() if self._urls else []
         try:
             for watch in watches:
                 self._resolve(watch.server, source, call, PATIENCE)
         except Error:
             call.check()
             return False
-        return bool(watches) and self._fleet.is_whole()
+        return bool(watches) and self.fleet.is_whole()
 
     def _note_owner(self, source: Source, is_owned: bool) -> None:
         with contextlib.suppress(StoreError):
@@ -180,9 +225,9 @@ class Servers:
         return refusal
 
     def _resolve(
-        self, server: Server, source: Source, call: CallContext, patience: float
+        self, server: Server, source: Source, call: CallContext, patience: float, **more: str
     ) -> Resolved:
-        deadline, query = time.monotonic() + patience, {"source": str(source)}
+        deadline, query = time.monotonic() + patience, {"source": str(source), **more}
         while True:
             response = server.request("GET", "snapshot", query, what=f"the files of {source}")
             if response.status != PENDING:
@@ -202,12 +247,12 @@ class Servers:
     def tell(self, request: Request) -> None:
         """Tell every server of a use, in the background."""
         if self._urls and not request.ahead and "?~" not in request.source:
-            reporter.add(self._fleet, request)
+            reporter.add(self.fleet, request)
 
     def demand(self, call: CallContext) -> list[DemandEntry]:
         """What the servers' clients ask for, likeliest first. Raises if no server says."""
         lists, why = [], "None of them answers." if self._urls else "PREHEAT_SERVERS is not set."
-        for watch in self._fleet.up():
+        for watch in self.fleet.up():
             call.check()
             try:
                 response = watch.server.request("GET", "demand", {}, what="the demand")

@@ -1,0 +1,221 @@
+"""Nodes in network namespaces on one bridge, each link shaped to 200 Mbit both ways.
+
+The unit is the time that the model's raw bytes take on one link. Each node runs `preheat serve`
+and, on the clock, `preheat pull` on the same cache. Caches are in memory, since real nodes would
+not share a disk. `--scale` does not apply: the model is real, and is fetched from the hub once.
+"""
+
+import filecmp
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from benchmarks.harness import Result, Scratch, Timing, TrialError, case, speedup
+from tests.conftest import DOWNLOAD, run_with_hub
+from tests.support.bridge import Bridge
+from tests.support.nginx import NginxHub
+from tests.support.preheat_server import PreheatServer
+from tests.support.tools import TOOLS
+
+RATE, BYTES_A_SECOND = "200mbit", 25e6
+REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOST_ROUNDS = 3  # a round takes minutes, and the links leave little to chance
+
+# It says when it is ready, connects to the others when told, and says when it has all.
+TORRENT = """
+import sys, time, libtorrent as lt
+torrent, folder, address, *others = sys.argv[1:]
+off = ["dht", "lsd", "upnp", "natpmp", "outgoing_utp", "incoming_utp"]
+settings = lt.high_performance_seed() | {f"enable_{it}": False for it in off}
+settings |= {"listen_interfaces": f"{address}:6881", "dht_bootstrap_nodes": ""}
+session = lt.session(settings)
+handle = session.add_torrent({"ti": lt.torrent_info(torrent), "save_path": folder})
+while handle.status().state not in (lt.torrent_status.downloading, lt.torrent_status.seeding):
+    time.sleep(0.02)
+handle.unset_flags(lt.torrent_flags.auto_managed)
+handle.resume()
+print("ready", flush=True)
+sys.stdin.readline()
+for other in others:
+    handle.connect_peer((other, 6881))
+while not handle.status().is_seeding:
+    time.sleep(0.02)
+print("done", flush=True)
+sys.stdin.read()
+"""
+
+
+class Lan:
+    """An origin with the model, and hosts for nodes."""
+
+    def __init__(self, stack, bench, count):
+        nowhere = os.environ["HF_ENDPOINT"]
+        model = Path(run_with_hub(bench.folder, nowhere, DOWNLOAD, REPO, TOOLS / "models"))
+        self.files = {it.name: it for it in model.iterdir() if it.is_file()}
+        self.size = sum(it.stat().st_size for it in self.files.values())
+        self.unit = self.size / BYTES_A_SECOND
+        bridge = stack.enter_context(Bridge(rate=RATE))
+        self.origin, *self.hosts = (bridge.host() for _ in range(count + 1))
+        folder = stack.enter_context(bench.scratch())
+        self.hub = stack.enter_context(NginxHub(folder, host=self.origin))
+        self.hub.add(REPO, self.files)
+        self.env = {"HF_ENDPOINT": self.hub.url, "PREHEAT_TOKEN": os.urandom(16).hex()}
+
+    @contextmanager
+    def members(self, count):
+        """Cold ones, once each has found all the others."""
+        with Scratch(dir="/dev/shm") as folder, ExitStack() as stack:
+            options = {"env": self.env, "port": 7070, "wait": False}
+            members = [
+                stack.enter_context(
+                    PreheatServer(
+                        folder / it.name, "--peers", self.peers(count), host=it, **options
+                    )
+                )
+                for it in self.hosts[:count]
+            ]
+            for member in members:
+                member.ready()
+            self.hub.reset()
+            yield members
+
+    def peers(self, count):
+        return ",".join(it.address for it in self.hosts[:count])
+
+    def pull(self, members, meanwhile=lambda: None):
+        """The seconds until the last of them has the model, which is then checked."""
+
+        def pull(member):
+            env = {name: str(value) for name, value in member.env.items()}
+            command = [sys.executable, "-m", "preheat", "pull", "-q", "--all", f"hf://{REPO}"]
+            options = {"capture_output": True, "text": True}
+            done = member.host.run(
+                command, env=env | {"PREHEAT_SERVERS": member.flags[-1]}, **options
+            )
+            return time.perf_counter(), done
+
+        with ThreadPoolExecutor(len(members)) as pool:
+            start = time.perf_counter()
+            pulls = pool.map(pull, members)
+            killed = meanwhile()
+            ends = [end for it, end in zip(members, pulls, strict=True) if it is not killed]
+        for _, done in ends:
+            if done.returncode:
+                raise TrialError(done.stderr)
+            self.check(Path(done.stdout.strip()))
+        return max(end for end, _ in ends) - start
+
+    def check(self, folder):
+        if not all(filecmp.cmp(it, folder / name, False) for name, it in self.files.items()):
+            raise TrialError("a node has wrong bytes")
+
+    def torrent(self, count):
+        """The same for libtorrent: the origin seeds, and all are given each other's addresses."""
+        import libtorrent as lt
+
+        with Scratch(dir="/dev/shm") as folder, ExitStack() as stack:
+            storage, hosts = lt.file_storage(), [self.origin, *self.hosts[:count]]
+            (seed := folder / self.origin.name / "model").mkdir(parents=True)
+            for name, path in self.files.items():
+                (seed / name).write_bytes(path.read_bytes())
+                storage.add_file(f"model/{name}", path.stat().st_size)
+            torrent = lt.create_torrent(storage, 1 << 20, lt.create_torrent.v1_only)
+            lt.set_piece_hashes(torrent, str(seed.parent))
+            (folder / "torrent").write_bytes(lt.bencode(torrent.generate()))
+            nodes = []
+            for number, host in enumerate(hosts):
+                command = [sys.executable, "-c", TORRENT, folder / "torrent", folder / host.name]
+                command += [host.address, *(it.address for it in hosts[:number])]
+                nodes.append(host.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+                stack.callback(nodes[-1].kill)
+            said = [node.stdout.readline() for node in nodes]
+            start = time.perf_counter()
+            for node in nodes:
+                os.write(node.stdin.fileno(), b"\n")
+            said += [node.stdout.readline() for node in nodes]
+            seconds = time.perf_counter() - start
+            if not all(said):
+                raise TrialError("libtorrent failed")
+            return seconds
+
+    def result(self, title, timing, at_most):
+        unit = Timing("the raw bytes on one link", [self.unit])
+        return Result(title, timing.seconds / self.unit, "x time", [timing, unit], at_most=at_most)
+
+
+@contextmanager
+def lan_of(bench, count):
+    with ExitStack() as stack:
+        yield Lan(stack, bench, count), range(min(bench.rounds, MOST_ROUNDS))
+
+
+@case
+def swarm(bench):
+    """4 cold nodes at once, against libtorrent; then a fifth joins them, with the origin down."""
+    cold, late, torrent = Timing("Preheat", []), Timing("Preheat", []), Timing("libtorrent", [])
+    read = []
+    with lan_of(bench, 5) as (lan, rounds):
+        for _ in rounds:
+            with lan.members(5) as members:
+                cold.samples.append(lan.pull(members[:4]))
+                read.append(lan.hub.sent() / lan.size)
+                lan.hub.stop()
+                late.samples.append(lan.pull(members[4:]))
+                lan.hub.start()
+            torrent.samples.append(lan.torrent(4))
+        yield lan.result("4 cold nodes", cold, 1.4)
+        yield speedup("4 cold nodes, against libtorrent", cold, torrent, at_least=1)
+        yield Result("4 cold nodes, from the origin", max(read), "x size", at_most=1.05)
+        yield lan.result("A node joins, with the origin down", late, 0.8)
+
+
+@case
+def swarm_of_8(bench):
+    """8 cold nodes at once."""
+    cold, read = Timing("Preheat", []), []
+    with lan_of(bench, 8) as (lan, rounds):
+        for _ in rounds:
+            with lan.members(8) as members:
+                cold.samples.append(lan.pull(members))
+                read.append(lan.hub.sent() / lan.size)
+        yield lan.result("8 cold nodes", cold, 1.5)
+        yield Result("8 cold nodes, from the origin", max(read), "x size", at_most=1.05)
+
+
+@case
+def swarm_faults(bench):
+    """4 cold nodes, of which one is killed half-way; and of which one has a tenth of the link."""
+    killed, slowed = Timing("Preheat", []), Timing("Preheat", [])
+    with lan_of(bench, 4) as (lan, rounds):
+        last = lan.hosts[-1]
+
+        def race(meanwhile):
+            with lan.members(4) as members:
+                victim = members[-1]
+                command = [sys.executable, "-m", "preheat", "pull", "--all", f"hf://{REPO}"]
+                env = {name: str(value) for name, value in victim.env.items()}
+                env["PREHEAT_SERVERS"] = victim.flags[-1]
+                pull = last.start(command, env=env, stderr=subprocess.DEVNULL)
+                try:
+                    return lan.pull(members[:3], lambda: meanwhile(victim, pull))
+                finally:
+                    pull.kill()
+
+        def kill(member, pull):
+            half = lan.origin.sent + lan.size / 2
+            while lan.origin.sent < half and pull.poll() is None:
+                time.sleep(0.02)
+            pull.kill()
+            member.kill()
+
+        for _ in rounds:
+            killed.samples.append(race(kill))
+        last.shape("20mbit")
+        for _ in rounds:
+            slowed.samples.append(race(lambda member, pull: None))
+        yield lan.result("4 nodes, one killed half-way", killed, 2.0)
+        yield lan.result("4 nodes, one at a tenth of the speed: the others", slowed, 2.0)
