@@ -97,10 +97,10 @@ class ServerReader:
         self,
         watch: SpeedWatchdog,
         query: Mapping[str, str],
-        on_reply: Callable[[bool], object],
+        on_reply: Callable[[Response], object],
         bases: ModelBases | None = None,
     ) -> None:
-        """`query` names the file. `on_reply` is told whether the server had the bytes."""
+        """`query` names the file. `on_reply` is shown each reply before its body is read."""
         self.host = watch.server.host
         self.watch, self._query, self._on_reply, self.bases = watch, query, on_reply, bases
 
@@ -135,8 +135,7 @@ class ServerReader:
         else:
             first.close()
             raise first.broken("its frames are of another range")
-        self._on_reply(is_hit := responses[-1].header(CACHE_HEADER) != "miss")
-        return reply, is_hit
+        return reply, responses[-1].header(CACHE_HEADER) != "miss"
 
     def _get(self, file: File, headers: dict[str, str]) -> Response:
         server, deadline = self.watch.server, time.monotonic() + PATIENCE
@@ -144,6 +143,7 @@ class ServerReader:
             response = server.request("GET", "file", self._query, what=file.path, headers=headers)
             if response.status != PENDING:
                 response.set_timeout(_BODY_TIMEOUT)
+                self._on_reply(response)
                 return response
             response.discard()
         raise RefusedError(f"{server.host} is still waiting for its origin.")

@@ -23,7 +23,7 @@ from preheat._errors import Error, UsageError, warn
 from preheat._http.urls import Place, place_of
 from preheat._origins import hub_settings
 from preheat._origins.server import API, PENDING, Health
-from preheat._server import api, hub, status
+from preheat._server import api, hub, members, status
 from preheat._server.access import IS_PUBLIC
 from preheat._server.changes import WriteRoutes
 from preheat._server.fetches import ServedFile
@@ -79,7 +79,8 @@ class App:
                 f"/v{API}/{route.__name__}", functools.partial(api.preflight, service)
             )
         router.add_get(f"/v{API}/sent", self._sent)
-        router.add_post(f"/v{API}/uses", functools.partial(api.uses, service))
+        for route in (api.uses, members.notes, members.fetches):
+            router.add_post(f"/v{API}/{route.__name__}", functools.partial(route, service))
         for method, path, handler in self.changes.routes():
             router.add_route(method, f"/v{API}/{path}", handler)
         router.add_route("*", r"/{path:[\s\S]*}", functools.partial(hub.answer, service))
