@@ -1,14 +1,9 @@
 import pytest
 
 from tests.browser.site import Site, launch
-from tests.support import namespace
+from tests.support.confined import ignore_collect as pytest_ignore_collect
 
-
-def pytest_ignore_collect(collection_path):
-    """Outside a namespace, only the file that makes one runs. Inside, all but that one do."""
-    if collection_path.match("test_*.py"):
-        return (collection_path.stem == "test_in_namespace") == namespace.is_inside() or None
-    return None
+__all__ = ["pytest_ignore_collect"]
 
 
 # Not for the session: Playwright keeps an event loop running, which would stop asyncio.run.

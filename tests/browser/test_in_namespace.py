@@ -3,35 +3,19 @@
 Chromium connects a UDP socket to a public address to look for an IPv6 route, whatever its flags.
 """
 
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.browser import site
-from tests.support import docs, namespace, tools
-
-FILES = sorted(set(Path(__file__).parent.glob("test_*.py")) - {Path(__file__)})
+from tests.support import confined, namespace
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+@confined.each_file(__file__)
 def test_in_chromium(file, tmp_path):
     site.require_programs()
-    done = namespace.run(
-        [sys.executable, "-m", "pytest", "-q", file, f"--basetemp={tmp_path / 'child'}"],
-        cwd=docs.ROOT,
-        env=os.environ | {"XDG_CACHE_HOME": str(tools.TOOLS.parent), "PYTEST_ADDOPTS": ""},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    if done.returncode:
-        pytest.fail(done.stdout, pytrace=False)
-    if skipped := [line for line in done.stdout.splitlines() if line.startswith("SKIPPED")]:
-        tools.missing("\n".join(skipped))
+    confined.run_file(file, tmp_path)
 
 
 def test_chromium_is_not_started_outside(monkeypatch):
