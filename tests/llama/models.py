@@ -59,7 +59,7 @@ def write_model(
         writer.add_expert_count(experts)
         writer.add_expert_used_count(2)
     for key, value in dict(metadata).items():
-        writer.add_uint32(key, value)
+        (writer.add_string if isinstance(value, str) else writer.add_uint32)(key, value)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(words)
     writer.add_token_scores([0.0] * len(words))

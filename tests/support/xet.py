@@ -31,6 +31,16 @@ def xorb(data):
     return b"".join(pieces)
 
 
+def list_xet_hashes(hub):
+    """Have a `Hub` list a Xet hash for each large file, until it is healed. It serves none."""
+
+    def fault(request, reply):
+        rows = json.loads(reply.body)
+        return Reply.json([r | {"xetHash": xet_hash(r["lfs"])} if "lfs" in r else r for r in rows])
+
+    hub.fail(fault, path="/api/*/tree/*", times=None)
+
+
 class XetHub(NginxHub):
     """`sent(".xorb")` counts the bytes that went by Xet."""
 

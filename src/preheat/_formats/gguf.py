@@ -57,6 +57,7 @@ _DISPUTED = (9, 42, 43)
 
 _COUNTS_END = 24  # the magic, the version, and the counts of tensors and of keys
 _DEFAULT_ALIGNMENT = 32
+_TOKENS = "tokenizer.ggml.tokens"
 _LEAST_PAIR, _LEAST_TENSOR = 13, 24  # bytes, with an empty name and the smallest value
 
 # Metadata types, by number: the struct code of each fixed-size one, and the others.
@@ -76,14 +77,16 @@ _GUESS_STRING_MOST = 16  # a vocabulary's first tokens can be far longer than th
 _MARGIN = 1.2
 
 
-class _Parsed(msgspec.Struct):
+class ParsedGguf(msgspec.Struct):
     """A GGUF's header, and where its parts lie."""
 
     header: Header
     alignment: int
-    pairs: list[slice]
+    pairs: dict[str, slice]
     """Where each key and its value lie, Preheat's own left out."""
     table: slice
+    head: bytes
+    """The file's first bytes, to the table's end at least."""
 
 
 class _Cursor:
@@ -150,7 +153,7 @@ class _Cursor:
             items = [self.value(key, kind, depth + 1) for _ in range(count)]
             return None if None in items else items
         if kind == _STRING:
-            self._skip_strings(count)
+            self.skip_strings(count)
         else:
             for _ in range(count):
                 self.value(key, kind, depth + 1)
@@ -161,7 +164,7 @@ class _Cursor:
             raise damaged(self.path, f"the key {quote(key)} has the unknown type {kind}")
         return _CODES[kind]
 
-    def _skip_strings(self, count: int) -> None:
+    def skip_strings(self, count: int) -> None:
         start = position = self.position
         length_at, done = _U64.unpack_from, 0
         while done < count:
@@ -179,7 +182,7 @@ class _Cursor:
 
 
 def parse_header(path: str, size: int, need: Callable[[int], bytes]) -> Header:
-    return _parse(path, size, need).header
+    return parse(path, size, need).header
 
 
 def embed_hashes(
@@ -192,10 +195,10 @@ def embed_hashes(
     """
     # The parser reads ahead, past the header's end. Zeros stand in for bytes that it never uses.
     path = "The GGUF file"
-    parsed = _parse(path, size, lambda count: bytes(head).ljust(count, b"\0"))
+    parsed = parse(path, size, lambda count: bytes(head).ljust(count, b"\0"))
     if parsed.table.stop > len(head):
         raise rules.truncated(path, len(head), parsed.table.stop, at_least=True)
-    pairs = [head[pair] for pair in parsed.pairs]
+    pairs = [head[pair] for pair in parsed.pairs.values()]
     for key, value in embedded.to_metadata(parsed.header.tensors, digests, fnv).items():
         if isinstance(value, str):
             pairs.append(_string(key) + struct.pack("<I", _STRING) + _string(value))
@@ -207,18 +210,34 @@ def embed_hashes(
     return new + bytes(padding)
 
 
+def token_text(parsed: ParsedGguf, role: str) -> str:
+    """The vocabulary's token for a role such as `bos` or `eos`. Empty if it has none."""
+    number = (parsed.header.metadata or {}).get(f"tokenizer.ggml.{role}_token_id")
+    if (pair := parsed.pairs.get(_TOKENS)) is None or type(number) is not int:
+        return ""
+    reader = _Cursor("The vocabulary", len(parsed.head), lambda _: parsed.head)
+    reader.position = pair.start + len(_string(_TOKENS))
+    if reader.unpack("I") != (_ARRAY,):
+        return ""
+    kind, count = reader.unpack("IQ")
+    if kind != _STRING or not 0 <= number < count:
+        return ""
+    reader.skip_strings(number)
+    return reader.text("replace")
+
+
 def _string(text: str) -> bytes:
     data = text.encode()
     return _U64.pack(len(data)) + data
 
 
-def _parse(path: str, size: int, need: Callable[[int], bytes]) -> _Parsed:
+def parse(path: str, size: int, need: Callable[[int], bytes]) -> ParsedGguf:
     reader = _Cursor(path, size, need)
     tensor_count, pair_count = _read_counts(reader)
 
     metadata: dict[str, Any] = {}
     hashes: dict[str, Any] = {}
-    pairs = []
+    pairs = {}
     for _ in range(pair_count):
         start = reader.position
         key = reader.text()
@@ -229,7 +248,7 @@ def _parse(path: str, size: int, need: Callable[[int], bytes]) -> _Parsed:
             hashes[key] = value
         else:
             metadata[key] = value
-            pairs.append(slice(start, reader.position))
+            pairs[key] = slice(start, reader.position)
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
     if type(alignment) is not int or alignment <= 0 or alignment & (alignment - 1):
         raise damaged(path, "its general.alignment is not a power of two")
@@ -241,7 +260,7 @@ def _parse(path: str, size: int, need: Callable[[int], bytes]) -> _Parsed:
     tensors = _place(path, size, rows, data_start, alignment)
     kept = {key: value for key, value in metadata.items() if value is not None}
     header = embedded.attach(Header(min(data_start, size), tensors, kept), size, hashes)
-    return _Parsed(header, alignment, pairs, slice(table_start, reader.position))
+    return ParsedGguf(header, alignment, pairs, slice(table_start, reader.position), reader.data)
 
 
 def _read_counts(reader: _Cursor) -> tuple[int, int]:

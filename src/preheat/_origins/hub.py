@@ -45,7 +45,7 @@ class _Large(msgspec.Struct):
     size: int | None = None
 
 
-class _Row(msgspec.Struct):
+class _Row(msgspec.Struct, rename={"xet": "xetHash"}):
     """An entry of the hub's tree listing."""
 
     type: str
@@ -53,6 +53,7 @@ class _Row(msgspec.Struct):
     size: int | None = None
     oid: str | None = None
     lfs: _Large | None = None
+    xet: str | None = None
 
 
 class _Sibling(msgspec.Struct, rename={"oid": "blobId", "path": "rfilename"}):
@@ -167,7 +168,9 @@ class HubOrigin:
         if size is None:
             raise OriginError(f"{self.host} lists {row.path!r} with no size. Check HF_ENDPOINT.")
         identity = (checksum,) if checksum else (self._repo, revision, row.path, size)
-        return File(row.path, size, file_key("hub", *identity), checksum=checksum, blob=blob)
+        xet = row.xet if isinstance(row, _Row) and row.xet and _SHA256.fullmatch(row.xet) else ""
+        key = file_key("hub", *identity)
+        return File(row.path, size, key, checksum=checksum, blob=blob, xet=xet)
 
     def _get(
         self, url: str, kind: type[_T], what: str, revision: str, timeout: float

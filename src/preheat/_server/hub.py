@@ -13,6 +13,7 @@ from preheat._errors import AccessError, GatedError, OriginError
 from preheat._manifest import File
 from preheat._origins import Source, parse_source
 from preheat._origins.base import folders_of
+from preheat._server import xet
 from preheat._server.delivery import FileDownload, asked_span
 from preheat._server.origins import Json, as_commit, repo_path
 from preheat._server.replies import Refusal, json_reply, no_entry, small_body
@@ -38,7 +39,7 @@ async def answer(service: Service, request: web.Request) -> web.StreamResponse:
         if found := re.fullmatch(pattern, request.rel_url.raw_path):
             parts = {name: unquote(part or "") for name, part in found.groupdict().items()}
             repo = f"kernels/{parts['repo']}" if route is _publisher else parts["repo"]
-            source = service.core.named(_source(repo, parts.get("revision", "")))
+            source = service.core.named(repo_source(repo, parts.get("revision", "")))
             service.access.admit(request, source)
             if request.method == "OPTIONS":
                 return web.Response(status=204)
@@ -49,7 +50,7 @@ async def answer(service: Service, request: web.Request) -> web.StreamResponse:
     raise Refusal(404, message, "not_found")
 
 
-def _source(repo: str, revision: str) -> Source:
+def repo_source(repo: str, revision: str = "") -> Source:
     revision = "" if revision == "main" else revision
     source = parse_source(f"hf://{repo}@{quote(revision, safe='')}")
     if source.base != f"hf://{repo}" or source.path or source.variant:
@@ -72,7 +73,7 @@ async def _resolve(
     if headers["ETag"] in request.headers.get("If-None-Match", ""):
         return web.Response(status=304, headers=headers)
     reply = FileDownload(service, request, stock=True)
-    reply.writer.response.headers.update(headers)
+    reply.writer.response.headers.update(headers | await xet.offer(service, request, served, file))
     return await reply.file(served, file, asked_span(request, file.size, (etag, file.key)))
 
 
@@ -234,6 +235,7 @@ _READ = ("GET", "HEAD")
 _ROUTES: list[tuple[tuple[str, ...], str, HubHandler]] = [
     (_READ, rf"{_API}/tree/{_REVISION}(?:/(?P<path>.*))?", _tree),
     (("POST",), rf"{_API}/paths-info/{_REVISION}", _paths),
+    (_READ, rf"{_API}/xet-read-token/{_REVISION}", xet.token),
     (_READ, rf"{_API}/refs", _refs),
     (_READ, rf"{_API}/auth-check", _auth_check),
     (_READ, r"/api/organizations/(?P<repo>[^/]+/overview)", _publisher),

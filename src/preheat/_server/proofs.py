@@ -12,23 +12,26 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from preheat._cache import CacheCore
 from preheat._cache.servers.fleet import Fleet
-from preheat._errors import Error, StoreError
-from preheat._manifest import Block, File
+from preheat._errors import DiscardedError, Error, StoreError
+from preheat._manifest import BLOCK_SIZE, Block, File
 from preheat._origins import Source
 from preheat._server.body import Body, PassingBody, StoredBody, TrueDigests
-from preheat._server.fetches import LINGER, SharedFetches
+from preheat._server.fetches import LINGER, ServedFile, SharedFetches
 from preheat._server.options import ServerOptions
 from preheat._server.sender import BodyReader
 from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import finishes, in_thread, remember
-from preheat._transfer import SnapshotContent
+from preheat._spans import Span
+from preheat._transfer import MISMATCHES, CallContext, SnapshotContent
+
+T = TypeVar("T")
 
 _PREFIX = "sent/"  # no sweep takes these: a client may keep a partial file for any time
 _LINE = re.compile(r"^(\d{1,19}) ([0-9a-f]{64}) (\S+)\n", re.MULTILINE)
@@ -59,7 +62,7 @@ class SentBlocks:
 
     def __init__(self, core: CacheCore, options: ServerOptions) -> None:
         self._store = store = core.store
-        self._options = options
+        self._core, self._options = core, options
         self._lock = threading.Lock()
         self._blocks: dict[str, set[SentBlock]] = {}
         self.wrong: set[str] = set()
@@ -105,24 +108,61 @@ class SentBlocks:
 
     def of_peers(self, source: Source, key: str) -> tuple[list[SentBlock], bool]:
         """Their lists, and whether every one of them told."""
-        token, query = self._options.token, {"source": str(source), "key": key}
-        headers = {"Authorization": token and f"Bearer {token}"}
-        fleet, replies = Fleet.shared(self._options.peers, headers, self._store), []
-        for watch in fleet.up():
-            try:
-                response = watch.server.request("GET", "sent", query, what="what it has sent")
-                replies.append(
-                    watch.server.decode(response, msgspec.json.Decoder(SentReply).decode)
-                )
-            except Error:
-                replies.append(SentReply(confirmed=False))
-        all_told = fleet.is_whole() and all(it.confirmed or it.blocks for it in replies)
+        query, decode = {"source": str(source), "key": key}, msgspec.json.Decoder(SentReply).decode
+        replies, is_all = ask_peers(self._core, self._options, "sent", query, decode)
+        all_told = is_all and all(it.confirmed or it.blocks for it in replies)
         return [block for reply in replies for block in reply.blocks], all_told
+
+
+def ask_peers(
+    core: CacheCore,
+    options: ServerOptions,
+    route: str,
+    query: dict[str, str],
+    decode: Callable[[bytes], T],
+) -> tuple[list[T], bool]:
+    """The replies of a server's peers, and whether every one gave one. This blocks."""
+    headers = {"Authorization": options.token and f"Bearer {options.token}"}
+    fleet, replies = Fleet.shared(options.peers, headers, core.store), []
+    for watch in (up := fleet.up()):
+        with contextlib.suppress(Error):
+            response = watch.server.request("GET", route, query, what=f"its word on {route}")
+            replies.append(watch.server.decode(response, decode))
+    return replies, fleet.is_whole() and len(replies) == len(up)
 
 
 def _lines(blocks: Iterable[SentBlock]) -> bytes:
     """They begin on a line of their own, in case the last write was cut short."""
     return "".join(["\n", *(f"{at} {digest.hex()} {to}\n" for at, digest, to in blocks)]).encode()
+
+
+async def has_hash(served: ServedSnapshot, file: File, *, is_cached: bool) -> bool:
+    """Whether the file's origin publishes a hash of it."""
+
+    def look() -> bool:
+        with contextlib.closing(served):
+            if is_cached:  # it is served with its origin down
+                return bool(served.layout(file, served.direct, CallContext()).checksums)
+            return bool(served.checksums(file, served.peered, CallContext()))
+
+    return bool(file.checksum) or await in_thread(look)
+
+
+class _BodyCopier(BodyReader):
+    """Hands a body's bytes to a function, on a thread."""
+
+    take: Callable[[bytes], object]
+
+    @property
+    def rest(self) -> Span:
+        return self._at, self._end
+
+    async def _take(self, view: ServedFile, end: int) -> None:
+        def copy() -> int:
+            self.take(data := view.read(self._at, min(end, self._at + BLOCK_SIZE)))
+            return len(data)
+
+        self._at += await in_thread(copy)
 
 
 class FileProver:
@@ -134,6 +174,40 @@ class FileProver:
         """By file key. The store knows those of the files that it holds."""
         self._running: dict[str, tuple[asyncio.Task[TrueDigests], float]] = {}
         """By file key, with when each was last waited for."""
+
+    async def confirm(self, served: ServedSnapshot, file: File) -> TrueDigests | None:
+        """Wait until a file has passed its hash, whatever is here of it. None if it has none."""
+        view = await in_thread(lambda: ServedFile.of(served.direct, file))
+        if view and view.is_proven:
+            return await in_thread(view.digests)
+        if not await has_hash(served, file, is_cached=view is not None and view.data.has()):
+            return None
+        for _ in range(MISMATCHES - 1):
+            with contextlib.suppress(DiscardedError):
+                return await self.prove(served, served.peered, file)
+        return await self.prove(served, served.peered, file)
+
+    async def read(
+        self, served: ServedSnapshot, file: File, span: Span, take: Callable[[bytes], object]
+    ) -> None:
+        """Call `take`, on a thread, with these bytes in order: confirmed, if they can be."""
+        truth = await self.confirm(served, file)
+        for is_passing in (True,) if truth else (False, True):
+            given = self._fetches, served, served.peered, file, span
+            body: Body = (
+                PassingBody(*given, hashed=False, truth=truth)
+                if is_passing
+                else StoredBody(*given, hashed=False)
+            )
+            copier = _BodyCopier(body, span, served.core.meter)
+            copier.take = take
+            try:
+                with contextlib.closing(body):
+                    return await copier.run()
+            except StoreError:
+                if is_passing:
+                    raise
+                span = copier.rest
 
     async def prove(
         self, served: ServedSnapshot, content: SnapshotContent, file: File

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 
 import msgspec
 from aiohttp import web
@@ -10,10 +10,12 @@ from blake3 import blake3
 
 from preheat import _errors as errors
 from preheat._origins.server import DIGEST_HEADER
+from preheat._server.threads import finishes
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _BODY_SECONDS = 30.0  # or a client that never ends its request would keep a connection for ever
+_QUIET = 20.0  # proxies give up after a minute of silence
 _ON_THE_SERVER = (
     "It is the Preheat server's own login that counts: a client's token is never passed on. Log "
     "in on the server."
@@ -84,3 +86,27 @@ def json_reply(
     body = msgspec.json.encode(value)
     headers = {DIGEST_HEADER: blake3(body).hexdigest(), **(headers or {})}
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+async def slow_json_reply(
+    request: web.Request, work: Coroutine[None, None, object]
+) -> web.StreamResponse:
+    """For work that may take hours. Spaces keep the line alive, and an error after one cuts it."""
+    task = asyncio.create_task(work)
+    try:
+        if await finishes(task, _QUIET):
+            return json_reply(task.result())
+        response = web.StreamResponse(headers={"X-Accel-Buffering": "no"})  # for nginx
+        response.content_type = "application/json"
+        await response.prepare(request)
+        while not task.done():
+            await response.write(b" ")
+            await finishes(task, _QUIET)
+        if (error := task.exception()) is None:
+            await response.write(msgspec.json.encode(task.result()))
+        elif request.transport is not None:
+            errors.warn(f"A reply was cut short. {error}")
+            request.transport.abort()
+        return response
+    finally:
+        task.cancel()
