@@ -26,6 +26,7 @@ from preheat._store.journal import Frame, Kind
 from preheat._store.ledger import ROW, pack
 from tests.formats.helpers import parse
 from tests.formats.test_mutations import JSON, WEIGHTS
+from tests.server import fuzz_requests
 
 
 class Target(NamedTuple):
@@ -209,6 +210,8 @@ TARGETS = {
     "safetensors": Target(lambda data: header("m.safetensors", data), [WEIGHTS["m.safetensors"]]),
     "index": Target(lambda data: index(INDEX, data), saves([JSON[INDEX][1].decode()])),
     "gguf": Target(gguf, [WEIGHTS["m.gguf"]]),
+    "parts": Target(fuzz_requests.joined, [WEIGHTS["m.gguf"]]),
+    "requests": Target(fuzz_requests.request, fuzz_requests.REQUESTS),
     "hashes": Target(hashes, [base64.b64encode(bytes(64)) + b"\n0123456789abcdef,"]),
     "mlc": Target(lambda data: index(MLC, data), [JSON[MLC][1]]),
     "manifest": Target(manifest, [JSON["m.gguf.preheat.json"][1]]),

@@ -130,11 +130,15 @@ def _same(given: bytes, token: str) -> bool:
     return bool(token) and hmac.compare_digest(given, token.encode())
 
 
+def is_proxied(request: web.Request) -> bool:
+    """As it comes, nginx adds no header, but speaks HTTP/1.0."""
+    return request.version < HttpVersion11 or any(map(_FROM_A_PROXY.fullmatch, request.headers))
+
+
 def _is_direct(request: web.Request) -> bool:
     """False for what a proxy passed on, or a web page sent: from its site, or by a rebound name."""
     headers = request.headers
-    # As it comes, nginx adds no header, but speaks HTTP/1.0.
-    if request.version < HttpVersion11 or any(map(_FROM_A_PROXY.fullmatch, headers)):
+    if is_proxied(request):
         return False
     is_link = headers.get("Sec-Fetch-Mode") == "navigate" and request.path == "/"
     if "Origin" in headers or (headers.get("Sec-Fetch-Site", "").endswith("-site") and not is_link):

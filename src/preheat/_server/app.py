@@ -27,12 +27,14 @@ from preheat._server import api, hub, members, status
 from preheat._server.access import IS_PUBLIC
 from preheat._server.changes import WriteRoutes
 from preheat._server.fetches import ServedFile
+from preheat._server.ollama import OllamaRoutes
 from preheat._server.options import ServerOptions, is_loopback
 from preheat._server.proofs import SentReply
 from preheat._server.replies import Handler, Refusal, json_reply, refusal_for
 from preheat._server.service import Service
 from preheat._server.snapshots import PendingError
 from preheat._server.threads import in_thread
+from preheat._server.xet import XetRoutes
 from preheat._system import disk
 
 MAX_JSON = 4 << 20  # a list of 20,000 files
@@ -83,6 +85,7 @@ class App:
             router.add_post(f"/v{API}/{route.__name__}", functools.partial(route, service))
         for method, path, handler in self.changes.routes():
             router.add_route(method, f"/v{API}/{path}", handler)
+        router.add_routes([*XetRoutes(service).routes(), *OllamaRoutes(service).routes()])
         router.add_route("*", r"/{path:[\s\S]*}", functools.partial(hub.answer, service))
 
     @web.middleware

@@ -21,13 +21,14 @@ from preheat._origins.server import CACHE_HEADER
 from preheat._peers import BLOCKS_HEADER, MOST_BLOCKS, blocks_header
 from preheat._server.body import Body, PassingBody, StoredBody, TrueDigests
 from preheat._server.fetches import ServedFile
+from preheat._server.proofs import has_hash
 from preheat._server.replies import Refusal, refusal_for
 from preheat._server.sender import BodySender, ReplyWriter, StockSender
 from preheat._server.service import Service
 from preheat._server.snapshots import ServedSnapshot, not_here
 from preheat._server.threads import finishes, in_thread
 from preheat._spans import Span, Spans
-from preheat._transfer import MISMATCHES, CallContext
+from preheat._transfer import MISMATCHES
 
 # How long the headers wait for a first byte or an error. An origin that refuses connections is
 # given up in about 2 s, and Preheat's own clients wait 6.
@@ -154,11 +155,11 @@ class FileDownload:
     async def confirmed_part(self, served: ServedSnapshot, file: File, span: Span) -> None:
         """The same, of confirmed bytes only: it waits until the file has passed its hash."""
         view, truth = await self._view(served, file), None
-        present, is_cached = _present(view, span), view is not None and view.data.has()
-        self._is_guarded = await self._has_hash(served, file, is_cached=is_cached)
-        if self._is_guarded and not _is_confirmed(view, span):
-            truth = await self._service.prover.prove(served, served.peered, file)
+        present = _present(view, span)
+        if not _is_confirmed(view, span):
+            truth = await self._service.prover.confirm(served, file)
             view = await self._view(served, file)
+        self._is_guarded = truth is not None
         await self._send(served, file, span, view, present, truth)
 
     async def _reply(self, served: ServedSnapshot, file: File, span: Span | None) -> None:
@@ -167,11 +168,7 @@ class FileDownload:
         present = _present(view, (0, file.size))
         is_cached = present.covers(0, file.size)
         truth: TrueDigests | None = None
-        if (
-            self._is_guarded
-            and file.size
-            and await self._has_hash(served, file, is_cached=is_cached)
-        ):
+        if self._is_guarded and file.size and await has_hash(served, file, is_cached=is_cached):
             streams = not start and self._is_open_ended and not _SPLITS_DOWNLOADS.match(self._agent)
             completes = start > 0 and end == file.size
             may_be_wrong = completes and (service.sent.has(file.key) or service.options.peers)
@@ -187,15 +184,6 @@ class FileDownload:
             self._is_guarded = False
         describe(self.writer.response, file.size, span)
         await self._send(served, file, span or (0, file.size), view, present, truth)
-
-    async def _has_hash(self, served: ServedSnapshot, file: File, *, is_cached: bool) -> bool:
-        def look() -> bool:
-            with contextlib.closing(served):
-                if is_cached:  # it is served with its origin down
-                    return bool(served.layout(file, served.direct, CallContext()).checksums)
-                return bool(served.checksums(file, served.peered, CallContext()))
-
-        return bool(file.checksum) or await in_thread(look)
 
     @property
     def _program(self) -> str:

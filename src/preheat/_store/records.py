@@ -23,6 +23,7 @@ _WITH_SUBJECT = (
     "llama",
     "replies",
     "followed",
+    "ollama",
 )
 _UNTIL = ("servers",)  # it holds the time after which it says nothing
 _RETIRED = ("exposed",)
