@@ -175,7 +175,8 @@ def test_a_damaged_file_in_the_hugging_face_cache_is_fetched(hub):
         file.write(b"wrong")
     with pytest.warns(preheat.PreheatWarning, match="is damaged"):
         assert_same(load(layers=1), layers_of(stack(), [1]))
-    assert_same(load(), stack())
+    with pytest.warns(preheat.PreheatWarning, match="is damaged"):
+        assert_same(load(), stack())
 
 
 def test_a_local_model_is_mapped_in_place(tmp_path, cache):

@@ -37,6 +37,7 @@ def test_ls_shows_the_model_its_revision_and_its_layers(hub, cli):
         "complete": True,
         "pinned": False,
         "path": str(folder),
+        "shared": 0,
     }
 
 

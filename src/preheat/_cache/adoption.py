@@ -1,6 +1,8 @@
 """Once an origin answers, the files that were imported for it take the place of a download."""
 
 import contextlib
+import threading
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -8,16 +10,29 @@ from msgspec.structs import replace
 from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.inventory import HeldModel, held_models
-from preheat._cache.opened import CoreView, OpenedModel, choose, imports_key, model_id
+from preheat._cache.opened import CoreView, choose, imports_key, model_id
 from preheat._errors import Error, FormatError, NotCachedError, StoreError, warn
 from preheat._formats.names import folder_of, is_mlc_index, join
 from preheat._manifest import BLOCK_SIZE, MANIFEST_SUFFIX, File, Level, Snapshot, file_key
 from preheat._origins import Source
 from preheat._spans import Spans
 from preheat._store import StoredFile, copy_blocks
+from preheat._system.forks import renewed_in_child
 from preheat._system.machine import cores
 from preheat._system.threads import parallel
-from preheat._transfer import CallContext, Digests, Layout, OriginHashes
+from preheat._transfer import CallContext, Digests, Layout, OriginHashes, SnapshotContent
+
+# Whoever comes second waits, where it would otherwise hash the same files, or download them.
+_turn = renewed_in_child(threading.Lock())
+
+
+class _AtOrigin(NamedTuple):
+    """What a source, as it was `asked` for, has resolved to."""
+
+    core: CoreView
+    asked: Source
+    snapshot: Snapshot
+    content: SnapshotContent
 
 
 class _Import(msgspec.Struct):
@@ -59,34 +74,39 @@ def release(core: CoreView, key: str) -> None:
         core.store.remove(key)
 
 
-def adopt(opened: OpenedModel, call: CallContext) -> None:
+def adopt(core: CoreView, asked: Source, content: SnapshotContent, call: CallContext) -> None:
     """Give the origin's keys to those imported files that its hashes vouch for."""
-    core, target = opened.core, (opened.snapshot.name, opened.snapshot.revision)
-    for entry in _read(core, opened.source):
+    with _turn:
+        _adopt(_AtOrigin(core, asked, content.snapshot, content), call)
+
+
+def _adopt(origin: _AtOrigin, call: CallContext) -> None:
+    core, target = origin.core, (origin.snapshot.name, origin.snapshot.revision)
+    for entry in _read(core, origin.asked):
         imported = core.catalog.snapshot(entry.name, entry.revision)
         if imported is None or not imported.imported:
-            _compared(opened, entry, is_over=True)
+            _compared(origin, entry, is_over=True)
         elif target not in entry.compared:
-            pairs = [(f, opened.content.files.get(f.path)) for f in imported.files]
-            taken = _Adoption(opened, call).take([(f, there) for f, there in pairs if there])
-            if not opened.content.readers.offline:  # or some hashes may have been out of reach
-                _compared(opened, entry, is_over=_retire(opened, imported, taken))
+            pairs = [(f, origin.content.files.get(f.path)) for f in imported.files]
+            taken = _Adoption(origin, call).take([(f, there) for f, there in pairs if there])
+            if not origin.content.readers.offline:  # or some hashes may have been out of reach
+                _compared(origin, entry, is_over=_retire(origin, imported, taken))
 
 
-def _compared(opened: OpenedModel, entry: _Import, *, is_over: bool) -> None:
-    core, snapshot = opened.core, opened.snapshot
+def _compared(origin: _AtOrigin, entry: _Import, *, is_over: bool) -> None:
+    core, snapshot = origin.core, origin.snapshot
     with contextlib.suppress(StoreError), core.store.exclusive():
-        imports = _read(core, opened.source)
+        imports = _read(core, origin.asked)
         others = [i for i in imports if (i.name, i.revision) != (entry.name, entry.revision)]
         entry.compared.append((snapshot.name, snapshot.revision))
-        _write(core, opened.source, others if is_over else [*others, entry])
+        _write(core, origin.asked, others if is_over else [*others, entry])
 
 
 class _Adoption:
     """Compares imported files with an origin's, and gives those that match its keys."""
 
-    def __init__(self, opened: OpenedModel, call: CallContext) -> None:
-        self._content, self._store, self._call = opened.content, opened.core.store, call
+    def __init__(self, origin: _AtOrigin, call: CallContext) -> None:
+        self._content, self._store, self._call = origin.content, origin.core.store, call
         self._md5s: dict[str, str] = {}
         self._unchecked: list[str] = []
 
@@ -189,12 +209,12 @@ def _whole(path: str, data: bytes) -> bytes:
     return data
 
 
-def _retire(opened: OpenedModel, imported: Snapshot, taken: set[str]) -> bool:
+def _retire(origin: _AtOrigin, imported: Snapshot, taken: set[str]) -> bool:
     """Hand each imported model that has nothing more to give over to the origin's revision.
 
     Returns whether none is left. One whose folder was given out stays, as does one that differs.
     """
-    core, snapshot = opened.core, opened.snapshot
+    core, snapshot = origin.core, origin.snapshot
     with contextlib.suppress(StoreError), core.store.exclusive():
         models = [model for model in held_models(core) if model.snapshot == imported]
         is_replaced = (imported.name, imported.revision) == (snapshot.name, snapshot.revision)
@@ -207,7 +227,7 @@ def _retire(opened: OpenedModel, imported: Snapshot, taken: set[str]) -> bool:
             for model in models:
                 core.catalog.found_origin(model.record)
         else:
-            going = [model for model in models if _hand_over(opened, model, taken)]
+            going = [model for model in models if _hand_over(origin, model, taken)]
         needed = {key for model in held_models(core) for key in model.keys}
         for key in {key for model in going for key in model.keys} - needed:
             core.store.remove(key)
@@ -235,11 +255,11 @@ def _set_aside(core: CoreView, model: HeldModel) -> None:
     warn(f"What was imported as {model.source} is not the origin's, and is now {source}.")
 
 
-def _hand_over(opened: OpenedModel, model: HeldModel, taken: set[str]) -> bool:
-    catalog, snapshot, record = opened.core.catalog, opened.snapshot, model.record
-    paths = tuple(path for path in record.paths if path in opened.content.files)
+def _hand_over(origin: _AtOrigin, model: HeldModel, taken: set[str]) -> bool:
+    catalog, snapshot, record = origin.core.catalog, origin.snapshot, model.record
+    paths = tuple(path for path in record.paths if path in origin.content.files)
     is_successor = record.name == snapshot.name and record.revision in catalog.revisions(
-        opened.asked
+        origin.asked
     )
     if not _has_origin(model, taken):
         return False
@@ -251,10 +271,10 @@ def _hand_over(opened: OpenedModel, model: HeldModel, taken: set[str]) -> bool:
     except Error:
         return False
     successor = replace(record, id=new_id, revision=snapshot.revision, paths=paths)
-    catalog.add(successor, opened.asked, snapshot)
+    catalog.add(successor, origin.asked, snapshot)
     if model.pinned:
         catalog.pin(successor, True)
-    if folders.pulled_folder(opened.core.store, record) is not None:
+    if folders.pulled_folder(origin.core.store, record) is not None:
         return False
     catalog.drop(record)
     return True

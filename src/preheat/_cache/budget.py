@@ -158,6 +158,7 @@ class Eviction:
         self._core, self._store, self._spare = core, core.store, spare
         self._at_any_cost, self._now = at_any_cost, time.time()
         self._sizes, self._marks = core.store.sizes(), core.catalog.marks()
+        self._shared = core.store.shared()
         self._take([it for it in core.catalog.outlines() if it.id not in without])
         self._files: dict[str, File] = {}
         self._present: dict[str, Spans] = {}
@@ -296,6 +297,8 @@ class Eviction:
             self._present[key] = model.present(self._files[key])[0]
         claims, present = self._claims[key], self._present[key].size
         kept, freed = self._staying(key, claims)
+        if kept and key in self._shared:
+            return  # a copy of what stays would take room, where the whole takes none
         least, most = self._staying(key, [unit for unit in claims if unit.is_whole])
         has_slack = key not in self._spare and is_bloated(self._sizes[key], present)
         is_empty = not kept and key not in self._spare

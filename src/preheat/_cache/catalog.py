@@ -110,9 +110,10 @@ class Catalog:
         return snapshot if snapshot.name == name else None
 
     def snapshots(self, source: Source) -> Iterator[Snapshot]:
-        """What the source has resolved to, newest first."""
+        """What the source has resolved to, newest first. A partial listing is not among them."""
         revisions = (source.revision,) if source.is_pinned else self.revisions(source)
-        return filter(None, (self.snapshot(source.name, revision) for revision in revisions))
+        found = (self.snapshot(source.name, revision) for revision in revisions)
+        return (snapshot for snapshot in found if snapshot and not snapshot.partial)
 
     def respelt(self, source: Source) -> Source:
         """The source in the letter case that its repo is cached under. The hub ignores case."""
@@ -137,7 +138,8 @@ class Catalog:
             key = _snapshot_key(snapshot.name, snapshot.revision)
             is_new = self._store.records.get(key) != msgspec.msgpack.encode(snapshot)
             known = self._get(key, Snapshot) if is_new else None
-            if is_new and (snapshot.imported or not (known and known.imported)):
+            is_weaker = snapshot.partial and known is not None and not known.partial
+            if is_new and not is_weaker and (snapshot.imported or not (known and known.imported)):
                 self._put(key, snapshot)
             if not source.is_pinned:
                 revisions = tuple(dict.fromkeys((snapshot.revision, *self.revisions(source))))

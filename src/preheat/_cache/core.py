@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+from preheat._cache import hub_cache
 from preheat._cache.bases import BaseFinder
 from preheat._cache.budget import Budget
 from preheat._cache.catalog import Catalog
 from preheat._cache.discovery import Discovery
 from preheat._cache.history import History, Request
 from preheat._cache.inventory import held_models
-from preheat._cache.opened import OpenedModel
+from preheat._cache.opened import OpenedModel, imports_key
 from preheat._cache.resolve import Resolution, Resolver
 from preheat._cache.servers import Servers
 from preheat._cache.servers.owned import owned_error
@@ -45,6 +46,10 @@ _VERSIONS = 3  # an object that is replaced this often in one call is still bein
 
 class CacheCore:
     """The store, catalog, budget and servers behind a `Cache`, for the floors above to share."""
+
+    takes_partial = True
+    """Whether the files in the Hugging Face cache may stand in for a listing that is out of reach.
+    Not where other programs are told which files a repo lacks."""
 
     def __init__(self, settings: Settings, store: Store | None) -> None:
         if store is not None and (isinstance(store, type) or not isinstance(store, Store)):
@@ -93,7 +98,8 @@ class CacheCore:
         if self.is_misnamed(source) and (offline or not self.servers.disown(source, call)):
             raise owned_error(source)
         resolver = Resolver(source, origin, self.store, self.catalog, call, self.servers)
-        resolution = resolver.resolve(offline=offline, insist=insist)
+        others = hub_cache.snapshots(self.catalog, source) if self.takes_partial else ()
+        resolution = resolver.resolve(offline=offline, insist=insist, others=others)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:
             self.catalog.remember(source, resolution.snapshot)
         return resolution
@@ -118,6 +124,7 @@ class CacheCore:
             snapshot,
             origin or self.origin(source),
             copies=copies,
+            linkable=lambda file: hub_cache.linkable(pinned, file),
             room=None if source.scheme == "local" else self.budget,
             offline=offline or snapshot.imported or self.is_offline(source),
             trust_unbound=self.settings.trust_hashes,
@@ -204,10 +211,13 @@ class CacheCore:
         found = Discovery(source, origin, self.store, lambda ask: retrying(ask, call), call)
         return found.snapshot()
 
-    def adopt(self, opened: OpenedModel, call: CallContext) -> None:
-        from preheat._cache.adoption import adopt
+    def adopt(self, source: Source, content: SnapshotContent, call: CallContext) -> None:
+        """Before anything is fetched, look for it among the files that were imported."""
+        is_origins = not (content.local or content.peek or content.snapshot.imported)
+        if is_origins and self.records.get(imports_key(source)) and self.store.writable:
+            from preheat._cache.adoption import adopt
 
-        adopt(opened, call)
+            adopt(self, source, content, call)
 
     def settle(self, spare: Mapping[str, Spans]) -> None:
         """After a call: put repaired files back into pulled folders, and get within the budget."""

@@ -63,14 +63,14 @@ def stale_links(
             is_copy = is_copied(path, data.stat().st_size)
             if os.path.samestat(status, data.stat()):
                 return allow_copies or not is_copy
-            return (allow_copies or is_copy) and _is_equal(folder / path, data)
+            return (allow_copies or is_copy) and is_equal(folder / path, data)
         except OSError:
             return False
 
     return [path for path, data in files.items() if not is_sound(path, data)]
 
 
-def _is_equal(one: Path, other: Path) -> bool:
+def is_equal(one: Path, other: Path) -> bool:
     """Not `filecmp`, which remembers its answers."""
     with one.open("rb") as first, other.open("rb") as second:
         while (chunk := first.read(1 << 20)) == second.read(1 << 20):
@@ -157,9 +157,13 @@ def link_or_copy(path: str, data: Path | None, target: Path) -> None:
         target.chmod(data.stat().st_mode & 0o444)
         disk.sync_path(target)
     else:
-        with contextlib.suppress(OSError):  # so that a program that saves in place is stopped
-            data.chmod(data.stat().st_mode & 0o444)
-        os.link(data, target)
+        link_read_only(data, target)
+
+
+def link_read_only(data: Path, target: Path) -> None:
+    with contextlib.suppress(OSError):  # so that a program that saves in place is stopped
+        data.chmod(data.stat().st_mode & 0o444)
+    os.link(data, target)
 
 
 def withdraw(store: FileStore, folder: Path) -> None:

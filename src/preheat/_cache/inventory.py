@@ -37,6 +37,9 @@ class CachedModel(msgspec.Struct, frozen=True):
     pinned: bool
     path: str | None
     """Its folder, if it was pulled."""
+    shared: int = 0
+    """The part of `size` that is linked from outside the cache too, as from the Hugging Face cache.
+    It counts against no budget, and removing the model does not free it."""
 
 
 class Contents:
@@ -142,8 +145,10 @@ class HeldModel:
             contents.layers[layer] = {key: Spans(found) for key, found in by_key.items()}
         return contents
 
-    def describe(self, sizes: dict[str, int], last_used: float) -> CachedModel:
-        contents = self.contents
+    def describe(
+        self, sizes: dict[str, int], shared: dict[str, int], last_used: float
+    ) -> CachedModel:
+        contents, shared_size = self.contents, sum(shared.get(key, 0) for key in self.keys)
         here = {file.key: self.present(file)[0] for file in self.files if file.key in sizes}
 
         def has(wanted: dict[str, Spans]) -> bool:
@@ -153,12 +158,13 @@ class HeldModel:
         return CachedModel(
             self.record.source,
             self.record.revision,
-            sum(sizes.get(key, 0) for key in self.keys),
+            sum(sizes.get(key, 0) for key in self.keys) + shared_size,
             sorted(layer for layer in layers if has(contents.layers[layer])),
             has(contents.weights),
             last_used,
             self.pinned,
             self.path,
+            shared_size,
         )
 
     @property
@@ -201,8 +207,8 @@ def last_uses(core: CoreView, models: Iterable[HeldModel]) -> dict[str, float]:
 
 
 def describe(core: CoreView, models: list[HeldModel]) -> list[CachedModel]:
-    sizes, times = core.store.sizes(), last_uses(core, models)
-    return [model.describe(sizes, times[model.record.id]) for model in models]
+    sizes, shared, times = core.store.sizes(), core.store.shared(), last_uses(core, models)
+    return [model.describe(sizes, shared, times[model.record.id]) for model in models]
 
 
 def matching(core: CoreView, source: Source, models: list[HeldModel]) -> list[HeldModel]:

@@ -45,7 +45,7 @@ class CoreView(Protocol):
 
     def peek(self, snapshot: Snapshot) -> SnapshotContent: ...
 
-    def adopt(self, opened: "OpenedModel", call: CallContext) -> None: ...
+    def adopt(self, source: Source, content: SnapshotContent, call: CallContext) -> None: ...
 
     def note(self, request: Request) -> None: ...
 
@@ -90,7 +90,7 @@ class OpenedModel:
         self.id = model_id(self.snapshot, self.choice)
         self._checkpoints: dict[tuple[object, ...], Checkpoint] = {}
         self._further: dict[str, None] = {}
-        self._may_adopt = not (self.is_local or content.peek or self.snapshot.imported)
+        self._may_adopt = True
 
     def __enter__(self) -> Self:
         return self
@@ -192,10 +192,9 @@ class OpenedModel:
         self.register()
 
     def _adopt(self, call: CallContext) -> None:
-        """Before anything is fetched, look for it among the files that were imported."""
-        store, may_adopt, self._may_adopt = self.core.store, self._may_adopt, False
-        if may_adopt and store.records.get(imports_key(self.source)) and store.writable:
-            self.core.adopt(self, call)
+        may_adopt, self._may_adopt = self._may_adopt, False
+        if may_adopt:
+            self.core.adopt(self.asked, self.content, call)
 
     def restarting(self, action: Callable[[], T]) -> T:
         """Run `action`, and again if a file fails its hash under it."""

@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
-from preheat._cache import OpenedModel, core_of, filling
+from preheat._cache import OpenedModel, core_of, filling, hub_cache
 from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_path
+from preheat._errors import UsageError
 from preheat._formats.pulling import FileFilter
 from preheat._model import OUTSIDE
 from preheat._origins import parse_source
@@ -24,6 +25,9 @@ def pull(
     include: options.Include = None,
     exclude: options.Exclude = None,
     verify: Annotated[bool, typer.Option("--verify", help="Hash cached bytes again.")] = False,
+    hf_cache: Annotated[
+        bool, typer.Option("--hf-cache", help="Put it in the Hugging Face cache too, by links.")
+    ] = False,
     quiet: options.Quiet = False,
     json: options.Json = False,
 ) -> None:
@@ -31,12 +35,17 @@ def pull(
     selection, parsed = options.selection(layers, stage, names, stack), parse_source(source)
     wanted = FileFilter.of(all_, include, exclude)
     wanted.check(selection)
+    if hf_cache and not (selection.is_all and parsed.scheme == "hf"):
+        raise UsageError(
+            "--hf-cache takes a whole model from the hub: an hf:// source, and no selection."
+        )
+    pull_whole = hub_cache.pull if hf_cache else filling.pull
 
     def fetch(opened: OpenedModel) -> dict[str, Any]:
         if selection.is_all:
             return {
                 "source": str(opened.source),
-                "path": filling.pull(opened, call, wanted, verify=verify),
+                "path": pull_whole(opened, call, wanted, verify=verify),
             }
         picked = filling.fill_selection(opened, selection, call, verify=verify, ahead=False)
         return {

@@ -11,7 +11,7 @@ from preheat._manifest import is_safe_path
 from preheat._origins.base import Origin, Reader, Reply
 from preheat._origins.bucket import BucketOrigin
 from preheat._origins.hub import HubOrigin
-from preheat._origins.hub_settings import hub_cache_file
+from preheat._origins.hub_cache import HubCacheRepo, hub_cache_file
 from preheat._origins.local import FileReader, LocalOrigin
 from preheat._origins.parsing import parse_destination, parse_source
 from preheat._origins.source import Source
@@ -19,6 +19,7 @@ from preheat._origins.web import WebOrigin
 
 __all__ = [
     "FileReader",
+    "HubCacheRepo",
     "LocalOrigin",
     "Origin",
     "Reader",

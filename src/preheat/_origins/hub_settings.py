@@ -8,19 +8,23 @@ from urllib.parse import urlsplit
 
 from preheat._errors import UsageError
 from preheat._http.urls import basic_auth, may_misread_password, place_of
-from preheat._manifest import File
-from preheat._origins.source import Source
 from preheat._system.settings import flag, path_setting, setting
 
+DEFAULT_ENDPOINT = "https://huggingface.co"
+RUN_SETTING = "PREHEAT_RUN"
+"""Under `preheat run`: the URL that it has put in HF_ENDPOINT, a space, and the hub's own."""
 
-def _endpoint() -> str:
-    return setting("HF_ENDPOINT") or "https://huggingface.co"
+
+def endpoint() -> str:
+    """As the user set it. Preheat goes to the hub itself, also from inside `preheat run`."""
+    given, (own, _, behind) = setting("HF_ENDPOINT"), setting(RUN_SETTING).partition(" ")
+    return (behind if given == own else given) or DEFAULT_ENDPOINT
 
 
 def endpoint_root() -> str:
     """The hub's URL, with no credential and no trailing slash. Empty if it is not valid."""
-    place = None if may_misread_password(_endpoint()) else place_of(_endpoint())
-    return place.root + urlsplit(_endpoint()).path.rstrip("/") if place else ""
+    place = None if may_misread_password(endpoint()) else place_of(endpoint())
+    return place.root + urlsplit(endpoint()).path.rstrip("/") if place else ""
 
 
 def _tokens(token: str | None) -> Iterator[str]:
@@ -45,7 +49,7 @@ def server_authorization(token: str | None) -> str:
 
 def authorization(token: str | None) -> str:
     """The `Authorization` header for the hub, or nothing."""
-    if userinfo := urlsplit(_endpoint()).netloc.rpartition("@")[0]:
+    if userinfo := urlsplit(endpoint()).netloc.rpartition("@")[0]:
         return basic_auth(userinfo)
     token = next((it for it in _tokens(token) if not _is_for_servers(it)), "")
     if not re.fullmatch(r"[!-~]*", token):
@@ -70,20 +74,5 @@ def _saved_token() -> str:
     return saved.decode("utf-16" if is_wide else "utf-8-sig", "replace")
 
 
-def hub_cache_file(source: Source, file: File) -> Path | None:
-    """The file's complete blob in the Hugging Face cache. Its bytes are still to be checked."""
-    digest = file.checksum.partition(":")[2]
-    if source.scheme != "hf" or not digest.isalnum():
-        return None
-    cache = Path(path_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or _core() / "hub")
-    repo = cache / "--".join(["models", *source.base.removeprefix("hf://").split("/")])
-    places = [repo / "blobs" / digest]
-    if source.is_pinned:  # Where links cannot be made, the blob is moved into the snapshot.
-        places.append(repo / "snapshots" / source.revision / file.path)
-    for path in places:
-        try:
-            if path.is_file() and path.stat().st_size == file.size and os.access(path, os.R_OK):
-                return path
-        except OSError:
-            continue
-    return None
+def cache_folder() -> Path:
+    return Path(path_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or _core() / "hub")

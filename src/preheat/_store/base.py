@@ -175,11 +175,15 @@ class FileStore(ABC):
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
-        """The room that each file takes, by key."""
+        """The room that each file takes, by key, but for what is `shared`."""
+
+    def shared(self) -> dict[str, int]:
+        """By key, the bytes that have a name outside the store too: removing them frees nothing."""
+        return {}
 
     @abstractmethod
     def usage(self) -> int:
-        """The room that everything takes."""
+        """The room that everything takes, but for what is `shared`."""
 
     def keep_tally(self) -> None:  # noqa: B027
         """`usage` will be asked for often."""

@@ -19,7 +19,7 @@ from preheat._store.folder import StoreFolder
 from preheat._store.ledger import ROW
 from preheat._store.records import DiskRecords
 from preheat._store.syncer import sync_later
-from preheat._store.tally import Tally
+from preheat._store.tally import Rooms, Tally
 from preheat._system import disk
 from preheat._system.locks import Locks
 
@@ -354,12 +354,12 @@ class DiskStore(FileStore):
         self.tally.forget()
 
     def sizes(self) -> dict[str, int]:
-        rooms = self.tally.rooms() if self.tally.is_wanted else self.tally.walk(self._file_folders)
-        by_inode: dict[str, dict[int, int]] = {}
-        for path, (inode, room) in rooms.items():
-            if not path.startswith(("pulled/", "records/")) and (match := _FILE_NAME.search(path)):
-                by_inode.setdefault(match[1], {})[inode] = room
-        return {key: sum(found.values()) for key, found in by_inode.items()}
+        rooms, shared = self.tally.rooms([*self._file_folders, "pulled"])
+        return _by_key({path: it for path, it in rooms.items() if it[0] not in shared})
+
+    def shared(self) -> dict[str, int]:
+        rooms, shared = self.tally.rooms([*self._file_folders, "pulled"])
+        return _by_key({path: it for path, it in rooms.items() if it[0] in shared})
 
     def usage(self) -> int:
         return self.tally.total()
@@ -401,6 +401,14 @@ class DiskStore(FileStore):
                 if blocks := [Block(*row) for row in rows if row[2] in digests]:
                     found[match[1]] = (size, blocks)
         return found
+
+
+def _by_key(rooms: Rooms) -> dict[str, int]:
+    by_inode: dict[str, dict[int, int]] = {}
+    for path, (inode, room) in rooms.items():
+        if not path.startswith(("pulled/", "records/")) and (match := _FILE_NAME.search(path)):
+            by_inode.setdefault(match[1], {})[inode] = room
+    return {key: sum(found.values()) for key, found in by_inode.items()}
 
 
 def _data_of(ledger: Path) -> Path | None:

@@ -3,13 +3,17 @@
 `tally/census` has every path's room as one walk found it, and whoever changes a path afterwards
 appends its new room to `tally/changes`. Both may be lost. Whatever casts doubt on them (another
 boot, a torn line, names that no one announced, a day's age) is answered by a new walk.
+
+A mirror that also has a name outside the folder, as in the Hugging Face cache, is *shared*, and
+takes no room of the store's. Such names come and go unannounced, so each listing looks for them.
 """
 
 import contextlib
 import os
 import stat
 import time
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +32,7 @@ _TOKEN = 16  # bytes at the start of both files, which show that they belong tog
 _LASTS = 86400.0
 _LISTING_LASTS = 10.0  # listing takes a millisecond for each 2,000 names: not for every tensor
 _FEW_CHANGES = 16 << 10
+_SMALLEST_SHARED = 1 << 20  # less is not worth a `stat` in each listing
 _change = msgspec.json.Decoder(tuple[str, int, int])
 
 
@@ -49,6 +54,8 @@ class _Count(NamedTuple):
     position: int
     rooms: Rooms
     total: int
+    shared: dict[int, int]
+    """The room of each shared inode, which `total` includes."""
 
 
 class Tally:
@@ -90,18 +97,34 @@ class Tally:
             os.unlink(self._full(_CHANGES))
 
     def total(self) -> int:
-        """Disk blocks, counting a file once however many names it has."""
+        """Disk blocks, counting a file once however many names it has, and no shared one."""
         count = self._current(listing=time.monotonic() - self._listed > _LISTING_LASTS)
         # What changes unannounced: the size of folders, logs, and files on their way to a name.
         kinds = [f"records/{name}" for name in self._names("records")]
         paths = {"", *self._tops, _CENSUS, _CHANGES, "tally/models", *kinds}
-        total = count.total
+        total = count.total - sum(count.shared.values())
         for path in paths:
             total += self._measure(path)[0][1] - count.rooms.get(path, (0, 0))[1]
         return total
 
-    def rooms(self) -> Rooms:
-        return self._current(listing=True).rooms
+    def rooms(self, tops: Iterable[str]) -> tuple[Rooms, Collection[int]]:
+        """At least those below `tops`, which hold every name of a mirror; and the shared inodes."""
+        if self.is_wanted:
+            count = self._current(listing=True)
+            return count.rooms, count.shared
+        rooms = self.walk(tops)
+        return rooms, self._shared(rooms, rooms)
+
+    def _shared(self, rooms: Rooms, paths: Iterable[str]) -> dict[int, int]:
+        """Of the mirrors at these paths."""
+        links = {}
+        for path in paths:
+            if rooms[path][1] >= _SMALLEST_SHARED and path.endswith(".data"):
+                with contextlib.suppress(OSError):
+                    if (count := os.lstat(self._full(path)).st_nlink) > 1:
+                        links[rooms[path]] = count
+        names = Counter(inode for inode, _ in rooms.values()) if links else Counter()
+        return {inode: room for (inode, room), count in links.items() if count > names[inode]}
 
     def _current(self, *, listing: bool) -> _Count:
         count = None
@@ -109,6 +132,8 @@ class Tally:
             count = self._read()
         if count is None or (listing and not self._has_all_names(count.rooms)):
             count = self._recount()
+        if listing or self._count is None or self._count.token != count.token:
+            count = count._replace(shared=self._shared(count.rooms, count.rooms))
         if listing:
             self._listed = time.monotonic()
         self._count = count
@@ -137,14 +162,17 @@ class Tally:
         rooms = count.rooms | changes
         for path in (path for path, (inode, _) in changes.items() if not inode):
             del rooms[path]
-        return _Count(token, count.time, count.position + len(tail), rooms, _sum(rooms))
+        touched = {it[path][0] for it in (count.rooms, changes) for path in changes if path in it}
+        shared = {inode: room for inode, room in count.shared.items() if inode not in touched}
+        shared |= self._shared(rooms, [path for path, it in rooms.items() if it[0] in touched])
+        return _Count(token, count.time, count.position + len(tail), rooms, _sum(rooms), shared)
 
     def _identity(self) -> tuple[bytes, int]:
         return machine.boot_id(), self._folder.root.stat().st_ino
 
     def _counted(self, token: bytes, when: float, rooms: Rooms) -> _Count:
         self._temporary = [path for path in rooms if "/." in path and ".tmp" in path]
-        return _Count(token, when, _TOKEN, rooms, _sum(rooms))
+        return _Count(token, when, _TOKEN, rooms, _sum(rooms), {})
 
     def _names(self, path: str) -> list[str]:
         with contextlib.suppress(OSError):

@@ -25,6 +25,7 @@ from preheat._transfer.digests import Digests
 from preheat._transfer.fetch import Fetch, Keep
 from preheat._transfer.filehash import FileHashes
 from preheat._transfer.layout import Layout, Want, batches, spans_by_key
+from preheat._transfer.linking import CopyLinker, FindCopy
 from preheat._transfer.manifests import ManifestFinder
 from preheat._transfer.open_files import FileBytes, FileState, OpenFiles
 from preheat._transfer.readers import Peers, Readers
@@ -50,6 +51,7 @@ class SnapshotContent:
         origin: Reader,
         *,
         copies: Callable[[File], Sequence[Reader]] = lambda file: (),
+        linkable: FindCopy = lambda file: None,
         peers: Peers | None = None,
         room: Room | None = None,
         offline: bool = False,
@@ -66,6 +68,7 @@ class SnapshotContent:
         self.given = self._open.given
         """Keys of the files from which tensors have been handed out."""
         self._admission = Admission(store, room, snapshot.name)
+        self._linker = CopyLinker(self._open, linkable)
         self._manifests = ManifestFinder(
             self.files,
             self.readers,
@@ -81,6 +84,7 @@ class SnapshotContent:
             self.snapshot,
             self.readers.origin,
             copies=self.readers.copies,
+            linkable=self._linker.find,
             peers=peers,
             room=self.room,
             offline=self.readers.offline,
@@ -152,6 +156,8 @@ class SnapshotContent:
         Eviction spares `spare`, by file key, as well as `wants`. `verify` hashes again what is
         here. Blocks are checked against the best digests that can be found, or else `digests`.
         """
+        if keep is not Keep.NOTHING:
+            self._linker.link(wants, call)
         if digests is None:
             threads = SMALL_READS if self._manifests.may_ask(w.layout.file for w in wants) else 1
             found = parallel(lambda want: self._manifests.of_want(want, call), wants, threads)
@@ -182,7 +188,14 @@ class SnapshotContent:
     def check_disk(self, wants: Iterable[Want]) -> None:
         """Raise if the disk could not take what is missing of these."""
         if not (self.local or self.readers.offline):
-            self._admission.check_disk(wants)
+            self._admission.check_disk(w for w in wants if not self._linker.is_free(w.layout.file))
+
+    def check_room(self, spans: Mapping[str, Spans], extra: int = 0) -> None:
+        """Raise if the budget could never keep these, by file key, and `extra` bytes."""
+        if self.room is not None:
+            files = (file for file in self.snapshot.files if file.key in spans)
+            free = {file.key for file in files if self._linker.is_free(file)}
+            self.room.check({key: spans[key] for key in spans.keys() - free}, extra)
 
     def fill(
         self,
@@ -193,9 +206,7 @@ class SnapshotContent:
         sparing: Mapping[str, Spans] | None = None,
     ) -> None:
         """Have the store keep all of this, through a power cut too. It evicts none of `sparing`."""
-        spare = spans_by_key(wants)
-        if self.room is not None:
-            self.room.check(spare)
+        self.check_room(spare := spans_by_key(wants))
         self.expect(wants, call)
         for key, spans in (sparing or {}).items():
             spare[key] = spare[key] | spans if key in spare else spans

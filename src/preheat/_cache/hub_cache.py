@@ -1,0 +1,166 @@
+"""One copy with the Hugging Face cache: its snapshots as ours, and our files as its blobs.
+
+Weights are hard links, so either side may remove its own name. Other small files are copies, since
+people edit them.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from preheat._cache import filling, folders
+from preheat._cache.catalog import Catalog
+from preheat._cache.inventory import held_model
+from preheat._cache.opened import CoreView, OpenedModel
+from preheat._errors import warn
+from preheat._formats.pulling import FileFilter
+from preheat._manifest import File, Snapshot
+from preheat._model import Use
+from preheat._origins import HubCacheRepo, Source, hub_cache_file
+from preheat._store import DiskMirror, DiskStore, foreign
+from preheat._system import disk
+from preheat._transfer import CallContext, spans_of
+
+
+def snapshots(catalog: Catalog, source: Source) -> Iterator[Snapshot]:
+    """What is known of a source from the files that were downloaded into that cache."""
+    if source.scheme != "hf":
+        return
+    repo = HubCacheRepo(source)
+    listed = (source.revision,) if source.is_pinned else catalog.revisions(source)
+    for commit in filter(None, dict.fromkeys((repo.commit(), *listed))):
+        known = catalog.snapshot(source.name, commit)
+        if known and not known.partial:
+            if commit not in listed:
+                yield known
+        elif files := {f.path: f for f in (*repo.files(commit), *(known.files if known else ()))}:
+            by_path = tuple(files[path] for path in sorted(files))
+            yield Snapshot(source.name, commit, by_path, partial=True)
+
+
+def linkable(source: Source, file: File) -> Path | None:
+    """The blob that the store may take as its own copy of a file."""
+    is_shared = file.size and not folders.is_copied(file.path, file.size)
+    return hub_cache_file(source, file) if is_shared else None
+
+
+def link_blob(core: CoreView, data: Path, blob: Path) -> bool:
+    """Make `blob` a name of the store's complete file `data`. False where no link can be made."""
+    temporary = disk.temporary_name(blob)
+    try:
+        blob.parent.mkdir(parents=True, exist_ok=True)
+        folders.link_read_only(data, temporary)
+        os.replace(temporary, blob)
+    except OSError:
+        warn(
+            f"{blob.parents[2]} and {core.settings.path} cannot share files by hard links, so "
+            "each has a copy.\nFor one copy, set PREHEAT_CACHE to a folder on the same mount."
+        )
+        return False
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+    folders.on_disk(core.store).tally.note([data])
+    return True
+
+
+def _set_aside(blob: Path) -> None:
+    """Not removed, since it may be the only copy of someone's edit."""
+    kept = blob.with_name(f"{blob.name}.{os.urandom(4).hex()}.changed")
+    blob.rename(kept)
+    warn(f"A file in the Hugging Face cache was damaged or edited. It is now {kept}.")
+
+
+def _reconcile(core: CoreView, file: File, data: Path, blob: Path) -> None:
+    """Leave in place of a blob only what has the bytes of `data`, and by a link if it can be."""
+    if not blob.exists() or blob.samefile(data):
+        return
+    if not folders.is_equal(blob, data):
+        _set_aside(blob)
+    elif not (folders.is_copied(file.path, file.size) or blob.is_symlink()):
+        link_blob(core, data, blob)
+
+
+def audit(core: CoreView, source: Source, repo: HubCacheRepo) -> None:
+    """Hold a repo's weights against the store's. A blob that is linked and sound costs a `stat`."""
+    if not isinstance(store := core.store, DiskStore) or not (repo.folder / "blobs").is_dir():
+        return
+    records = [record for record in core.catalog.models() if record.name == source.name]
+    models = filter(None, (held_model(core, record.id, ()) for record in records))
+    for file in {file for model in models for file in model.files}:
+        blob = repo.blob(file)
+        if folders.is_copied(file.path, file.size) or not blob.exists():
+            continue
+        if not isinstance(mirror := store.hold(file.key, file.size, repair=False), DiskMirror):
+            continue
+        with contextlib.closing(mirror), contextlib.suppress(OSError):
+            is_damaged, is_linked = (
+                mirror.bad or mirror.ledger.condemned,
+                blob.samefile(mirror.path),
+            )
+            is_proved = not is_damaged and mirror.complete and mirror.ledger.level(0, file.size)
+            if is_damaged and is_linked:
+                _set_aside(blob)
+            # A copy that cannot be made a link would be compared on every run.
+            elif (
+                is_proved and not (is_linked or blob.is_symlink()) and foreign.can_link(store, blob)
+            ):
+                _reconcile(core, file, mirror.path, blob)
+
+
+def pull(opened: OpenedModel, call: CallContext, wanted: FileFilter, *, verify: bool) -> Path:
+    """Like `filling.pull`, but the folder is the model's snapshot in the Hugging Face cache."""
+    core, repo = opened.core, HubCacheRepo(opened.asked)
+    folder, files = (
+        repo.snapshot(opened.snapshot.revision),
+        filling.whole_files(opened, call, wanted),
+    )
+    with core.lease(spare := spans_of(files)):
+        try:
+            filling.fill_whole(opened, files, call, verify=verify)
+            opened.used(Use(None, call.progress))
+            core.catalog.sync(opened.record, opened.asked)
+            with disk.explained(repo.folder.parent):
+                for file in files:
+                    _put_blob(core, file, opened.content.path(file), repo.blob(file))
+                for file in files:
+                    _point(folder / file.path, repo.blob(file))
+                if repo.ref is not None:  # last, so that a branch never leads to half a model
+                    repo.ref.parent.mkdir(parents=True, exist_ok=True)
+                    disk.replace(repo.ref, opened.snapshot.revision.encode())
+        finally:
+            opened.settle(spare)
+    return folder / opened.choice.folder
+
+
+def _put_blob(core: CoreView, file: File, data: Path | None, blob: Path) -> None:
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    if data is None:
+        return blob.touch()
+    _reconcile(core, file, data, blob)
+    if blob.exists() or (
+        not folders.is_copied(file.path, file.size) and link_blob(core, data, blob)
+    ):
+        return
+    temporary = disk.temporary_name(blob)
+    try:
+        shutil.copyfile(data, temporary)
+        disk.sync_path(temporary)
+        os.replace(temporary, blob)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _point(link: Path, blob: Path) -> None:
+    """A file that is no link has come from a client that makes none, or from its user."""
+    if link.exists():
+        if link.samefile(blob) and link.is_symlink():
+            return
+        if not link.is_symlink() and not folders.is_equal(link, blob):
+            _set_aside(link)
+    link.parent.mkdir(parents=True, exist_ok=True)
+    temporary = disk.temporary_name(link)
+    temporary.symlink_to(os.path.relpath(blob, link.parent))
+    os.replace(temporary, link)
