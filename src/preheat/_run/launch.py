@@ -1,0 +1,104 @@
+"""Starting the endpoint beside a program, and ending it with that program.
+
+This process *becomes* the program, so its signals, terminal and exit status need no passing on.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from preheat._cache.settings import Settings
+from preheat._errors import UsageError
+from preheat._origins import hub_settings
+from preheat._system import disk
+from preheat._system.settings import setting
+
+_HOST = "127.0.0.1"
+_BACKLOG = 1024
+_POLL = 0.05
+# A scheduler signals every process of a job, and the program may want the hub while it winds up.
+_IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def launch(command: Sequence[str], settings: Settings, *, quiet: bool) -> NoReturn:
+    """Raises `OSError` if the program cannot be run."""
+    if not hub_settings.endpoint_root():
+        raise UsageError("HF_ENDPOINT is not a valid URL. Write it as https://host[:port].")
+    # It listens from now on, so the program starts while the endpoint is still importing.
+    with socket.create_server((_HOST, 0), backlog=_BACKLOG) as listener:
+        environment = _environment(f"http://{_HOST}:{listener.getsockname()[1]}")
+        program = os.getpid()
+        if not (between := os.fork()):
+            _serve_apart(listener, program, settings, quiet)
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(between, 0)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which would be inherited
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], list(command), environment)
+
+
+def _environment(url: str) -> dict[str, str]:
+    hub = hub_settings.endpoint()
+    added = {"HF_ENDPOINT": url, hub_settings.RUN_SETTING: f"{url} {hub}"}
+    # llama.cpp's own, unless it names some other hub.
+    if setting("MODEL_ENDPOINT").rstrip("/") in ("", hub.rstrip("/"), setting("HF_ENDPOINT")):
+        added["MODEL_ENDPOINT"] = f"{url}/"
+    if setting("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):  # or tokens would go there
+        for names in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
+            given = setting(*names)
+            added[names[0]] = given if given == "*" else f"{given},{_HOST}".lstrip(",")
+    return {**os.environ, **added}
+
+
+def _serve_apart(listener: socket.socket, program: int, settings: Settings, quiet: bool) -> None:
+    """In a session of its own, and as no child of the program's, which may wait for all of them."""
+    try:
+        os.setsid()
+        for number in _IGNORED:
+            signal.signal(number, signal.SIG_IGN)
+        nothing = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1):
+            os.dup2(nothing, fd)
+        os.closerange(3, listener.fileno())  # whoever waits for one to close waits for the program
+        os.closerange(listener.fileno() + 1, disk.descriptor_limit())
+        watch = _ProgramWatch(program)
+        if not os.fork():
+            from preheat._run.endpoint import Endpoint
+
+            with Endpoint(listener, program, settings, quiet=quiet):
+                watch.wait()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stderr.flush()
+        os._exit(0)
+
+
+class _ProgramWatch:
+    """Tells when a process has ended, however it did. Make it while that is known to live."""
+
+    def __init__(self, pid: int) -> None:
+        try:
+            self._fd: int | None = os.pidfd_open(pid)
+        except (AttributeError, OSError):  # macOS, or an old or sandboxed Linux
+            import psutil
+
+            self._fd, self._process = None, psutil.Process(pid)
+
+    def wait(self) -> None:
+        if self._fd is not None:
+            select.select([self._fd], [], [])
+            return
+        import psutil
+
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while self._process.is_running() and self._process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(_POLL)

@@ -1,0 +1,108 @@
+"""The program under `preheat run` is as it would be alone."""
+
+import os
+import pty
+import signal
+import socket
+import subprocess
+import sys
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+from tests.run.helpers import WAITING, RunningEndpoint
+from tests.support.scene import REPO, SOURCE, WEIGHTS, add, size_of, stack, until
+
+
+def endpoint_process(url):
+    port = urlsplit(url).port
+    [pid] = {c.pid for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr[1] == port}
+    return psutil.Process(pid)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_arguments_streams_and_status_pass_through(cli):
+    script = 'cat; printf "[%s]" "$@"; echo no >&2; exit 7'
+    done = cli("run", "sh", "-c", script, "-", "--help", "-q", "--", "a b", input="in")
+    assert (done.returncode, done.stdout, done.stderr) == (7, "in[--help][-q][--][a b]", "no\n")
+
+
+def test_it_has_the_signals_and_children_that_it_would_have_alone(cli):
+    script = "import os\nprint(open('/proc/self/task/%d/children' % os.getpid()).read())"
+    assert cli("run", "--", sys.executable, "-c", script).stdout == "\n"
+    status = ["grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status"]
+    assert cli("run", "--", *status).stdout == subprocess.check_output(status, text=True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_nothing_outlives_it_even_in_mid_download(cli, hub, number):
+    add(hub, stack())
+    hub.hold_after(100_000)
+    endpoint = RunningEndpoint(cli.start("run", "--", *WAITING, stdin=subprocess.PIPE))
+    place = urlsplit(endpoint.url)
+    with socket.create_connection((place.hostname, place.port)) as client:
+        request = f"GET /{REPO}/resolve/main/model{WEIGHTS} HTTP/1.1\r\nHost: {place.netloc}"
+        client.sendall(f"{request}\r\n\r\n".encode())
+        assert hub.held.wait(60)
+        helper = endpoint_process(endpoint.url)
+        endpoint.process.send_signal(number)
+        assert endpoint.process.wait(60) == -number
+        until(lambda: has_ended(helper))
+
+
+def test_on_a_terminal_ctrl_c_is_the_programs_and_leaves_it_the_hub(hub):
+    add(hub, stack())
+    script = f"""
+import os, signal, urllib.request
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+print("foreground", os.tcgetpgrp(0) == os.getpgrp(), flush=True)
+signal.sigwait([signal.SIGINT])
+url = os.environ["HF_ENDPOINT"] + "/{REPO}/resolve/main/model{WEIGHTS}"
+print("got", len(urllib.request.urlopen(url).read()) > 0, signal.sigpending())
+"""
+    main, other = pty.openpty()
+    command = ["setsid", "--ctty", sys.executable, "-m", "preheat", "run", sys.executable, "-c"]
+    with subprocess.Popen([*command, script], stdin=other, stdout=other) as process:
+        os.close(other)
+        with open(main, "r+b", buffering=0) as terminal:
+            assert terminal.readline() == b"foreground True\r\n"
+            terminal.write(b"\x03")
+            assert terminal.readline().endswith(b"got True set()\r\n")
+            assert process.wait(60) == 0
+
+
+def test_a_missing_program_has_the_shells_status(cli, tmp_path):
+    done = cli("run", "--", "no-such-program")
+    assert (done.returncode, "Cannot run 'no-such-program'" in done.stderr) == (127, True)
+    assert cli("run", "--", tmp_path).returncode == 126
+    assert cli("run").returncode == 2
+
+
+def test_the_environment_leads_every_client_to_it_and_past_a_proxy(cli, nowhere):
+    def environment(**env):
+        lines = cli("run", "env", env=env).stdout.splitlines()
+        return dict(line.split("=", 1) for line in lines if "=" in line)
+
+    env = environment(HTTP_PROXY=nowhere, NO_PROXY="example.test")
+    assert env["MODEL_ENDPOINT"] == env["HF_ENDPOINT"] + "/"
+    assert env["no_proxy"] == env["NO_PROXY"] == "example.test,127.0.0.1"
+    env = environment(MODEL_ENDPOINT="http://other.test/")
+    assert (env["MODEL_ENDPOINT"], "no_proxy" in env) == ("http://other.test/", False)
+
+
+def test_a_nested_run_and_preheat_itself_go_to_the_hub_and_need_no_extra(cli, hub, tmp_path):
+    add(hub, tensors := stack())
+    for name in ("aiohttp", "prometheus_client"):
+        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    get = f"import os, urllib.request as u; u.urlopen(os.environ['HF_ENDPOINT'] + '/{REPO}/resolve"
+    get += f"/main/model{WEIGHTS}').read()"
+    script = f'"$0" -m preheat pull {SOURCE} --layers 1 && "$0" -m preheat run "$0" -c "$1"'
+    cli("run", "sh", "-c", script, sys.executable, get, env={"PYTHONPATH": tmp_path}, check=True)
+    assert size_of(tensors) <= hub.sent(WEIGHTS) < 1.1 * size_of(tensors)
