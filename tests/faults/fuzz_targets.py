@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import io
 import shutil
 import struct
 import warnings
@@ -19,6 +20,7 @@ from preheat._llama import protocol
 from preheat._manifest import BLOCK_SIZE, Block, is_safe_path
 from preheat._origins import parse_destination, parse_source
 from preheat._plans.planfile import read_plan
+from preheat._run.exchange import read_body
 from preheat._simulate.csvfile import read_trace
 from preheat._store import DiskStore, journal
 from preheat._store.disk_mirror import data_path
@@ -220,4 +222,7 @@ TARGETS = {
     "source": Target(source, [text.encode() for text in SOURCES]),
     "frames": Target(frames, FRAMES),
     "ledger": Target(ledger, [LEDGER]),
+    "chunks": Target(
+        lambda data: read_body(io.BytesIO(data), "", chunked=True), [b"2;a\r\nab\r\n0\r\n\r\n"]
+    ),
 }

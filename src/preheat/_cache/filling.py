@@ -137,8 +137,7 @@ def fill_whole(
 ) -> None:
     """Have the store keep all of these files."""
     content = opened.content
-    if content.room is not None:
-        content.room.check(spans_of(files))
+    content.check_room(spans_of(files))
     content.check_disk(Want.whole(Layout(file)) for file in files)
 
     def attempt() -> None:
@@ -229,7 +228,7 @@ def pull_files(
         try:
             if opened.content.room is not None and opened.content.keeps_files:
                 copied = [file for file in files if folders.is_copied(file.path, file.size)]
-                opened.content.room.check(spare, extra=sum(file.size for file in copied))
+                opened.content.check_room(spare, extra=sum(file.size for file in copied))
                 opened.unlink_stale(file for file in files if file not in copied)
             fill_whole(opened, files, call, verify=verify)
             if not all((folder / file.path).exists() for file in files):

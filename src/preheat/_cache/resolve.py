@@ -1,6 +1,7 @@
 """From a source to its snapshot: from the origin where it answers, and else from the catalog."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -57,12 +58,14 @@ class Resolver:
         self._source, self._origin, self._call = source, origin, call
         self._store, self._catalog = store, catalog
 
-    def resolve(self, *, offline: bool, insist: bool = False) -> Resolution:
-        """With `insist`, what is cached is known to be out of date."""
+    def resolve(
+        self, *, offline: bool, insist: bool = False, others: Iterable[Snapshot] = ()
+    ) -> Resolution:
+        """With `insist`, what is cached is known to be out of date. `others` count as cached."""
         source = self._source
         if source.scheme == "local":
             return Resolution(self._fresh(self._patiently))
-        cached = self._catalog.snapshots(source)
+        cached = itertools.chain(self._catalog.snapshots(source), others)
         newest = None if insist else next(cached, None)
         if newest is None:
             if offline:
@@ -71,13 +74,13 @@ class Resolver:
                     "and HF_HUB_OFFLINE, or bring the files with `preheat import`."
                 )
             return Resolution(self._first())
-        if source.is_pinned and not newest.imported:
+        if source.is_pinned and not newest.is_unlisted:
             return Resolution(newest)
         if not offline:
             try:
                 current = self._checked(newest)
-                if newest.imported and current.is_masked:  # it could be neither checked nor fetched
-                    raise AccessError(f"{source.name} is gated: set HF_TOKEN to check the import.")
+                if newest.is_unlisted and current.is_masked:  # no way to check it, nor to fetch
+                    raise AccessError(f"{source.name} is gated: set HF_TOKEN to check this copy.")
                 return Resolution(current)
             except (OriginError, AccessError, NotFoundError) as error:
                 # A private repo without a token, or a login page, also looks like "not found".
@@ -117,7 +120,7 @@ class Resolver:
             commit = within(seconds, lambda: self._briefly(lambda t: origin.commit(timeout=t)))
         except TimeoutError:
             raise OriginError(f"{origin.host} did not answer in {seconds:.0f} s.") from None
-        if commit == cached.revision and not (cached.imported or cached.is_masked):
+        if commit == cached.revision and not (cached.is_unlisted or cached.is_masked):
             return cached
         return self._fresh(self._patiently, commit)
 
@@ -136,7 +139,7 @@ class Resolver:
 
     def _at_commit(self, commit: str, ask: Ask) -> Snapshot:
         snapshot = self._catalog.snapshot(self._source.name, commit)
-        if snapshot is None or snapshot.imported or snapshot.is_masked:
+        if snapshot is None or snapshot.is_unlisted or snapshot.is_masked:
             files = ask(lambda timeout: self._origin.list(commit, recursive=True, timeout=timeout))
             snapshot = Snapshot(self._source.name, commit, tuple(files or ()))
         return snapshot

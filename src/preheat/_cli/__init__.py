@@ -15,6 +15,7 @@ from preheat._errors import Error, PreheatWarning, UsageError
 
 # Each command's module, and the function or group of commands in it.
 COMMANDS = {
+    "run": "run:run",
     "pull": "pull:pull",
     "inspect": "inspect:inspect",
     "ls": "manage:ls",
@@ -33,7 +34,7 @@ COMMANDS = {
     "profile": "profile:profile",
     "simulate": "simulate:simulate",
 }
-_LONG_LIVED = ("serve", "preload")
+_LONG_LIVED = ("run", "serve", "preload")
 # The collector would walk a large model's tensors again and again, and a short command leaves it
 # little to find.
 _RARELY = 200_000
@@ -68,7 +69,8 @@ def build(names: list[str]) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            # All that follows the name of a program is its own.
+            app.command(name, context_settings={"allow_interspersed_args": name != "run"})(command)
     return app
 
 

@@ -41,7 +41,11 @@ def ls(source: OptionalSource = None, json: options.Json = False) -> None:
             format_size(model.size),
             "all" if model.complete else format_ranges(model.layers) or "none",
             f"{format_age(time.time() - model.last_used)} ago",
-            " ".join(["pulled"] * bool(model.path) + ["pinned"] * model.pinned),
+            " ".join(
+                ["pulled"] * bool(model.path)
+                + ["shared"] * bool(model.shared)
+                + ["pinned"] * model.pinned
+            ),
         )
         for model in models
     ]
@@ -49,7 +53,9 @@ def ls(source: OptionalSource = None, json: options.Json = False) -> None:
         say_table(("MODEL", "REVISION", "SIZE", "LAYERS", "LAST USE", ""), rows, right="SIZE")
     budget = "" if core.budget is None else f" of {format_size(core.budget.max_size)}"
     usage = format_size(core.store.usage())
-    tell(f"{counted(len(models), 'model')}; {usage}{budget} in {core.settings.path}")
+    shared = sum(core.store.shared().values())
+    more = f", and {format_size(shared)} shared by links with other folders" if shared else ""
+    tell(f"{counted(len(models), 'model')}; {usage}{budget} in {core.settings.path}{more}")
 
 
 def _say_removal(removal: upkeep.Removal, *, dry_run: bool) -> None:

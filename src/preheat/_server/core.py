@@ -28,6 +28,8 @@ def upload_key(name: str) -> str:
 class ServerCore(CacheCore):
     """A server's cache. It asks origins only, whatever PREHEAT_SERVERS says, so nothing loops."""
 
+    takes_partial = False
+
     def __init__(self, options: ServerOptions) -> None:
         super().__init__(Settings.read(None, None, None, (), None, None), None)
         self.aliases = options.aliases

@@ -69,6 +69,8 @@ class ServedSnapshot:
 
     def layout(self, file: File, content: SnapshotContent, call: CallContext) -> Layout:
         """Cut as a client's load cuts it, so that their digests can be compared."""
+        # Every fetch asks for this first.
+        self.core.adopt(next(iter(list(self.branches.values())), self.source), self.direct, call)
         if (layout := self._layouts.get(file.path)) is None:
             layout = self._mlc_layout(file, call) or filling.layout_of(content, file, call)
             self._layouts[file.path] = layout
