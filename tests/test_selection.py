@@ -578,3 +578,13 @@ def test_a_stage_that_ends_before_a_drafting_layer_has_the_head(draft):
     assert select(architecture, stage=range(1, 2)) == plain([1])
     assert select(architecture, stage=range(1, 3)) == [*plain([1, 2]), *output]
     assert select(architecture, stage=range(3, 4)) == [*plain([3]), draft, *output]
+
+
+@every_table
+def test_outside_is_all_that_is_in_no_layer(table):
+    architecture = model(table.names, tied=table.tied)
+    outside = select(architecture, layers="outside")
+    assert sorted([*outside, *table.layers(range(LAYERS))]) == sorted(table.names)
+    selection = Selection.of(layers="1, Outside")
+    assert Selection.of(layers=selection.layers) == selection == Selection.of(layers=[1, "outside"])
+    assert sorted(architecture.select(selection)) == sorted([*outside, *table.layers([1])])

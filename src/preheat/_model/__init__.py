@@ -3,7 +3,8 @@
 from preheat._model.checkpoint import Checkpoint, Picked
 from preheat._model.model import Model, Stream, TensorSlice
 from preheat._model.reading import wants_of
-from preheat._model.use import OUTSIDE, Observer, Use
+from preheat._model.use import Observer, Use
+from preheat._selection import OUTSIDE
 
 __all__ = [
     "OUTSIDE",

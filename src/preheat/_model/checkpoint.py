@@ -22,8 +22,7 @@ from preheat._formats.families import total_of
 from preheat._formats.names import name_of
 from preheat._manifest import TensorInfo
 from preheat._model.shards import Shards
-from preheat._model.use import OUTSIDE
-from preheat._selection import Architecture, Selection
+from preheat._selection import OUTSIDE, Architecture, Selection
 from preheat._transfer import CallContext, Layout, SnapshotContent, Want
 from preheat._units import shown
 

@@ -6,9 +6,6 @@ from typing import NamedTuple, Protocol
 from preheat._spans import Spans
 from preheat._transfer import Progress
 
-OUTSIDE = -1
-"""Stands, among layer numbers, for the tensors that are in no layer."""
-
 
 class Use(NamedTuple):
     """One request for a model's weights."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 from preheat._errors import NotFoundError, UsageError
-from preheat._selection.selection import Rank, Selection, Span
+from preheat._selection.selection import OUTSIDE, OUTSIDE_SPAN, Rank, Selection, Span
 from preheat._selection.sides import Side, Sides, around, find_drafting, find_shared, find_sides
 from preheat._selection.stacks import (
     Grouping,
@@ -87,7 +87,10 @@ class Architecture:
         return self._found_layer_of.get(name)
 
     def layers_for(self, selection: Selection) -> list[int]:
-        """The layers that the selection's layers or stage covers; all if it has neither."""
+        """The layers that the selection's layers or stage covers; all if it has neither.
+
+        `OUTSIDE` is among them only where the selection names it.
+        """
         if (other := self.counting_in(selection.stack)) is not self:
             return other.layers_for(selection)
         layers, stage = self.layers, selection.stage
@@ -106,7 +109,10 @@ class Architecture:
             return other.select(selection)
         if selection.layers is not None:
             main = self._main
-            chosen = [name for n in self.layers_for(selection) for name in main.get(n, ())]
+            layers = self.layers_for(selection)
+            chosen = [name for number in layers for name in main.get(number, ())]
+            if OUTSIDE in layers:
+                chosen = around(chosen, self._sides(self.stack or ""), set(Side))
         elif selection.stage is not None:
             chosen = self._stage(self.layers_for(selection))
         elif selection.names is not None:
@@ -246,6 +252,8 @@ def _within(span: Span, layers: list[int], *, gaps: bool = False) -> list[int]:
     """The layers in `span`. One with both ends names each of its layers, unless `gaps`."""
     if not layers:
         raise _no_layers()
+    if span == OUTSIDE_SPAN:
+        return [OUTSIDE]
     start = layers[0] if span.start is None else span.start
     asked = range(start, layers[-1] + 1 if span.stop is None else span.stop, span.step)
     run = layers[bisect_left(layers, asked.start) : bisect_left(layers, asked.stop)]

@@ -13,6 +13,8 @@ from preheat._units import shown
 
 # A layer has a tensor at least, so no model has more.
 MAX_LAYERS = MAX_TENSORS
+OUTSIDE = -1
+"""Stands, among layer numbers, for the tensors that are in no layer."""
 
 Layers = int | str | slice | Iterable[int | str] | None
 Stage = tuple[int, int] | range | str | None
@@ -20,7 +22,7 @@ Names = str | Iterable[str] | None
 
 _FORMS = {
     "layers": "Give a layer (8), a range that leaves out its end (8:12, 8:, :4, range(8, 12)) "
-    "or a list (1,3,8:12).",
+    "or a list (1,3,8:12), in which `outside` is every tensor that is in no layer.",
     "stage": "Give a rank, counted from zero, and the number of stages (0/4, or (0, 4) in Python), "
     "or a range of layers (0:10, range(0, 10)).",
     "names": "Give a tensor's name, a glob such as '*.mlp.*', or a list of them.",
@@ -42,10 +44,15 @@ class Span:
     step: int = 1
 
     def __str__(self) -> str:
+        if self.start == OUTSIDE:
+            return "outside"
         if self.start is not None and self.stop == self.start + 1:
             return str(self.start)
         ends = ":".join("" if end is None else str(end) for end in (self.start, self.stop))
         return ends if self.step == 1 else f"{ends}:{self.step}"
+
+
+OUTSIDE_SPAN = Span(OUTSIDE, OUTSIDE + 1)
 
 
 @dataclass(frozen=True)
@@ -123,8 +130,12 @@ def _layers(value: object) -> tuple[Span, ...]:
     spans: dict[Span, None] = {}
     for item in [value] if isinstance(value, range) else _items(value):
         parts = item.strip().rstrip(",").split(",") if isinstance(item, str) else [item]
-        spans.update(dict.fromkeys(map(_span, parts)))
+        spans.update(dict.fromkeys(OUTSIDE_SPAN if _is_outside(p) else _span(p) for p in parts))
     return tuple(spans)
+
+
+def _is_outside(value: object) -> bool:
+    return isinstance(value, str | Span) and str(value).strip().lower() == str(OUTSIDE_SPAN)
 
 
 def _stage(value: object) -> Rank | Span:
