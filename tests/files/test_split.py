@@ -11,7 +11,7 @@ from tests.support import faults, models
 FILES = models.llama(layers=12, width=32, shards=3) | {"tokenizer.json": b"{}"}
 TENSORS = models.reference(FILES)
 INDEX = "model.safetensors.index.json"
-WRITTEN = {f"{name}.safetensors" for name in (*range(12), "input", "output")}
+WRITTEN = {f"model-{name}.safetensors" for name in (*range(12), "input", "output")}
 
 
 @pytest.fixture
@@ -28,15 +28,20 @@ def layers(run, original, tmp_path):
 def test_writes_a_layer_a_file_with_an_index(run, original, tmp_path):
     source = run("split", original, tmp_path / "out").out.strip()
     files = models.read(tmp_path / "out")
-    assert source == f"{tmp_path}/out/{{layer_id}}.safetensors"
+    assert source == f"{tmp_path}/out/model-{{layer_id}}.safetensors"
     assert set(os.listdir(tmp_path / "out")) == WRITTEN | {INDEX, "config.json", "tokenizer.json"}
     models.assert_same(models.reference(files), TENSORS)
     index = json.loads(files[INDEX])
     assert index["metadata"]["total_size"] == size_of(TENSORS)
-    assert index["weight_map"]["model.layers.10.mlp.up_proj.weight"] == "10.safetensors"
-    assert index["weight_map"]["model.embed_tokens.weight"] == "input.safetensors"
-    assert index["weight_map"]["lm_head.weight"] == "output.safetensors"
+    assert index["weight_map"]["model.layers.10.mlp.up_proj.weight"] == "model-10.safetensors"
+    assert index["weight_map"]["model.embed_tokens.weight"] == "model-input.safetensors"
+    assert index["weight_map"]["lm_head.weight"] == "model-output.safetensors"
     models.assert_same(load(source, layers=10), models.layers_of(TENSORS, [10]))
+
+
+def test_a_template_without_the_prefix_loads_through_the_index(layers):
+    got = load(layers / "{layer_id}.safetensors", layers=10)
+    models.assert_same(got, models.layers_of(TENSORS, [10]))
 
 
 def test_transformers_opens_the_folder(layers):
@@ -48,7 +53,7 @@ def test_transformers_opens_the_folder(layers):
 def test_to_a_bucket_and_back_by_layer(hub, minio, run, cache, small_windows):
     hub.add(REPO, FILES)
     rule = hub.fail(faults.flip(), path="*-00002-*", at=20_000)
-    dest = f"{minio.url}/big/layers/{{layer_id}}.safetensors"
+    dest = f"{minio.url}/big/layers/model-{{layer_id}}.safetensors"
     assert run("split", SOURCE, dest).out == f"{dest}\n"
     assert rule.hits == 1
     assert sum(model.size for model in cache.list()) < size_of(TENSORS) / 3
@@ -79,7 +84,7 @@ def test_on_the_way_to_a_bucket_one_layer_at_a_time_is_on_disk(minio, run, tmp_p
 
     monkeypatch.setattr(destination.Destination, "ready", ready)
     run("split", models.write(models.llama(layers=12), tmp_path / "in"), minio.url)
-    assert max(staged) < 1.5 * len(minio.get("0.safetensors"))
+    assert max(staged) < 1.5 * len(minio.get("model-0.safetensors"))
 
 
 @pytest.mark.parametrize("index_above", [False, True])
@@ -89,26 +94,28 @@ def test_a_web_server_is_asked_only_for_the_files_needed(nginx, layers, original
         index = json.loads(files.pop(INDEX))
         index["weight_map"] = {name: f"layers/{at}" for name, at in index["weight_map"].items()}
         nginx.put({INDEX: json.dumps(index).encode()})
-    source = nginx.put(files, "layers") + "/{layer_id}.safetensors"
+    source = nginx.put(files, "layers") + "/model-{layer_id}.safetensors"
 
     def opened():
         found = [r.path for r in nginx.requests if r.method == "GET" and r.status < 300]
         return {path.rpartition("/")[2] for path in found if path.endswith(".safetensors")}
 
     models.assert_same(load(source, layers=3), models.layers_of(TENSORS, [3]))
-    assert opened() == {"3.safetensors"}
+    assert opened() == {"model-3.safetensors"}
     models.assert_same(load(source, stage=range(11, 12)), load(original, stage=range(11, 12)))
     # Without the index at hand, only the first layer can say what every stage needs of it.
     needed = (3, 11, "input", "output", *([0] if index_above else []))
-    assert opened() <= {f"{name}.safetensors" for name in needed}
+    assert opened() <= {f"model-{name}.safetensors" for name in needed}
 
 
 def test_ids_may_have_leading_zeros_and_need_no_index(minio, layers, cache):
     files = models.read(layers)
-    renamed = {f"layer_{name:0>15}": files[name] for name in WRITTEN}
+    renamed = {f"layer_{name.removeprefix('model-'):0>15}": files[name] for name in WRITTEN}
     source = minio.put(renamed, "m") + "/layer_{layer_id}.safetensors"
     models.assert_same(load(source, layers=7), models.layers_of(TENSORS, [7]))
-    assert cache.list()[0].size < 2 * len(files["7.safetensors"])
+    assert cache.list()[0].size < 2 * len(files["model-7.safetensors"])
+    outside = {name: tensor for name, tensor in TENSORS.items() if ".layers." not in name}
+    models.assert_same(load(source, layers="7,outside"), models.layers_of(TENSORS, [7]) | outside)
     stages = [load(source, stage=(rank, 3)) for rank in range(3)]
     models.assert_same(stages[0] | stages[1] | stages[2], TENSORS)
 

@@ -32,11 +32,10 @@ class Split(NamedTuple):
 
 def split(opened: OpenedModel, dest: Source, call: CallContext, *, force: bool = False) -> Split:
     """`dest` is a folder or a bucket prefix, or a template in one."""
-    template = dest.path or f"{TEMPLATE}.safetensors"
-    if "/" in template or not template.endswith(".safetensors"):
+    if "/" in dest.path or (dest.path and not dest.path.endswith(".safetensors")):
         raise UsageError(
             f"Give a folder to split into, or end it with a file name such as "
-            f"layer-{TEMPLATE}.safetensors."
+            f"model-layer-{TEMPLATE}.safetensors."
         )
     to = Destination(replace(dest, path=""), call, force=force)
     is_checked = False  # a second attempt finds the first one's files in a bucket
@@ -44,6 +43,8 @@ def split(opened: OpenedModel, dest: Source, call: CallContext, *, force: bool =
     def attempt() -> Split:
         nonlocal is_checked
         groups = _groups(opened, call)
+        # mlx-lm and exo pass over the index, and open every model*.safetensors.
+        template = dest.path or weights_name(opened).replace(".", f"-{TEMPLATE}.")
         by_file = {template.replace(TEMPLATE, str(name)): found for name, found in groups.items()}
         new = [drafts.safetensors(path, tensors) for path, tensors in by_file.items()]
         homes = {info.name: path for path, tensors in by_file.items() for _, info in tensors}
