@@ -152,7 +152,7 @@ def test_the_download_starts_before_the_imports_and_runs_beside_them(hub, tmp_pa
 def test_a_warm_load_asks_for_no_file_and_works_offline(hub, tmp_path):
     files = models.llama() | tokenizer_files() | {"generation_config.json": b'{"min_length": 3}'}
     commit = hub.add("org/tiny", files)
-    assert from_pretrained(SOURCE).name_or_path == f"{SOURCE}@{commit}"
+    assert from_pretrained(SOURCE).preheat_source == f"{SOURCE}@{commit}"
     load_tokenizer(SOURCE)
     hub.down()
     cache = preheat.Cache(offline=True)

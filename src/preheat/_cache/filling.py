@@ -14,12 +14,13 @@ from preheat._errors import (
     AccessError,
     ChangedError,
     FormatError,
+    NotFoundError,
     OriginError,
     warn,
 )
-from preheat._formats.names import folder_of
+from preheat._formats.names import folder_of, indexed_name
 from preheat._formats.pulling import FileFilter, Pull
-from preheat._manifest import File
+from preheat._manifest import MANIFEST_SUFFIX, File
 from preheat._model import Picked, Use, wants_of
 from preheat._selection import Selection
 from preheat._spans import Spans
@@ -38,6 +39,7 @@ from preheat._units import format_size, printable
 T = TypeVar("T")
 
 _MAX_NAMED = 8  # of the files that are left out for one reason
+_LARGEST_SMALL = 64 << 20  # twice the largest tokenizers
 
 
 def whole_files(
@@ -213,6 +215,34 @@ def pull(
     return with_whole_files(
         opened, call, wanted, lambda files: pull_files(opened, files, call, verify, ahead)
     )
+
+
+def small_files(opened: OpenedModel, call: CallContext, wanted: FileFilter) -> list[File]:
+    """Those of a pull's files that are not the model's weights, nor as large as weights.
+
+    With no index among them, no program takes their folder for a model. A small part with weights
+    of its own stays, such as the projection after a sentence encoder.
+    """
+    taken = [opened.content.files[path] for path in opened.sort_files(wanted, call).taken]
+    shards = None if opened.choice.why_not else set(opened.checkpoint(call).shards.paths)
+
+    def is_small(file: File) -> bool:
+        is_own = _formats.is_weights(file.path) if shards is None else file.path in shards
+        is_bound = _formats.is_index(file.path) or file.path.endswith(MANIFEST_SUFFIX)
+        return file.size <= _LARGEST_SMALL and not (is_own or is_bound or indexed_name(file.path))
+
+    return list(filter(is_small, taken))
+
+
+def pull_small(
+    opened: OpenedModel, call: CallContext, wanted: FileFilter, *, verify: bool = False
+) -> Path:
+    """The model's folder, with its `small_files`. A later pull adds the weights to it."""
+    if opened.is_local:
+        return Path(opened.source.base, opened.choice.folder)
+    if not (files := small_files(opened, call, wanted)):
+        raise NotFoundError(f"{opened.asked} has nothing but weights: no config, no tokenizer.")
+    return pull_files(opened, files, call, verify, ahead=True)
 
 
 def pull_files(

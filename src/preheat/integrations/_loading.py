@@ -20,7 +20,7 @@ from preheat._cache.cache import Location
 from preheat._errors import Error, FormatError, FrameworkError, NotFoundError, UsageError
 from preheat._formats.names import join, suffix
 from preheat._frameworks import Target
-from preheat._origins import parse_source
+from preheat._origins import Source, parse_source
 from preheat._selection import Selection
 from preheat._system import disk
 from preheat._system.threads import parallel
@@ -36,6 +36,15 @@ TOKENIZER_FILES = (
     *("*.model", "*.model.v[0-9]*", "*.tiktoken", "*.spm", "*.codes", "*.tokenizer"),
     *("dict.txt", "emoji.json", "normalizer.json", "byte_maps.json"),
 )
+
+
+class PinnedName(str):
+    """A model's name for transformers, which here stands for the very version that was loaded."""
+
+    source: Source
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)  # a saved model must open without Preheat
 
 
 def with_code(globs: Iterable[str], trusted: bool) -> tuple[str, ...]:
@@ -73,7 +82,8 @@ def run(
 ) -> T:
     if cache is not None and not isinstance(cache, Cache):
         raise UsageError(f"Cannot use cache {shown(cache)}. Give a preheat.Cache(path).")
-    parsed, core = parse_source(source), core_of(cache)
+    parsed = source.source if isinstance(source, PinnedName) else parse_source(source)
+    core = core_of(cache)
     with watched(progress, str(parsed)) as call:
         return core.run(parsed, call, lambda opened: action(opened, call))
 

@@ -10,6 +10,7 @@ from preheat._frameworks import get_framework
 from preheat._selection.stacks import listed
 from preheat._units import shown
 from preheat.integrations._loading import CONFIG, ConfigFolder, internal
+from preheat.integrations._stock_name import StockName
 
 # The config would swallow these, where the model has to see them.
 _FOR_THE_MODEL = ("dtype", "torch_dtype", "quantization_config", "generation_config")
@@ -21,16 +22,17 @@ class PretrainedBuilder:
     def __init__(
         self,
         folder: ConfigFolder,
+        name: StockName,
         model_class: type | str | None,
         device: object,
         trusted: bool,
         options: Mapping[str, Any],
     ) -> None:
-        self._folder = folder
+        self._folder, self._name = folder, name
         self._torch: Any = get_framework("torch", device)
         rest = dict(options)
         self._wants_report = rest.pop("output_loading_info", False)
-        own = {name: rest.pop(name) for name in _FOR_THE_MODEL if name in rest}
+        own = {key: rest.pop(key) for key in _FOR_THE_MODEL if key in rest}
         config = rest.pop("config", None)
         with folder.explained("the model", "transformers"):
             kind = None if model_class is None else _given_class(model_class)
@@ -90,7 +92,7 @@ class PretrainedBuilder:
                     "Check model_class and the config. To start them at random, give transformers "
                     "the folder that `preheat.pull` returns."
                 )
-        model.name_or_path = model.config.name_or_path = source
+        self._name.give_to(model)
         if self._torch.device.type != "cpu":
             from preheat._frameworks.torch_links import moving_to
 

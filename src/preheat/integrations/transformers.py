@@ -22,6 +22,7 @@ from preheat.integrations._loading import (
     with_code,
 )
 from preheat.integrations._pretrained import PretrainedBuilder, read_config
+from preheat.integrations._stock_name import StockName
 
 __all__ = ["from_pretrained", "load_config", "load_tokenizer"]
 
@@ -51,7 +52,8 @@ def from_pretrained(
     progress: ProgressOption = None,
     **options: Any,
 ) -> Any:
-    """The model, ready to run. Its `name_or_path` is the pinned source.
+    """The model, ready to run. Its `preheat_source` is the pinned source, and its `name_or_path`
+    what transformers itself would load it from.
 
     `model_class` is a model class, an `Auto` class or the name of either; by default, the one that
     the config names. Other options, such as `dtype`, go to transformers. A weight that the source
@@ -65,8 +67,11 @@ def from_pretrained(
 
     def load(opened: OpenedModel, call: CallContext) -> tuple[dict[str, Any], PretrainedBuilder]:
         def prepare() -> PretrainedBuilder:
+            name = StockName(opened, call, trust_remote_code)  # first: it waits for the disk
             folder = ConfigFolder(opened, call, globs)
-            builder = PretrainedBuilder(folder, model_class, device, trust_remote_code, options)
+            builder = PretrainedBuilder(
+                folder, name, model_class, device, trust_remote_code, options
+            )
             builder.check_files(opened, opened.checkpoint(call).shards.paths)
             return builder
 

@@ -1,0 +1,36 @@
+import pytest
+
+import preheat
+from tests.support import models
+
+SOURCE = "hf://org/name"
+SMALL = {"tokenizer.json": b"{}", "2_Dense/model.safetensors": models.llama(1)["model.safetensors"]}
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_pull_without_weights_is_no_model_until_a_pull_with_them(hub, cache, shards):
+    files = models.llama(shards=shards) | SMALL
+    hub.add("org/name", files | {"optimizer.pt": b"state"})
+    folder = cache.pull(SOURCE, weights=False)
+    assert models.read(folder) == SMALL | {"config.json": files["config.json"]}
+    assert not any(
+        r.file and r.file.endswith("safetensors") for r in hub.requests if r.file not in SMALL
+    )
+    assert not cache.list()[0].complete
+    assert all(it.ok for it in cache.verify())
+    hub.down()
+    assert preheat.Cache(offline=True).pull(SOURCE, weights=False) == folder
+    hub.up()
+    assert cache.pull(SOURCE) == folder
+    assert models.read(folder) == files
+
+
+def test_weights_that_cannot_be_loaded_are_left_out_too(hub, cache):
+    hub.add("org/name", {"config.json": b"{}", "pytorch_model.bin": b"pickle"})
+    assert models.read(cache.pull(SOURCE, weights=False)) == {"config.json": b"{}"}
+
+
+def test_a_source_with_nothing_else_says_so(hub, cache):
+    hub.add("org/name", models.checkpoint(models.llama_tensors()))
+    with pytest.raises(preheat.NotFoundError, match="nothing but weights"):
+        cache.pull(SOURCE, weights=False)
