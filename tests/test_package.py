@@ -15,7 +15,7 @@ def test_the_wheel_has_every_file_of_the_package(tmp_path):
     subprocess.run(command, cwd=docs.ROOT, check=True, capture_output=True)
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        packed = {name for name in archive.namelist() if name.startswith("preheat/")}
+        packed = {name for name in archive.namelist() if ".dist-info/" not in name}
     files = (path for path in (docs.ROOT / "src").rglob("*.*") if path.suffix != ".pyc")
     assert packed == {path.relative_to(docs.ROOT / "src").as_posix() for path in files}
     assert wheel.name == f"preheat-{preheat.__version__}-py3-none-any.whl"

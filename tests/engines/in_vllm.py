@@ -1,0 +1,65 @@
+"""Runs in vLLM's own Python: in_vllm.py OPTIONS [SOURCE...]
+
+It makes an `LLM` with the options, which are JSON, and generates. Then it does so for each source:
+reloaded in place with Preheat, and in a new `LLM` without. The last line has the results.
+"""
+
+import json
+import os
+import sys
+
+from vllm import LLM, SamplingParams
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+PROMPT = [504, 3575, 282, 4649, 314]  # "The capital of France is"
+
+
+class RankWorker(CPUWorker):
+    """Has a cache of its own, as on a machine of its own."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        os.environ["PREHEAT_CACHE"] += f"-rank{self.rank}"
+
+    def load_model(self, *arguments, **options):
+        """A pipeline's buffers are made in a warm-up, which the CPU build skips."""
+        super().load_model(*arguments, **options)
+        runner = self.model_runner
+        make = runner.get_model().make_empty_intermediate_tensors
+        runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
+
+
+def generate(llm):
+    size = llm.llm_engine.model_config.get_vocab_size()
+    prompt = {"prompt_token_ids": [token % size for token in PROMPT]}
+    sampling = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
+    [output] = llm.generate(prompt, sampling, use_tqdm=False)[0].outputs
+    return {"tokens": list(output.token_ids), "logprob": output.cumulative_logprob}
+
+
+def reload(llm, source):
+    import preheat
+    from preheat.integrations.vllm import reload
+
+    try:
+        reload(llm, source)
+    except preheat.Error as error:
+        return {"error": str(error)}
+    return {}
+
+
+def main(text, *sources):
+    options = json.loads(text)
+    llm = LLM(**options)
+    results = [generate(llm)]
+    for source in sources:
+        if "load_format" in options:
+            results.append(reload(llm, source) | generate(llm))
+        else:
+            results.append(generate(LLM(**options | {"model": source})))
+    assert ("preheat" in sys.modules) == ("load_format" in options)
+    print("\nresults:", json.dumps(results), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
