@@ -16,7 +16,7 @@ from unittest import mock
 import torch
 import transformers  # noqa: F401 (before the mocks, which it would take for the packages)
 
-MOCKED = {"triton", "torchvision", "sgl_kernel", "flashinfer", "IPython"}
+MOCKED = {"triton", "torchvision", "sgl_kernel", "flashinfer", "gguf", "IPython"}
 
 
 class Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
