@@ -55,6 +55,8 @@ def set_env(monkeypatch, env):
         }
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        if hf_api := sys.modules.get("huggingface_hub.hf_api"):
+            monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
 
 
 @pytest.fixture(scope="session")

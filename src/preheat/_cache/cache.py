@@ -130,6 +130,7 @@ class Cache:
         all: bool = False,
         include: Globs = None,
         exclude: Globs = None,
+        weights: bool = True,
         verify: bool = False,
         progress: ProgressOption = None,
     ) -> Path:
@@ -137,13 +138,13 @@ class Cache:
 
         It leaves out second copies of the weights and training state, and says so on stderr.
         `all` takes those too, and `include` those that match a glob. What matches `exclude` is
-        never fetched.
+        never fetched. Without `weights`, it fetches only the small files, such as the config and
+        the tokenizer.
         """
         parsed, wanted = parse_source(source), FileFilter.of(all, include, exclude)
+        pull = filling.pull if weights else filling.pull_small
         with watched(progress, str(parsed)) as call:
-            return self._core.run(
-                parsed, call, lambda it: filling.pull(it, call, wanted, verify=verify)
-            )
+            return self._core.run(parsed, call, lambda it: pull(it, call, wanted, verify=verify))
 
     def preload(
         self,

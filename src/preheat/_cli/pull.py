@@ -28,6 +28,10 @@ def pull(
     hf_cache: Annotated[
         bool, typer.Option("--hf-cache", help="Put it in the Hugging Face cache too, by links.")
     ] = False,
+    exo: Annotated[bool, typer.Option("--exo", help="Put it where exo looks.")] = False,
+    name: Annotated[
+        str | None, typer.Option("--as", metavar="ORG/NAME", help="With --exo: its name there.")
+    ] = None,
     quiet: options.Quiet = False,
     json: options.Json = False,
 ) -> None:
@@ -40,8 +44,15 @@ def pull(
             "--hf-cache takes a whole model from the hub: an hf:// source, and no selection."
         )
     pull_whole = hub_cache.pull if hf_cache else filling.pull
+    if (name is not None and not exo) or (exo and hf_cache):
+        raise UsageError("--as goes with --exo, and --hf-cache does not.")
 
     def fetch(opened: OpenedModel) -> dict[str, Any]:
+        if exo:
+            from preheat._cache.files.exo import pull_for_exo
+
+            path = pull_for_exo(opened, name, selection, wanted, call, verify=verify)
+            return {"source": str(opened.source), "path": path}
         if selection.is_all:
             return {
                 "source": str(opened.source),
@@ -60,7 +71,7 @@ def pull(
     progress = call.progress
     if json:
         say_json(result | {"size": progress.total, "fetched": progress.fetched})
-    elif selection.is_all:
+    elif result["path"]:
         say_path(result["path"])
     else:
         within = f", layers {format_ranges(result['layers'])}" if result["layers"] else ""
