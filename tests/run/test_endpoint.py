@@ -75,6 +75,15 @@ def test_a_listing_has_no_xet_names_and_other_replies_pass_as_they_come(cli, hub
             endpoint("/cut")
 
 
+def test_a_file_that_needs_xet_keeps_the_hubs_offer_of_it(cli, hub):
+    add(hub, stack())
+    rows = [{"type": "file", "path": WEIGHTS_FILE, "lfs": {"oid": "a" * 64, "size": 60 * 10**9}}]
+    hub.fail(lambda *_: Reply.json(rows), path="*/tree/*")
+    hub.fail(faults.header("X-Xet-Hash", "b" * 64), method="HEAD")
+    with running(cli) as endpoint:
+        assert endpoint.file(method="HEAD").headers["X-Xet-Hash"] == "b" * 64
+
+
 def test_a_file_over_the_budget_still_comes(cli, hub):
     add(hub, stack())
     with running(cli, PREHEAT_MAX_SIZE="1MB") as endpoint:

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from tests.run.helpers import WAITING, RunningEndpoint
-from tests.support.scene import REPO, SOURCE, WEIGHTS, add, size_of, stack, until
+from tests.support import faults
+from tests.support.scene import MB, REPO, SOURCE, WEIGHTS, add, size_of, stack, until
 
 
 def endpoint_process(url):
@@ -42,19 +43,22 @@ def test_it_has_the_signals_and_children_that_it_would_have_alone(cli):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_it_even_in_mid_download(cli, hub, number):
-    add(hub, stack())
-    hub.hold_after(100_000)
+def test_nothing_outlives_it_and_what_it_had_fetched_stays(cli, hub, cache, number):
+    add(hub, tensors := stack(3, 8 * MB))
+    hub.fail(faults.stall(), at=23 * MB)
     endpoint = RunningEndpoint(cli.start("run", "--", *WAITING, stdin=subprocess.PIPE))
     place = urlsplit(endpoint.url)
     with socket.create_connection((place.hostname, place.port)) as client:
         request = f"GET /{REPO}/resolve/main/model{WEIGHTS} HTTP/1.1\r\nHost: {place.netloc}"
         client.sendall(f"{request}\r\n\r\n".encode())
-        assert hub.held.wait(60)
+        until(lambda: [model for model in cache.list() if 0 in model.layers])
         helper = endpoint_process(endpoint.url)
         endpoint.process.send_signal(number)
         assert endpoint.process.wait(60) == -number
         until(lambda: has_ended(helper))
+    hub.reset()
+    cache.pull(SOURCE)
+    assert 0 < hub.sent(WEIGHTS) <= size_of(tensors) - 8 * MB
 
 
 def test_on_a_terminal_ctrl_c_is_the_programs_and_leaves_it_the_hub(hub):

@@ -64,7 +64,7 @@ class ProgramBlobs:
 
             def link() -> None:
                 # After an error the client asks for the bytes, and is told of it then.
-                with held, contextlib.suppress(Error):
+                with held, contextlib.suppress(Error, OSError):
                     if attempts.poll(_FOR_THE_LOCK * 1000):
                         with self._models.fetched(found, file) as data:
                             if data is not None:

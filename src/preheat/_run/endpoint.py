@@ -30,6 +30,7 @@ from preheat._run.exchange import HttpExchange, read_body
 from preheat._run.models import REST, FoundModel, HubModels
 from preheat._run.progress import SharedProgress
 from preheat._spans import Span
+from preheat._system import disk
 from preheat._system.loopback import is_own_account
 from preheat._system.threads import spawn
 
@@ -45,6 +46,7 @@ _UPLOAD = re.compile(r"/api/(?:repos/create|.+/commit/[^/]+|.+/duplicate)")
 _RANGE = re.compile(r"bytes=([0-9]{1,19})-([0-9]{0,19})")
 _BRIEFLY = 3.0  # for the hub's word on what Preheat could answer itself
 _STRANGERS_WAIT = 2.0
+_LARGEST_PLAIN = 50_000_000_000  # that huggingface_hub will download without Xet
 
 
 class Endpoint(socketserver.ThreadingTCPServer):
@@ -202,13 +204,19 @@ class _ProgramRequest(HttpExchange):
             return self._no_entry(found, path)
         commit, etag = found.snapshot.revision, f'"{blob_name(file)}"'
         headers = [("ETag", etag), ("X-Repo-Commit", commit), ("Accept-Ranges", "bytes")]
+        is_hubs = found.source.scheme == "hf"
         if self.command == "HEAD":
             self.server.blobs.offer(found, file)
+            if (
+                is_hubs and file.size > _LARGEST_PLAIN
+            ):  # if it is not linked, it needs the hub's Xet
+                with contextlib.suppress(OriginError):
+                    return self._pass_on()
             # Clients get the bytes from there, so a branch that moves meanwhile changes nothing.
             pinned = ("Location", f"{self.server.url}/{source.repo}/resolve/{commit}/{quote(path)}")
             return self.start(200, [*headers, pinned, ("Content-Length", str(file.size))])
         asked = self.headers.get("Range", "") if self.headers.get("If-Range", etag) == etag else ""
-        is_hubs, span = found.source.scheme == "hf", _span(asked, file.size)
+        span = _span(asked, file.size)
         # A look at a header is no reason to fetch the whole file.
         if is_hubs and asked and (span is None or not (asked.endswith("-") or found.has(file))):
             with contextlib.suppress(OriginError):
@@ -235,7 +243,8 @@ class _ProgramRequest(HttpExchange):
             with self.kept_waiting():
                 path = stack.enter_context(self.server.models.fetched(found, file))
             if path is not None:
-                data = stack.enter_context(open(path, "rb"))
+                with disk.explained(path):
+                    data = stack.enter_context(open(path, "rb"))
                 if end == file.size:
                     stack.enter_context(self.server.blobs.replacing(found, file, path))
             if span:

@@ -16,6 +16,7 @@ from preheat._system import libc
 FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 TEMPORARY_SUFFIX = ".tmp"
+_SYNC_FILE_RANGE_WRITE = 2  # from fcntl.h
 MOST_AT_ONCE = 1 << 30
 """Bytes in one call on a file or a socket. macOS refuses 2 GiB, and Python caps only `read` and
 `write`."""
@@ -78,6 +79,12 @@ def reserve(fd: int, start: int, end: int) -> None:
         error = libc.last_error()
         if error.errno in FULL:
             raise error
+
+
+def start_writing(fd: int, start: int, end: int) -> None:
+    """Have the disk begin on a range, where it can, so that a later `sync` has less to wait for."""
+    if libc.sync_file_range is not None:
+        libc.sync_file_range(fd, start, end - start, _SYNC_FILE_RANGE_WRITE)
 
 
 def sync(fd: int) -> None:

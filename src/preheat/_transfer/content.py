@@ -17,6 +17,7 @@ from preheat._manifest import MAX_HEADER_SIZE, Block, File, Header, Level, Snaps
 from preheat._origins import LocalOrigin, Reader
 from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore, FileStore, Lag, Mirror
+from preheat._system import disk
 from preheat._system.threads import parallel
 from preheat._transfer import headers, retry, scan
 from preheat._transfer.admission import Admission, Room
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 SMALL_READS = 16
 """How many headers to ask for at once. They cost only round trips, and hubs take this calmly."""
+_WRITE_STEP = 16 << 20
 
 
 class SnapshotContent:
@@ -214,6 +216,7 @@ class SnapshotContent:
             with self.fetch(
                 batch, call, keep=Keep.ALL, lag=Lag.NONE, verify=verify, spare=spare
             ) as fetch:
+                _write_behind(fetch, batch)
                 fetch.wait()
                 fetch.sync()
 
@@ -366,3 +369,15 @@ class SnapshotContent:
                 discards[error.key] = discards.get(error.key, 0) + 1
                 if discards[error.key] >= retry.MISMATCHES or self.readers.offline:
                     raise
+
+
+def _write_behind(fetch: Fetch, wants: Sequence[Want]) -> None:
+    """Send large files to the disk as they arrive. Left to the end, that adds half to the time."""
+    at = 0
+    while wants := [want for want in wants if want.layout.file.size > at + _WRITE_STEP]:
+        for want in wants:
+            for span in want.spans.within(at, at + _WRITE_STEP):
+                fetch.wait_for(want.layout, *span)
+                if (fd := fetch[want.layout].descriptor(*span)) is not None:
+                    disk.start_writing(fd, *span)
+        at += _WRITE_STEP
