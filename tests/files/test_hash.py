@@ -100,14 +100,14 @@ def test_without_fnv_it_says_what_to_install_and_does_the_rest(run, tmp_path, mo
 
 
 def test_a_file_that_changes_meanwhile_gets_no_manifest(run, tmp_path, monkeypatch):
-    folder, finish = models.write(GGUF, tmp_path / "m"), digests._run
+    folder, finish = models.write(GGUF, tmp_path / "m"), digests.run_jobs
 
     def change(*arguments):
         finish(*arguments)
         with (folder / "model.gguf").open("ab") as file:
             file.write(b"more")
 
-    monkeypatch.setattr(digests, "_run", change)
+    monkeypatch.setattr(digests, "run_jobs", change)
     assert "changed while it was being hashed" in run("hash", folder, code=1).err
     assert not list(folder.glob("*.json"))
 

@@ -1,8 +1,8 @@
 """Runs gcp-storage-emulator on a port, with the parts of GCS's XML API that it lacks.
 
 Preheat speaks only that API, and of it the emulator has GET and PUT. Added here, over its storage:
-HEAD, DELETE, listing, uploads in parts, an object's ETag, date and generation, and conditions on
-them. These parts are a stand-in, and so weaker evidence than the emulator's own.
+HEAD, DELETE, listing, copies, uploads in parts, an object's ETag, date and generation, and
+conditions on them. These parts are a stand-in, and so weaker evidence than the emulator's own.
 """
 
 import base64
@@ -13,6 +13,7 @@ from email.utils import format_datetime
 from functools import partial
 from http import HTTPStatus
 from http.server import HTTPServer
+from urllib.parse import unquote
 from xml.etree import ElementTree
 from xml.sax.saxutils import escape
 
@@ -53,7 +54,11 @@ def download(request, response, storage):
 def upload(request, response, storage):
     # The emulator reads an empty body as none, and a JSON one as a request.
     request._data = server._read_raw_data(request._request_handler) or b""
-    if "uploadId" in request.query:
+    if source := request.get_header("x-goog-copy-source"):
+        request._data = storage.get_file(*unquote(source).lstrip("/").split("/", 1))
+        objects.xml_upload(request, response, storage)
+        response.write_file("<CopyObjectResult/>", "application/xml")
+    elif "uploadId" in request.query:
         response["ETag"] = tag = f'"{hashlib.md5(request.data).hexdigest()}"'
         UPLOADS[request.query["uploadId"][0]][request.query["partNumber"][0], tag] = request.data
     else:

@@ -1,37 +1,34 @@
 """Finds a source's files at an origin that has no commits: by a listing, or else name by name."""
 
 import contextlib
+import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Protocol, TypeVar
+
+import msgspec
 
 from preheat import _formats
-from preheat._errors import AccessError, NotFoundError
+from preheat._cache.revisions import Ask, PushedPrefix
+from preheat._errors import AccessError, FormatError, NoSuchRevisionError, NotFoundError
 from preheat._formats.names import CONFIG_NAMES, folder_of, join
-from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, fingerprint
+from preheat._formats.pins import pinned_files, revision_of
+from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot
 from preheat._origins import Origin, Source, open_origin
+from preheat._origins.bucket import BucketOrigin
+from preheat._origins.revisions import POINTER, belongs_to_push, location, split_tag
 from preheat._origins.source import TEMPLATE
 from preheat._store import FileStore
 from preheat._system.threads import parallel
 from preheat._transfer import CallContext, SnapshotContent
 
-T = TypeVar("T")
-
 _THREADS = 16  # these requests are all round trip
-
-
-class Ask(Protocol):
-    """How a request to an origin is retried."""
-
-    def __call__(self, request: Callable[[float], T], /) -> T:
-        """Make a request, which takes a time-out, as often and as patiently as the call allows."""
 
 
 def snapshot_of(source: Source, files: Iterable[File]) -> Snapshot:
     ordered = tuple(sorted({file.path: file for file in files}.values(), key=lambda f: f.path))
-    return Snapshot(source.name, fingerprint(ordered), ordered)
+    return Snapshot(source.name, revision_of(ordered), ordered)
 
 
 class Discovery:
@@ -43,21 +40,77 @@ class Discovery:
         self._source, self._origin, self._store = source, origin, store
         self._ask, self._call = ask, call
 
-    def snapshot(self) -> Snapshot:
-        path = self._source.path
+    def snapshot(self, last: Snapshot | None = None) -> Snapshot:
+        """`last` is what the source resolved to before, which may save requests.
+
+        A pinned source gives its revision if that can still be had, and else the one there is.
+        """
+        source, path = self._source, self._source.path
         if path and TEMPLATE not in path and not _formats.is_index(path):
-            return snapshot_of(self._source, self._single(path))
+            return self._of(self._single(path))
+        may_be_pushed = not path and not source.query_hash
+        is_asked = may_be_pushed and (source.scheme == "local" or bool(last and last.is_pushed))
+        if is_asked and (snapshot := self._pushed(last)):
+            return snapshot
         try:
-            files = self._list()
+            files = self._files(until=POINTER if may_be_pushed and not is_asked else "")
+        except (NotFoundError, AccessError):
+            if may_be_pushed and split_tag(source)[1] and (snapshot := self._pushed(None)):
+                return snapshot
+            raise
+        has_pointer = any(file.path == POINTER for file in files)
+        if may_be_pushed and not is_asked and (has_pointer or (not files and split_tag(source)[1])):
+            if snapshot := self._pushed(None):
+                return snapshot
+            files = self._files() if has_pointer else files  # pinned before its first push
+        if not (files := [file for file in files if not belongs_to_push(file.path)]):
+            raise self._no_files(has_pointer)
+        return self._of(files)
+
+    def _of(self, files: Iterable[File]) -> Snapshot:
+        snapshot, pin = snapshot_of(self._source, files), self._source.revision
+        if self._source.is_pinned and (pinned := pinned_files(pin, snapshot.files)):
+            return Snapshot(snapshot.name, pin, pinned)
+        return snapshot
+
+    def _pushed(self, last: Snapshot | None) -> Snapshot | None:
+        source = self._source
+        if source.scheme == "local" and split_tag(source)[1] and os.path.exists(source.base):
+            return None  # a real name wins
+        snapshot = PushedPrefix(source, self._ask).snapshot(source.revision, last)
+        if snapshot is None or source.scheme != "local":
+            return snapshot
+        return msgspec.structs.replace(snapshot, files=tuple(map(self._in_place, snapshot.files)))
+
+    def _in_place(self, file: File) -> File:
+        """A local file is mapped, so it is held to the time and the inode that it has now."""
+        folder, path = location(self._source, file)
+        now = self._ask(lambda t: open_origin(folder).stat(path, required=True, timeout=t))
+        if now is None or now.size != file.size:
+            raise FormatError(
+                f"{folder.join(path)} is not the file that was pushed. Push it again."
+            )
+        return msgspec.structs.replace(file, version=now.version, modified=now.modified)
+
+    def _files(self, until: str = "") -> Sequence[File]:
+        try:
+            files = self._list(until)
         except AccessError:  # reading objects is often allowed where listing them is not
             files = self._by_name()
             if not files:
                 raise
-        if files is None:
-            files = self._by_name()
-        if not files:
-            raise NotFoundError(self._nothing())
-        return snapshot_of(self._source, files)
+        return self._by_name() if files is None else files
+
+    def _no_files(self, has_pointer: bool) -> NotFoundError:
+        prefix, tag = split_tag(self._source)
+        listing = f"`preheat ls {prefix.base} --remote` lists what has been pushed."
+        if has_pointer and self._source.revision:
+            return NoSuchRevisionError(
+                f"{prefix.base} has no revision {self._source.revision}. {listing}"
+            )
+        if tag and not self._source.path:
+            return NoSuchRevisionError(f"{self._source.name} is no folder and no tag. {listing}")
+        return NotFoundError(self._nothing())
 
     def _nothing(self) -> str:
         if self._source.scheme != "http":
@@ -68,10 +121,12 @@ class Discovery:
             "cannot be listed. Give the URL of the weights file, or of its index."
         )
 
-    def _list(self) -> Sequence[File] | None:
+    def _list(self, until: str) -> Sequence[File] | None:
         """An index or a template may lie at the top of a huge bucket: only its own folder then."""
         source, origin = self._source, self._origin
         recursive = not source.path or "/" in source.path
+        if until and isinstance(bucket := origin, BucketOrigin):  # it may have many revisions
+            return self._ask(lambda t: bucket.list("", recursive=True, timeout=t, until=until))
         files = self._ask(lambda timeout: origin.list("", recursive=recursive, timeout=timeout))
         for index in (file for file in files or () if file.path == source.path):
             below = [path for path in self._shards(source, origin, index) if "/" in path]
@@ -101,7 +156,7 @@ class Discovery:
         if _formats.is_index(path):
             found = self._stat([path], _formats.COMPANION_NAMES)
         else:
-            singles = () if path else _formats.SINGLE_NAMES
+            singles = () if path else (POINTER, *_formats.SINGLE_NAMES)
             found = self._stat([], (*_formats.INDEX_NAMES, *singles, *_formats.COMPANION_NAMES))
         index = next((file for file in found if _formats.is_index(file.path)), None)
         if index is not None:
@@ -110,7 +165,7 @@ class Discovery:
             shards = self._shards_from_above() if path else []
         weights = [file.path for file in found if _formats.is_weights(file.path)]
         if not shards and not weights and index is None:
-            return []
+            return [file for file in found if file.path == POINTER]
         manifests = [name + MANIFEST_SUFFIX for name in shards or weights]
         if weights and shards:  # the index may be left over, which `Shards` tells
             return found + self._stat([], [*shards, *manifests])

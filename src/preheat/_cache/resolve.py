@@ -6,7 +6,8 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from preheat._cache.catalog import Catalog
-from preheat._cache.discovery import Ask, Discovery
+from preheat._cache.discovery import Discovery
+from preheat._cache.revisions import Ask
 from preheat._cache.servers import Resolved, Servers
 from preheat._cache.servers.owned import ServerOrigin
 from preheat._errors import (
@@ -129,7 +130,8 @@ class Resolver:
         if source.is_repo:
             commit = commit or ask(lambda timeout: self._origin.commit(timeout=timeout))
             return self._at_commit(commit or "", ask)
-        snapshot = Discovery(source, self._origin, self._store, ask, self._call).snapshot()
+        last = None if source.scheme == "local" else next(self._catalog.snapshots(source), None)
+        snapshot = Discovery(source, self._origin, self._store, ask, self._call).snapshot(last)
         if source.is_pinned and snapshot.revision != source.revision:
             raise ChangedError(
                 f"{source.name} has changed since it was pinned as {source.revision}, and that "

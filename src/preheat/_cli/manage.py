@@ -6,6 +6,7 @@ from typing import Annotated
 
 import msgspec
 import typer
+from msgspec.structs import asdict
 
 from preheat._cache import Cache, CachedModel, Verification, core_of, inventory, upkeep
 from preheat._cache.settings import parse_budget
@@ -13,6 +14,7 @@ from preheat._cli import options
 from preheat._cli.output import counted, say, say_json, say_table, tell
 from preheat._errors import UsageError
 from preheat._origins import parse_source
+from preheat._transfer import CallContext
 from preheat._units import format_age, format_ranges, format_size, parse_age
 
 OptionalSource = Annotated[
@@ -25,8 +27,37 @@ def _label(model: CachedModel | Verification) -> str:
     return f"{model.source} ({model.revision[:_REVISION]})"
 
 
-def ls(source: OptionalSource = None, json: options.Json = False) -> None:
-    """List the cached models."""
+def _ls_remote(source: str | None, json: bool) -> None:
+    from preheat._cache.files import pushing
+
+    if source is None:
+        raise UsageError("Say whose revisions to list: preheat ls preheat://org/name --remote")
+    place = pushing.parse_target(source)
+    found = pushing.list_revisions(core_of(), place, CallContext())
+    if json:
+        return say_json([{"source": str(place.at(it.revision))} | asdict(it) for it in found])
+    rows = [
+        (
+            place.at(it.revision),
+            format_size(it.size),
+            f"{format_age(max(time.time() - it.pushed, 0))} ago",
+            " ".join(["(current)"] * it.current + it.tags),
+        )
+        for it in found
+    ]
+    say_table(("SOURCE", "SIZE", "PUSHED", "TAGS"), rows, right="SIZE")
+
+
+def ls(
+    source: OptionalSource = None,
+    remote: Annotated[
+        bool, typer.Option("--remote", help="List the revisions that were pushed to SOURCE.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """List the cached models, or a pushed model's revisions."""
+    if remote:
+        return _ls_remote(source, json)
     core = core_of()
     held = inventory.held_models(core)
     if source is not None:

@@ -6,10 +6,12 @@ the engine does the asking. Every method may be called from many threads at once
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from preheat._errors import FormatError
 from preheat._manifest import MAX_FILE_SIZE, MAX_FILES, File, is_safe_path
+from preheat._origins.source import FINGERPRINT
+from preheat._spans import Spans
 
 
 class Reply(Protocol):
@@ -80,8 +82,23 @@ class Origin(Reader, Protocol):
         """
 
 
+@runtime_checkable
+class SmallFileReader(Protocol):
+    """An origin that has no commits, and so may have a pointer."""
+
+    def get(self, path: str, *, timeout: float) -> bytes | None:
+        """All of a small file as it is now, by one request. None if it is not there."""
+
+
+class Twin(NamedTuple):
+    """A file at an upload's destination, and where it has the very bytes of the new one."""
+
+    path: str
+    same: Spans
+
+
 def checked(file: File, where: str) -> File:
-    if not is_safe_path(file.path):
+    if not is_safe_path(file.path) or (file.pushed and not FINGERPRINT.fullmatch(file.pushed)):
         raise FormatError(
             f"{where} lists a file named {file.path[:200]!r}, which could lead outside the "
             "model's folder. Rename or remove it."

@@ -1,20 +1,22 @@
 """S3 and compatible stores, GCS and Azure, by their XML APIs."""
 
+import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
-from preheat._errors import AccessError, NotFoundError, OriginError
+from preheat._errors import AccessError, NotFoundError, OriginError, TransientError
 from preheat._http import Client
 from preheat._http.response import Response, parse_date
 from preheat._manifest import MAX_HEADER_SIZE, File, file_key
 from preheat._origins import bucket_replies, bucket_upload, ranges
 from preheat._origins.aws import S3Access
 from preheat._origins.azure import AzureAccess
-from preheat._origins.base import Reply, check_count, checked, collect, folders_of
+from preheat._origins.base import Reply, Twin, check_count, checked, collect, folders_of
 from preheat._origins.clouds import BucketAccess, BucketRequest
 from preheat._origins.gcs import GcsAccess
+from preheat._origins.revisions import location
 from preheat._origins.source import Source
 
 _ACCESS: dict[str, type[BucketAccess]] = {"s3": S3Access, "gs": GcsAccess, "az": AzureAccess}
@@ -30,17 +32,24 @@ class BucketOrigin:
 
     def __init__(self, source: Source) -> None:
         self._source = source
-        bucket, _, folder = source.base.partition("://")[2].partition("/")
-        self._prefix = f"{folder}/" if folder else ""
+        bucket, self._prefix = source.repo.partition("/")[0], _prefix_of(source)
         self._access = _ACCESS[source.scheme](bucket)
         self.host = urlsplit(self._access.url).netloc
         self._checksums: dict[str, str] = {}
+        self._has_answered = False
 
     def commit(self, *, timeout: float) -> None:
         return None
 
-    def list(self, revision: str, *, recursive: bool, timeout: float) -> Sequence[File]:
-        found = [*self._listed(recursive, timeout)]
+    def list(
+        self, revision: str, *, recursive: bool, timeout: float, until: str = ""
+    ) -> Sequence[File]:
+        """With `until`, the listing ends at the file of that name, if there is one."""
+        found = []
+        for file in self._listed(recursive, timeout):
+            found.append(file)
+            if until and file.path == until:
+                break
         folders = folders_of(file.path for file in found)
 
         def is_marker(file: File) -> bool:
@@ -67,7 +76,7 @@ class BucketOrigin:
             raise ranges.error_page(head)
 
     def checksum(self, file: File, *, timeout: float) -> str:
-        if file.key not in self._checksums:
+        if file.key not in self._checksums and not file.pushed:
             asks = {"x-amz-checksum-mode": "ENABLED"} if self._source.scheme == "s3" else {}
             request = BucketRequest("HEAD", self._prefix + file.path, headers=asks)
             what = self._source.join(file.path)
@@ -75,13 +84,14 @@ class BucketOrigin:
                 if head.status == 200 and ranges.is_other_version(head, file):
                     raise ranges.changed(what, self.host)
                 self._checksums[file.key] = bucket_replies.stated_checksum(head)
-        return self._checksums[file.key]
+        return self._checksums.get(file.key, "")
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        what = self._source.join(file.path)
+        folder, path = location(self._source, file)
+        what = folder.join(path)
 
         def send(headers: dict[str, str]) -> Response:
-            request = BucketRequest("GET", self._prefix + file.path, headers=headers)
+            request = BucketRequest("GET", _prefix_of(folder) + path, headers=headers)
             response = self._ask(request, what, timeout, passes=(404, 412, 416))
             if response.status < 300:
                 bucket_replies.check_not_compressed(response, file)
@@ -89,14 +99,61 @@ class BucketOrigin:
 
         return ranges.read_range(send, file, start, end, pin=True)
 
+    def get(self, path: str, *, timeout: float) -> bytes | None:
+        request = BucketRequest("GET", self._prefix + path)
+        with self._ask(request, self._source.join(path), timeout, passes=(404,)) as response:
+            return None if response.status == 404 else response.read(MAX_HEADER_SIZE)
+
     def upload(self, path: str, chunks: Iterable[bytes | memoryview]) -> None:
+        self._upload(path).write(chunks)
+
+    def upload_once(
+        self,
+        path: str,
+        size: int,
+        chunks: Callable[[], Iterable[memoryview]],
+        twin: Twin | None,
+        on_sent: Callable[[int], None],
+    ) -> None:
+        """For a path to which everyone writes the same bytes: it goes on where another was cut."""
+        twin = twin and twin._replace(path=self._copy_source(twin.path))
+        try:
+            self._upload(path, on_sent).write(chunks(), resumes=True, twin=twin)
+        except bucket_upload.SharedUploadError:
+            there = self.stat(path, required=False, timeout=_UPLOAD_PROBE_TIMEOUT)
+            if there is None or there.size != size:
+                self._upload(path, on_sent).write(chunks())
+
+    def copy(self, old: str, path: str) -> bool:
+        """Make an object of another's bytes inside the store, if that can be done."""
+        return self._upload(path).copy(self._copy_source(old))
+
+    def _copy_source(self, path: str) -> str:
+        if self._source.scheme == "az":
+            request = BucketRequest("GET", self._prefix + path)
+            return self._access.sign(request, _UPLOAD_PROBE_TIMEOUT)[0]
+        return quote(f"/{self._access.bucket}/{self._prefix}{path}")
+
+    def delete(self, path: str, *, timeout: float) -> None:
+        request = BucketRequest("DELETE", self._prefix + path)
+        self._ask(request, self._source.join(path), timeout, passes=(404,)).discard()
+
+    def clear(self, folder: str) -> None:
+        """Give up the uploads into a folder that were cut. No listing shows their parts."""
+        self._upload(f"{folder}/").abort_all()
+
+    def _upload(
+        self, path: str, on_sent: Callable[[int], None] = lambda count: None
+    ) -> bucket_upload.Upload:
         what = self._source.join(path)
         # A store that refuses a large body may hang up without saying why: settle the region first.
-        self.stat(path, required=False, timeout=_UPLOAD_PROBE_TIMEOUT)
-        bucket_upload.Upload(
+        if not self._has_answered:
+            with contextlib.suppress(TransientError):
+                self.stat(path, required=False, timeout=_UPLOAD_PROBE_TIMEOUT)
+        return bucket_upload.Upload(
             lambda request, timeout: self._ask(request, what, timeout),
-            *(self._source.scheme, self._prefix + path, what),
-        ).write(chunks)
+            *(self._source.scheme, self._prefix + path, what, on_sent),
+        )
 
     def _file(self, path: str, size: int, etag: str, modified: float) -> File:
         # A listing and a HEAD must give one key. Only a listing has fractions of a second, and
@@ -167,6 +224,7 @@ class BucketOrigin:
                 timeout=timeout,
             )
             if response.status < 300:
+                self._has_answered = True
                 return response
             with response:
                 body = response.peek(_ERROR_SIZE)
@@ -182,6 +240,11 @@ class BucketOrigin:
                     return response
                 needs = "Writing needs credentials that allow it. " * (request.body is not None)
                 raise bucket_replies.refusal(response, body, needs + access.advice)
+
+
+def _prefix_of(source: Source) -> str:
+    folder = source.repo.partition("/")[2]
+    return f"{folder}/" if folder else ""
 
 
 def _attempt(url: str, signed: dict[str, str]) -> str:

@@ -3,8 +3,9 @@
 import contextlib
 import errno
 import os
+import shutil
 import stat
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from preheat._errors import (
@@ -17,8 +18,9 @@ from preheat._errors import (
     TransientError,
     warn,
 )
-from preheat._manifest import File, file_key
-from preheat._origins.base import Reply, collect
+from preheat._manifest import MAX_HEADER_SIZE, File, file_key
+from preheat._origins.base import Reply, Twin, collect
+from preheat._origins.revisions import location
 from preheat._origins.source import Source
 from preheat._system import disk
 
@@ -29,10 +31,11 @@ class LocalOrigin:
     host = "local"
 
     def __init__(self, source: Source) -> None:
-        self._base = Path(source.base)
+        self._source, self._base = source, Path(source.base)
 
     def path(self, file: File) -> Path:
-        return self._base / file.path
+        folder, path = location(self._source, file)
+        return Path(folder.base, path)
 
     def commit(self, *, timeout: float) -> None:
         return None
@@ -55,30 +58,87 @@ class LocalOrigin:
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         reply = _LocalReply(self.path(file), start, end)
-        if self._file(file.path, reply.status).key != file.key:
+        now = self._file(file.path, reply.status)
+        # A pushed file's key is of its bytes, and not of where and when they were written.
+        is_same = (now.size, now.version, now.modified) == (file.size, file.version, file.modified)
+        if not (is_same if file.pushed else now.key == file.key):
             reply.close()
             raise _changed(self.path(file))
         return reply
 
+    def get(self, path: str, *, timeout: float) -> bytes | None:
+        at = self._base / path
+        with contextlib.suppress(NotFoundError), _explained("read", at), at.open("rb") as file:
+            return file.read(min(os.fstat(file.fileno()).st_size, MAX_HEADER_SIZE))
+        return None
+
     def upload(self, path: str, chunks: Iterable[bytes | memoryview]) -> None:
-        target = self._base / path
-        partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+        partial = (target := self._base / path).with_name(f".{os.urandom(8).hex()}.partial")
         try:
+            _write(partial, target, chunks, lambda count: None)
             with _explained("write", target):
-                target.parent.mkdir(parents=True, exist_ok=True)
-                out = partial.open("xb", buffering=0)
-            with out:
-                for chunk in chunks:  # An error in making a chunk is the caller's, and passes.
-                    rest = memoryview(chunk).cast("B") if len(chunk) else memoryview(b"")
-                    with _explained("write", target):
-                        while rest:
-                            rest = rest[out.write(rest) :]
-                with _explained("write", target):
-                    disk.sync(out.fileno())
-                    partial.replace(target)
+                partial.replace(target)
+                self._sync_folders(target)
         finally:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+    def upload_once(
+        self,
+        path: str,
+        size: int,
+        chunks: Callable[[], Iterable[memoryview]],
+        twin: Twin | None,
+        on_sent: Callable[[int], None],
+    ) -> None:
+        """For a path to which everyone writes the same bytes: it goes on where another was cut."""
+        partial, earlier = self._partials(target := self._base / path)
+        for other in earlier[:1]:
+            with contextlib.suppress(OSError):  # shared, since its writer may be alive
+                os.link(other, partial)
+        _write(partial, target, chunks(), on_sent)
+        self._finish(partial, target, earlier)
+
+    def copy(self, old: str, path: str) -> bool:
+        """Make a file of another's bytes at no cost, if that can be done."""
+        partial, earlier = self._partials(target := self._base / path)
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.link(self._base / old, partial)
+        except OSError:
+            return False
+        self._finish(partial, target, earlier)
+        return True
+
+    @staticmethod
+    def _partials(target: Path) -> tuple[Path, Sequence[Path]]:
+        """A new hidden name for a file that is being written, and those that others gave it."""
+        stem = f".{file_key(target.name)}."
+        with _explained("write", target):
+            earlier = list(target.parent.glob(f"{stem}*.partial"))
+        return target.with_name(f"{stem}{os.urandom(8).hex()}.partial"), earlier
+
+    def _finish(self, partial: Path, target: Path, earlier: Sequence[Path]) -> None:
+        with _explained("write", target):
+            with contextlib.suppress(FileNotFoundError):  # another has finished, and swept it
+                partial.replace(target)
+            target.stat()
+            for path in (partial, *earlier):
+                path.unlink(missing_ok=True)
+            self._sync_folders(target)
+
+    def _sync_folders(self, target: Path) -> None:
+        for folder in target.parents:
+            if folder.is_relative_to(self._base):
+                disk.sync_path(folder)
+
+    def delete(self, path: str, *, timeout: float) -> None:
+        with _explained("remove", self._base / path):
+            (self._base / path).unlink(missing_ok=True)
+
+    def clear(self, folder: str) -> None:
+        """Remove what is left of a folder whose files have been deleted."""
+        shutil.rmtree(self._base / folder, ignore_errors=True)
 
     def _file(self, path: str, status: os.stat_result) -> File:
         key = file_key(self._base / path, status.st_size, status.st_mtime_ns, status.st_ino)
@@ -164,6 +224,30 @@ class _LocalReply:
 
     def abort(self) -> None:
         self._aborted = True
+
+
+def _write(
+    partial: Path,
+    target: Path,
+    chunks: Iterable[bytes | memoryview],
+    on_written: Callable[[int], None],
+) -> None:
+    """Give `partial` these bytes, through a power cut too. Those that it has are not written."""
+    with _explained("write", target):
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        fd, at = os.open(partial, os.O_RDWR | os.O_CREAT, 0o666), 0
+    try:
+        for chunk in filter(len, chunks):  # An error in making a chunk is the caller's, and passes.
+            data = memoryview(chunk).cast("B")
+            with _explained("write", target):
+                if os.fstat(fd).st_size <= at or disk.read_at(fd, len(data), at) != bytes(data):
+                    disk.write_at(fd, data, at)
+                    on_written(len(data))
+            at += len(data)
+        with _explained("write", target):
+            disk.sync(fd)
+    finally:
+        os.close(fd)
 
 
 def _changed(path: Path) -> ChangedError:

@@ -9,6 +9,7 @@ from preheat._errors import NoSuchPathError, UsageError
 from preheat._http.urls import URL_SAFE, is_credential, may_misread_password, place_of
 from preheat._manifest import file_key, is_safe_path
 from preheat._origins import hub_settings
+from preheat._origins.revisions import POINTER, split_tag
 from preheat._origins.source import (
     COMMIT,
     REF,
@@ -174,7 +175,9 @@ def _existing(text: str) -> Source | None:
             if TEMPLATE in path:
                 path, revision, variant = split_marks(path)
             return Source("local", base, path, revision, variant)
-    return None
+    path, revision, variant = split_marks(text)
+    prefix, tag = split_tag(tagged := Source("local", _absolute(path), "", revision, variant))
+    return tagged if tag and os.path.isfile(prefix.join(POINTER)) else None
 
 
 def _missing(path: str) -> NoSuchPathError:

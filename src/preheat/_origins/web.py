@@ -7,9 +7,10 @@ from preheat._errors import AccessError, NotFoundError, TransientError, UsageErr
 from preheat._http import Client
 from preheat._http.response import Response, parse_date
 from preheat._http.urls import basic_auth, is_signed
-from preheat._manifest import MAX_FILE_SIZE, File, file_key
+from preheat._manifest import MAX_FILE_SIZE, MAX_HEADER_SIZE, File, file_key
 from preheat._origins import ranges
 from preheat._origins.base import Reply, checked
+from preheat._origins.revisions import location
 from preheat._origins.source import Source
 
 # Enough of a body to tell a web page from a file.
@@ -41,9 +42,17 @@ class WebOrigin:
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         def send(headers: dict[str, str]) -> Response:
-            return self._request("GET", file.path, headers, timeout)
+            return self._request("GET", location(self._source, file)[1], headers, timeout)
 
         return ranges.read_range(send, file, start, end, pin=True)
+
+    def get(self, path: str, *, timeout: float) -> bytes | None:
+        with self._request("GET", path, {"Cache-Control": "no-cache"}, timeout) as response:
+            if response.status in (404, 410) or ranges.starts_as_page(response):
+                return None
+            if response.status != 200:
+                raise response.failure()
+            return response.read(MAX_HEADER_SIZE)
 
     def _request(self, method: str, path: str, headers: dict[str, str], timeout: float) -> Response:
         source = self._source

@@ -3,54 +3,55 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Annotated, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from preheat._cache import filling
+from preheat._cache import adoption, filling
 from preheat._cache.servers.owned import owned_error
-from preheat._errors import CancelledError, Error, NoSpaceError
-from preheat._manifest import MAX_FILE_SIZE
+from preheat._errors import CancelledError, ChangedError, Error, NoSpaceError
+from preheat._manifest import MAX_HEADER_SIZE, File
 from preheat._origins import Source
+from preheat._origins.push_messages import (
+    MAX_BLOCKS_BODY,
+    FileOffer,
+    MissingReply,
+    ModelRequest,
+    PublishedReply,
+    StagedFile,
+    WantedReply,
+    hashed_file,
+)
+from preheat._origins.revisions import check_tag
 from preheat._selection import Selection
 from preheat._server import uploads
 from preheat._server.access import remote_source
 from preheat._server.api import admitted, layer_number, parameter
+from preheat._server.incoming import IncomingFile
 from preheat._server.origins import aliased
 from preheat._server.replies import Handler, Refusal, json_reply, small_body
+from preheat._server.revisions import RevisionRoutes
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
 from preheat._system import disk
-from preheat._transfer import CallContext, Job, Layout, Priority
+from preheat._transfer import CallContext, Job, Layout, Priority, spans_of
 from preheat._units import format_size
+
+if TYPE_CHECKING:
+    from preheat._cache.bases import RelatedModels
 
 T = TypeVar("T")
 
 MAX_UPLOAD = 100 * 10**9  # twice the largest file that the hub's own client will download
-MAX_UPLOAD_FILES = 10_000
-_STAGED_FOR = 3600.0  # after this, a file that no model has named may be evicted
+_STAGED_FOR = 3600.0  # after this, a file that no model has named is removed
 _STALL = 60.0
 _PIECE = 1 << 20
 _RUNNING, _REMEMBERED = 64, 256  # preloads
-
-
-class _StagedFile(msgspec.Struct):
-    """An uploaded file, as requests and replies name it."""
-
-    path: str
-    size: Annotated[int, msgspec.Meta(ge=0, le=MAX_FILE_SIZE)]
-    sha256: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
-
-
-class _ModelRequest(msgspec.Struct, forbid_unknown_fields=True):
-    """The request that publishes staged files as a model."""
-
-    source: str
-    files: Annotated[list[_StagedFile], msgspec.Meta(min_length=1, max_length=MAX_UPLOAD_FILES)]
 
 
 class _PreloadRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -63,6 +64,30 @@ class _PreloadRequest(msgspec.Struct, forbid_unknown_fields=True):
     stack: str | None = None
 
 
+def _length(request: web.Request) -> int:
+    if request.content_length is None:
+        raise Refusal(411, "An upload needs a Content-Length.", "request")
+    return request.content_length
+
+
+async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
+    left = _length(request)
+    while left:
+        try:
+            async with asyncio.timeout(_STALL):
+                piece = await request.content.readexactly(min(left, _PIECE))
+        except asyncio.IncompleteReadError:
+            raise Refusal(400, "The body is shorter than its Content-Length.", "request") from None
+        left -= len(piece)
+        yield piece
+
+
+async def _whole_body(request: web.Request, most: int) -> bytes:
+    if _length(request) > most:
+        raise Refusal(413, f"This route takes a body of {most:,} bytes at most.", "request")
+    return b"".join([piece async for piece in _pieces(request)])
+
+
 class WriteRoutes:
     """The routes that need the write token, with the staged files and preloads they leave."""
 
@@ -70,12 +95,22 @@ class WriteRoutes:
         self._service, self._core = service, service.core
         self._leases: dict[str, tuple[float, contextlib.ExitStack]] = {}
         """On staged files, by key."""
+        self._incoming: dict[str, IncomingFile] = {}
+        """Those of them that come in blocks."""
+        self._related: dict[str, RelatedModels] = {}
+        """By the name that is being pushed."""
+        self._revisions = RevisionRoutes(service)
         self._jobs: dict[str, tuple[str, Job]] = {}
         self._turn = asyncio.Lock()  # each revision builds on the one before
 
     def routes(self) -> Iterator[tuple[str, str, Handler]]:
+        yield "GET", "wait", self._revisions.wait
+        yield "GET", "revisions", self._revisions.revisions
         for method, path, handler in (
             ("PUT", "uploads", self._put_file),
+            ("POST", "missing", self._post_missing),
+            ("PUT", "offers", self._put_offer),
+            ("PUT", "blocks", self._put_blocks),
             ("POST", "models", self._post_model),
             ("PUT", "layer", self._put_layer),
             ("DELETE", "models", self._delete_model),
@@ -97,46 +132,43 @@ class WriteRoutes:
             raise Refusal(400, message, "request")
         return self._core.named(source)
 
-    def _check_size(self, size: int | None) -> None:
-        if size is None:
-            raise Refusal(411, "An upload needs a Content-Length.", "request")
+    def _check_size(self, size: int) -> None:
         budget = self._core.budget
         if size > (most := min(MAX_UPLOAD, budget.max_size if budget else MAX_UPLOAD)):
             message = f"The file has {format_size(size)}. The limit here is {format_size(most)}."
             raise Refusal(413, message, "request")
+
+    async def _receive(self, request: web.Request, path: str) -> Layout:
+        uploads.file_of(path, 0, "")
+        self._check_size(size := _length(request))
         if (free := disk.free_space(self._core.settings.path)) is not None and 2 * size > free:
             raise NoSpaceError(
                 f"An upload needs twice its size for a moment; the server has {format_size(free)}."
             )
-
-    async def _receive(self, request: web.Request, path: str) -> Layout:
-        uploads.file_of(path, 0, "")
-        self._check_size(request.content_length)
         with contextlib.closing(uploads.UploadSpool(self._core)) as spool:
-            while not request.content.at_eof():
-                async with asyncio.timeout(_STALL):
-                    try:
-                        data = await request.content.readexactly(_PIECE)
-                    except asyncio.IncompleteReadError as end:
-                        data = end.partial
-                await in_thread(functools.partial(spool.write, data))
+            async for piece in _pieces(request):
+                await in_thread(functools.partial(spool.write, piece))
             file = spool.describe(path, request.query.get("sha256", ""))
-            if file.size != request.content_length:
-                raise Refusal(400, "The body is shorter than its Content-Length.", "request")
-            lease = contextlib.ExitStack()
-            lease.enter_context(self._core.store.lease([file.key]))
-            self._release([file.key])
-            self._leases[file.key] = time.monotonic(), lease
+            self._hold([file])
             return await in_thread(lambda: spool.stage(file))
+
+    def _hold(self, files: Iterable[File]) -> None:
+        """Keep these from eviction, and from `keep`, until a model names them."""
+        for key in {file.key for file in files}:
+            if key not in self._leases:
+                self._leases[key] = 0.0, (lease := contextlib.ExitStack())
+                lease.enter_context(self._core.store.lease([key]))
+            self._leases[key] = time.monotonic(), self._leases[key][1]
 
     def _release(self, keys: Iterable[str]) -> None:
         for key in self._leases.keys() & keys:
             self._leases.pop(key)[1].close()
+            self._incoming.pop(key, None)
 
     async def _put_file(self, request: web.Request) -> web.Response:
         file = (await self._receive(request, parameter(request, "path"))).file
         return json_reply(
-            _StagedFile(file.path, file.size, file.checksum.partition(":")[2]), status=201
+            StagedFile(file.path, file.size, file.checksum.partition(":")[2]), status=201
         )
 
     async def _change(self, change: Callable[[], T]) -> T:
@@ -146,16 +178,60 @@ class WriteRoutes:
                     return await in_thread(change)
                 finally:
                     self._service.snapshots.forget()
+                    self._revisions.announce()
 
         return await asyncio.shield(run())
 
-    async def _post_model(self, request: web.Request) -> web.Response:
-        model = msgspec.json.decode(await small_body(request), type=_ModelRequest)
-        source = self._name(model.source)
+    async def _model(self, request: web.Request) -> tuple[ModelRequest, Source, list[File]]:
+        model = msgspec.json.decode(await small_body(request), type=ModelRequest)
+        if model.tag is not None:
+            check_tag(model.tag)
         files = [uploads.file_of(file.path, file.size, file.sha256) for file in model.files]
-        pinned = await self._change(lambda: uploads.publish(self._core, source, files))
+        return model, self._name(model.source), files
+
+    async def _post_missing(self, request: web.Request) -> web.Response:
+        _, source, files = await self._model(request)
+        self._check_size(max(file.size for file in files))
+        if (budget := self._core.budget) is not None:
+            await in_thread(lambda: budget.check(spans_of(files)))
+        self._hold(files)
+        size, bases = sum(file.size for file in files), self._core.bases
+        self._related[source.name] = await in_thread(lambda: bases.related(source.name, size))
+        missing = await in_thread(lambda: uploads.missing(self._core, files))
+        return json_reply(MissingReply([file.path for file in missing]))
+
+    async def _put_offer(self, request: web.Request) -> web.Response:
+        core, path = self._core, parameter(request, "path")
+        name = self._name(parameter(request, "source")).name
+        body = await _whole_body(request, MAX_HEADER_SIZE)
+        incoming = await in_thread(
+            lambda: IncomingFile(core, path, msgspec.json.decode(body, type=FileOffer))
+        )
+        self._check_size(size := incoming.file.size)
+        self._hold([incoming.file])
+        related = self._related.get(name)
+        wanted = await in_thread(lambda: incoming.begin(related or core.bases.related(name, size)))
+        if incoming.file.key in self._leases:  # or another push has published it meanwhile
+            self._incoming[incoming.file.key] = incoming
+        return json_reply(WantedReply(wanted))
+
+    async def _put_blocks(self, request: web.Request) -> web.Response:
+        body = await _whole_body(request, MAX_BLOCKS_BODY)
+        key = hashed_file("", 0, parameter(request, "sha256")).key
+        if (incoming := self._incoming.get(key)) is None:
+            raise ChangedError("No file with that SHA-256 is on offer. Offer it again.")
+        self._hold([incoming.file])
+        return json_reply(WantedReply(await in_thread(lambda: incoming.receive(body))))
+
+    async def _post_model(self, request: web.Request) -> web.Response:
+        model, source, files = await self._model(request)
+        await in_thread(lambda: uploads.prove(self._core, files))
+        pinned = await self._change(lambda: uploads.publish(self._core, source, files, model.tag))
         self._release(file.key for file in files)
-        return json_reply({"source": str(pinned)}, status=201)
+        self._related.pop(source.name, None)
+        if keep := model.keep:  # only now, so that followers do not wait for it
+            await self._change(lambda: uploads.trim(self._core, source, keep))
+        return json_reply(PublishedReply(str(pinned)), status=201)
 
     async def _put_layer(self, request: web.Request) -> web.Response:
         source, number = self._name(parameter(request, "source")), layer_number(request)
@@ -166,7 +242,7 @@ class WriteRoutes:
             )
         finally:
             self._release([layout.file.key])
-        return json_reply({"source": str(pinned)}, status=201)
+        return json_reply(PublishedReply(str(pinned)), status=201)
 
     async def _delete_model(self, request: web.Request) -> web.Response:
         source = self._core.named(given := remote_source(parameter(request, "source")))
@@ -220,7 +296,16 @@ class WriteRoutes:
 
     def tidy(self) -> None:
         oldest = time.monotonic() - _STAGED_FOR
-        self._release([key for key, (when, _) in self._leases.items() if when < oldest])
+        self._release(left := [key for key, (when, _) in self._leases.items() if when < oldest])
+        if not self._leases:
+            self._related.clear()
+        if left:
+            in_thread(lambda: self._discard(left))
+
+    def _discard(self, keys: list[str]) -> None:
+        with self._core.store.exclusive():
+            for key in itertools.filterfalse(self._core.store.is_leased, keys):
+                adoption.release(self._core, key)
 
     async def stop(self) -> None:
         await asyncio.gather(*(in_thread(job.cancel) for _, job in self._jobs.values()))

@@ -14,11 +14,20 @@ import msgspec
 
 from preheat._cache import CacheCore
 from preheat._cache.discovery import Discovery
-from preheat._errors import AccessError, Error, NoSuchRevisionError, StoreError, TransientError
+from preheat._cache.servers.owned import PADDING
+from preheat._errors import (
+    AccessError,
+    Error,
+    NoSuchRevisionError,
+    NotFoundError,
+    StoreError,
+    TransientError,
+)
 from preheat._manifest import MAX_HEADER_SIZE, File, Snapshot, file_key
 from preheat._origins import Reader, Reply, Source, hub_settings, open_origin
 from preheat._origins.base import own_checksum
 from preheat._origins.hub_client import HubClient
+from preheat._origins.revisions import split_tag
 from preheat._server.threads import finishes, in_thread, remember
 from preheat._system.threads import spawn
 from preheat._transfer import CallContext
@@ -52,22 +61,43 @@ class AliasOrigin:
 
     def __init__(self, source: Source, folder: Source, core: CacheCore) -> None:
         self._source, self._folder, self._store = source, folder, core.store
-        self._origin = open_origin(folder)
+        self._catalog, self._origin = core.catalog, open_origin(folder)
         self.host = self._origin.host
         self._seen: Snapshot | None = None
 
     def _look(self, timeout: float) -> Snapshot:
+        """At the folder as it is now, at a revision of it, or at a tag that `push` gave."""
+        revision, folder = self._source.revision, self._folder
+        if self._source.is_pinned:
+            folder = folder.at(revision.removesuffix(PADDING))
+        elif revision not in ("", "main"):
+            folder = replace(folder, base=f"{folder.base}@{revision}")
+            if split_tag(folder)[1] != revision:
+                raise self._no_revision()
+        if folder.revision and not folder.is_pinned:
+            raise self._no_revision()
+        last = next(self._catalog.snapshots(self._source), None)
+        last = last and msgspec.structs.replace(last, revision=last.revision.removesuffix(PADDING))
         discovery = Discovery(
-            self._folder, self._origin, self._store, lambda request: request(timeout), CallContext()
+            folder,
+            open_origin(folder),
+            self._store,
+            lambda request: request(timeout),
+            CallContext(),
         )
-        self._seen = discovery.snapshot()
+        try:
+            self._seen = discovery.snapshot(last)
+        except NotFoundError:
+            if folder == self._folder:
+                raise
+            raise self._no_revision() from None
+        if folder.base != self._folder.base and not self._seen.is_pushed:  # another alias's folder
+            raise self._no_revision()
         return self._seen
 
     def commit(self, *, timeout: float) -> str:
         if self._source.is_pinned:
             return self._source.revision
-        if self._source.revision not in ("", "main"):
-            raise self._no_revision()
         return as_commit(self._look(timeout).revision)
 
     def list(self, revision: str, *, recursive: bool, timeout: float) -> Sequence[File]:
@@ -88,7 +118,7 @@ class AliasOrigin:
     def _no_revision(self) -> NoSuchRevisionError:
         return NoSuchRevisionError(
             f"{self._source.base} has no revision {self._source.revision!r}: it stands for a "
-            "folder, which has only `main`, as it is now."
+            "folder, which has `main`, as it is now, and what `preheat push` has kept there."
         )
 
 

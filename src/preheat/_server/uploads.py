@@ -14,10 +14,12 @@ import msgspec
 
 from preheat import _formats
 from preheat._cache import OpenedModel, inventory, upkeep
-from preheat._errors import FormatError, NotFoundError, UsageError
-from preheat._manifest import File, Snapshot, file_key, fingerprint, is_safe_path
+from preheat._errors import DiscardedError, FormatError, NotFoundError, StoreError, UsageError
+from preheat._manifest import File, Level, Snapshot, fingerprint, is_safe_path
 from preheat._origins import FileReader, Source
 from preheat._origins.base import folders_of
+from preheat._origins.push_messages import hashed_file
+from preheat._origins.revisions import PushedRevision, beyond
 from preheat._selection import Selection
 from preheat._server.core import ServerCore, upload_key
 from preheat._server.origins import as_commit
@@ -31,8 +33,7 @@ _INDEX, _SINGLE = _formats.INDEX_NAMES[0], _formats.SINGLE_NAMES[0]
 def file_of(path: str, size: int, sha256: str) -> File:
     if not is_safe_path(path) or len(path) > 1024 or not path.isprintable():
         raise UsageError(f"{shown(path)} is not a relative path with `/` between its folders.")
-    checksum = f"sha256:{sha256}"
-    return File(path, size, file_key("hub", checksum), checksum=checksum)
+    return hashed_file(path, size, sha256)
 
 
 class UploadSpool:
@@ -79,14 +80,40 @@ def _peek(core: ServerCore, source: Source, files: Sequence[File]) -> SnapshotCo
     return core.peek(Snapshot(source.name, as_commit(fingerprint(ordered)), ordered))
 
 
-def publish(core: ServerCore, source: Source, files: Sequence[File]) -> Source:
+def missing(core: ServerCore, files: Sequence[File]) -> list[File]:
+    """Those that the store does not have whole."""
+    snapshot = Snapshot("The upload", "", tuple(files))
+    with contextlib.closing(core.brought(snapshot, FileReader(""))) as content:
+        # The store's word comes first: a checked look with a wrong size would discard the file.
+        return [
+            file
+            for file in files
+            if not (content.state(file, checked=False).has() and content.state(file).has())
+        ]
+
+
+def prove(core: ServerCore, files: Sequence[File]) -> None:
+    """Hold the files that came in blocks against their SHA-256, and have the disk keep them."""
+    snapshot, lacking = Snapshot("The upload", "", tuple(files)), set(missing(core, files))
+    whole = {file.key: Want.whole(Layout(file)) for file in files if file not in lacking}
+    with contextlib.closing(core.brought(snapshot, FileReader(""))) as content:
+        try:
+            content.fill([want for want in whole.values() if want.spans], CallContext())
+        except DiscardedError as error:
+            problem = str(error).partition("\n")[0]
+            raise FormatError(f"{problem} Did it change while it was pushed?") from None
+
+
+def publish(
+    core: ServerCore, source: Source, files: Sequence[File], tag: str | None = None
+) -> Source:
     """Check that staged files make a model, and only then make it the source's `main`."""
     content, call = _peek(core, source, files), CallContext()
     if len(content.files) < len(files) or not folders_of(content.files).isdisjoint(content.files):
         raise UsageError("Two of the files have the same path, or one's path is another's folder.")
     with core.store.lease([file.key for file in files]):
         for file in files:
-            if file.size and not content.state(file).has():
+            if file.size and content.state(file).level() < Level.FILE:
                 raise UsageError(f"{file.path} has not been uploaded with that size and SHA-256.")
             if _formats.has_header(file.path):  # it may have been staged under another name
                 content.layout(file, call)
@@ -103,13 +130,38 @@ def publish(core: ServerCore, source: Source, files: Sequence[File]) -> Source:
             catalog.pin(record, True)  # there is no origin to fetch it from again
             core.store.records.put(upload_key(source.name), b"")
             core.spellings[source.name.lower()] = source.name
-            catalog.remember(source, content.snapshot)
-            catalog.sync(record, source)
+            for branch in (source.at(tag), source) if tag else (source,):
+                catalog.remember(branch, content.snapshot)
+                if next(catalog.snapshots(branch), None) != content.snapshot:
+                    raise StoreError(f"The server cannot record {branch}. Free some space there.")
+                catalog.sync(record, branch)
             core.store.sync_record(upload_key(source.name))
             for older in catalog.models():
                 if older.name == record.name and older.revision != record.revision:
                     catalog.pin(older, False)
     return opened.source
+
+
+def revisions(core: ServerCore, source: Source) -> list[PushedRevision]:
+    """An upload's revisions, the one that was made current last first."""
+    catalog, found = core.catalog, dict[str, PushedRevision]()
+    heads, recent = catalog.heads(source.name), catalog.revisions(source.at(""))
+    current = heads.pop("main", "")
+    for model in sorted(catalog.outlines(), key=lambda model: -model.created):
+        if model.name == source.name:
+            name = model.revision
+            tags = sorted(tag for tag, head in heads.items() if head == name)
+            found[name] = PushedRevision(name, model.created, model.size, name == current, tags)
+    return [found[name] for name in dict.fromkeys((*recent, *found)) if name in found]
+
+
+def trim(core: ServerCore, source: Source, keep: int) -> None:
+    """Remove old revisions. One with a file of its own that a push is counting on stays."""
+    if old := {it.revision for it in beyond(revisions(core, source), keep)}:
+        with core.store.exclusive():
+            models = inventory.held_models(core)
+            own = (model for model in models if model.record.name == source.name)
+            upkeep.remove_idle(core, [it for it in own if it.record.revision in old], models)
 
 
 def layer_path(number: int) -> str:

@@ -17,7 +17,7 @@ from preheat._system.fnv import checksum, fnv1a64
 from preheat._system.machine import cores
 from preheat._transfer import (
     CallContext,
-    FileBytes,
+    Digests,
     Hasher,
     Layout,
     SnapshotContent,
@@ -29,6 +29,7 @@ KINDS = ("xxh64", "sha1", "sha256")
 """What `llama-gguf-hash` prints, in its order."""
 
 _STEP = 4 * BLOCK_SIZE  # a short job's bytes
+_THREADS = 16  # each has a block in memory, and more would wait for the disk
 _CHUNK = 1 << 20  # it stays in the CPU's cache from its read to its hash
 
 Job = Iterator[object]
@@ -49,10 +50,17 @@ class Hashes(Protocol):
 H = TypeVar("H", bound=Hashes)
 
 
+class Lender(Protocol):
+    """A file's bytes, wherever they lie."""
+
+    def borrow(self, start: int, end: int, /) -> memoryview:
+        """Valid until this thread's next call."""
+
+
 class FileRange:
     """The bytes `start:end` of a file."""
 
-    def __init__(self, layout: Layout, data: FileBytes, start: int, end: int) -> None:
+    def __init__(self, layout: Layout, data: Lender, start: int, end: int) -> None:
         self._data, self.start, self.end = data, start, end
         first, last = (bisect_left(layout.tensors, at, key=_offset) for at in (start, end))
         self.tensors = [info for info in layout.tensors[first:last] if info.size]
@@ -170,16 +178,18 @@ def _hex(hashers: dict[str, Hasher]) -> dict[str, str]:
 
 
 def compute(
-    content: SnapshotContent, files: Sequence[H], call: CallContext
+    content: SnapshotContent, files: Sequence[H], call: CallContext, *, checked: bool = False
 ) -> Generator[H, None, None]:
-    """Each of `files`, once it is hashed. No manifest is asked: it may be the one to replace."""
+    """Each of `files`, once it is hashed. Unless they are `checked` as a load checks them, no
+    manifest is asked: it may be the one to replace."""
     by_layout = {hashes.layout: hashes for hashes in files}
     yield from (hashes for hashes in files if not hashes.layout.file.size)
     whole_tensors = any(hashes.whole_tensors for hashes in files)
     wants = [Want.whole(layout) for layout in by_layout]
     jobs: list[tuple[int, Job]] = []
     ending: list[H] = []
-    windows = content.scan(wants, call, whole_tensors=whole_tensors, digests={})
+    digests = None if checked else dict[Layout, Digests]()
+    windows = content.scan(wants, call, whole_tensors=whole_tensors, digests=digests)
     with contextlib.closing(windows), contextlib.ExitStack() as opened:
         for layout, [(start, end)], data, *_ in windows:
             if data.is_local:  # it has to outlast its window
@@ -189,15 +199,15 @@ def compute(
                 ending.append(by_layout[layout])
             # A local file is one window and costs no memory, so many can share the cores.
             if content.local is None or len(ending) >= most_open_files():
-                _run(jobs, call)
+                run_jobs(jobs, call)
                 opened.close()
                 yield from ending
                 jobs, ending = [], []
-        _run(jobs, call)
+        run_jobs(jobs, call)
     yield from ending
 
 
-def _run(jobs: list[tuple[int, Job]], call: CallContext) -> None:
+def run_jobs(jobs: list[tuple[int, Job]], call: CallContext) -> None:
     """The long jobs go first, so that the short ones level the cores."""
     stop = threading.Event()
     todo = iter(sorted(jobs, key=lambda job: -job[0]))
@@ -211,7 +221,7 @@ def _run(jobs: list[tuple[int, Job]], call: CallContext) -> None:
     # Not daemon threads: one that is inside a hash when the interpreter ends can crash it.
     with futures.ThreadPoolExecutor(cores()) as pool:
         try:
-            pending = {pool.submit(run) for _ in range(min(cores(), len(jobs)))}
+            pending = {pool.submit(run) for _ in range(min(cores(), _THREADS, len(jobs)))}
             while pending:
                 done, pending = futures.wait(pending, 0.1, futures.FIRST_EXCEPTION)
                 for future in done:

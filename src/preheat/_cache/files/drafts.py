@@ -117,7 +117,7 @@ def write(
                     queue.appendleft(_Copy(reach, end, path, at + reach - start))
                     copy = copy._replace(end=reach)
                 with (
-                    _at_rest(content, window.layout.file),
+                    at_rest(content, window.layout.file),
                     to.explained(),
                     to.staged(path).open("r+b", buffering=0) as file,
                 ):
@@ -135,7 +135,7 @@ def write(
 
 
 @contextlib.contextmanager
-def _at_rest(content: SnapshotContent, file: File) -> Iterator[None]:
+def at_rest(content: SnapshotContent, file: File) -> Iterator[None]:
     """A remote file's requests are pinned, but a local one gives whatever is written to it."""
     try:
         yield

@@ -29,6 +29,7 @@ from preheat._formats import names
 from preheat._formats.listing import Listing
 from preheat._manifest import MANIFEST_SUFFIX, File, Manifest
 from preheat._origins import Source, open_origin, parse_destination, upload
+from preheat._origins.revisions import belongs_to_push, location
 from preheat._spans import Spans
 from preheat._system.threads import parallel
 from preheat._transfer import (
@@ -114,7 +115,8 @@ class Weights:
                 yield Layout(file, header, checksum=index.checksums.get(shard, ""))
 
     def where(self, layout: Layout) -> str:
-        return self._source.join(layout.file.path)
+        folder, path = location(self._source, layout.file)
+        return folder.join(path)
 
     def write_manifests(self) -> list[Hashed]:
         if self._source.scheme in ("hf", "preheat", "http"):
@@ -122,6 +124,10 @@ class Weights:
                 f"Cannot write beside the files of {self._source.name}. Run `preheat hash` on a "
                 "local copy (see `preheat export`), and upload its manifests."
             )
+        first = self.layouts[0]
+        if first.file.pushed or belongs_to_push(self.where(first)):
+            warn(f"{self._source} was pushed, so it has its manifests. They stay as they are.")
+            return []
         results = []
         for hashes in self._hash(self.layouts, sha256=True):
             path, manifest = hashes.layout.file.path + MANIFEST_SUFFIX, hashes.manifest()
@@ -144,11 +150,14 @@ class Weights:
 
     def _require_unchanged(self, layout: Layout) -> None:
         """A remote file's requests are pinned, but a mapping shows whatever is written."""
-        if self._content.local is not None and self._stat(layout.file.path) != layout.file:
+        if self._content.local is not None and not self._is_at_rest(layout.file):
             raise ChangedError(
                 f"{self.where(layout)} was changed while it was being hashed. "
                 "Try again once it is at rest."
             )
+
+    def _is_at_rest(self, file: File) -> bool:
+        return bool(file.pushed) or self._stat(file.path) == file
 
     def tensor_hashes(self, kinds: Sequence[str]) -> list[TensorHashes]:
         files = [TensorHashes(it, kinds) for it in self.layouts if it.header is not None]
@@ -191,7 +200,8 @@ class Weights:
     def _copies(self, layouts: list[Layout], dest: str | None) -> tuple[Source, dict[Layout, str]]:
         """A split GGUF's copies keep their numbering, by which llama.cpp finds them."""
         if dest is None:
-            if self._source.scheme in ("hf", "preheat", "http"):
+            is_pushed = layouts[0].file.pushed or belongs_to_push(self.where(layouts[0]))
+            if self._source.scheme in ("hf", "preheat", "http") or is_pushed:
                 raise UsageError("Say where the copy should go: preheat hash SOURCE --embed DEST")
             paths = {it: _GGUF_END.sub(r".hashed\g<0>", it.file.path) for it in layouts}
             return self._source, paths
