@@ -149,6 +149,8 @@ def json_keys(run, folder, nowhere):
         ["prune", "--max-size", "0"],
         ["pull", BIG, "--layers", "0:"],
         ["prune", "--max-size", "3MB"],
+        ["push", local, folder / "pushed"],
+        ["ls --remote", folder / "pushed"],
         ["hash", local],
         ["hash --list", local],
         ["llama run", GGUF, "--dry-run", "--rpc", nowhere.removeprefix("http://")],
@@ -191,6 +193,8 @@ def reply_keys(server):
     first, second = (safetensors.numpy.save(dict([item])) for item in stack(2, 8).items())
     staged = ask("PUT /v1/uploads", path="model.safetensors", body=first)
     ask("POST /v1/models", json={"source": "preheat://team/own", "files": [staged]})
+    ask("POST /v1/missing", json={"source": "preheat://team/own", "files": [staged]})
+    ask("GET /v1/revisions", source="preheat://team/own")
     ask("PUT /v1/layer", source="preheat://team/own", layer=1, body=second)
     ask("DELETE /v1/models", source="preheat://team/own")
     # These leave out a key whose value is not known.

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from preheat._cache import Cache, CachedModel, Verification
-from preheat._cache.cache import follow, load, open, preload, pull, stream
+from preheat._cache.cache import follow, load, open, preload, pull, push, stream
 from preheat._cache.following import Follower
 from preheat._errors import (
     AccessError,
@@ -60,6 +60,7 @@ __all__ = [
     "open",
     "preload",
     "pull",
+    "push",
     "stream",
 ]
 

@@ -49,6 +49,8 @@ class File(msgspec.Struct, frozen=True, omit_defaults=True):
     """Seconds since the epoch, or 0 where the origin does not say."""
     xet: str = ""
     """The name by which the hub's clients ask for the file in its Xet protocol."""
+    pushed: str = ""
+    """The revision in whose folder it lies, if `push` wrote it to a bucket or a folder."""
 
 
 class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -68,6 +70,11 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
     def is_unlisted(self) -> bool:
         """Whether its files are not on the origin's own word, which is to take their place."""
         return self.imported or self.partial
+
+    @property
+    def is_pushed(self) -> bool:
+        """Whether a pointer or a record named it, so that it cannot be half written."""
+        return any(file.pushed for file in self.files[:1])
 
     @property
     def is_masked(self) -> bool:

@@ -15,12 +15,14 @@ from blake3 import blake3
 
 import preheat
 from preheat import _formats
-from preheat._formats import embedded
+from preheat._formats import embedded, revisions
+from preheat._formats.ties import ties_of
 from preheat._llama import protocol
-from preheat._manifest import BLOCK_SIZE, Block, is_safe_path
-from preheat._origins import parse_destination, parse_source
+from preheat._manifest import BLOCK_SIZE, Block, Header, is_safe_path
+from preheat._origins import parse_destination, parse_source, push_messages
 from preheat._plans.planfile import read_plan
 from preheat._run.exchange import read_body
+from preheat._server import incoming
 from preheat._simulate.csvfile import read_trace
 from preheat._store import DiskStore, journal
 from preheat._store.disk_mirror import data_path
@@ -204,6 +206,27 @@ FRAMES = [
 INDEX, MLC = "m.safetensors.index.json", "tensor-cache.json"
 
 
+def pushed(data):
+    """As each thing that a push sends or writes."""
+    for read in (
+        lambda: revisions.parse_pointer("pointer", data),
+        lambda: revisions.parse_record("record", data, "0" * 32),
+        lambda: list(push_messages.blocks_in(data)),
+        lambda: incoming.layout_of("m.bin", _formats.parse_manifest("m", data), b""),
+        lambda: ties_of(Header(0, [], {"preheat.ties": data.decode("latin-1")})),
+    ):
+        with contextlib.suppress(preheat.Error):
+            read()
+
+
+PUSHED = [
+    revisions.encode(revisions.Pointer(1, "0" * 32)),
+    revisions.encode(revisions.RevisionRecord(1, 0, [revisions.RecordedFile("a", 1, "0" * 64)])),
+    push_messages.BLOCK_HEAD.pack(0, 2, False) + b"ab",
+    JSON["m.gguf.preheat.json"][1],
+]
+
+
 def saves(texts):
     return [text.encode(encoding) for text in texts for encoding in ("utf-8", "utf-16")]
 
@@ -217,6 +240,7 @@ TARGETS = {
     "hashes": Target(hashes, [base64.b64encode(bytes(64)) + b"\n0123456789abcdef,"]),
     "mlc": Target(lambda data: index(MLC, data), [JSON[MLC][1]]),
     "manifest": Target(manifest, [JSON["m.gguf.preheat.json"][1]]),
+    "pushed": Target(pushed, PUSHED),
     "plan": Target(plan, saves(PLANS)),
     "trace": Target(trace, saves(TRACES)),
     "source": Target(source, [text.encode() for text in SOURCES]),

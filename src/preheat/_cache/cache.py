@@ -4,7 +4,7 @@ import builtins
 import functools
 import inspect
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -145,6 +145,32 @@ class Cache:
         pull = filling.pull if weights else filling.pull_small
         with watched(progress, str(parsed)) as call:
             return self._core.run(parsed, call, lambda it: pull(it, call, wanted, verify=verify))
+
+    def push(
+        self,
+        model: Location | Mapping[str, Any],
+        dest: Location,
+        *,
+        tag: str | None = None,
+        keep: int | None = None,
+        files: Location | None = None,
+        all: bool = False,
+        include: Globs = None,
+        exclude: Globs = None,
+        progress: ProgressOption = None,
+    ) -> str:
+        """Publish a source, or a dict of tensors, as a new revision. Returns its pinned source.
+
+        `dest` is `preheat://org/name`, a bucket prefix or a folder. `tag` also names the revision,
+        and `keep` then removes all but that many. With tensors, `files` is a source whose config
+        and tokenizer go along. Of a source, it takes the files that `pull` takes.
+        """
+        from preheat._cache.files import pushing
+
+        place, wanted = pushing.parse_target(dest), FileFilter.of(all, include, exclude)
+        with watched(progress, str(place)) as call:
+            options: dict[str, Any] = {"tag": tag, "keep": keep, "files": files}
+            return str(pushing.push(self._core, model, place, call, wanted, **options).source)
 
     def preload(
         self,
@@ -296,6 +322,7 @@ def _on_default_cache(method: Callable[Concatenate[Cache, P], R]) -> Callable[P,
 load = _on_default_cache(Cache.load)
 stream = _on_default_cache(Cache.stream)
 pull = _on_default_cache(Cache.pull)
+push = _on_default_cache(Cache.push)
 preload = _on_default_cache(Cache.preload)
 open = _on_default_cache(Cache.open)
 follow = _on_default_cache(Cache.follow)

@@ -132,6 +132,11 @@ class Catalog:
         """Each branch's snapshot name, and the revisions that it has been seen at, newest first."""
         return [(ref.name, ref.revisions) for _, ref in self._all("refs/", _Ref) if ref.revisions]
 
+    def heads(self, name: str) -> dict[str, str]:
+        """The revision that each branch or tag of one name was last seen at."""
+        refs = (ref for _, ref in self._all("refs/", _Ref) if ref.name == name)
+        return {ref.branch or "main": ref.revisions[0] for ref in refs if ref.revisions}
+
     def remember(self, source: Source, snapshot: Snapshot) -> None:
         """Record that `source` resolves to `snapshot`. An import of that revision stays."""
         with self._if_possible():

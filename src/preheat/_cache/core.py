@@ -167,7 +167,8 @@ class CacheCore:
             try:
                 return self._run_on(source, origin, resolution, action)
             except ChangedError:
-                if once or source.is_pinned or versions == _VERSIONS:
+                # Outside a repo, a pin outlives a change to a manifest or a log.
+                if once or (source.is_pinned and source.is_repo) or versions == _VERSIONS:
                     raise
                 versions += 1
 

@@ -22,6 +22,7 @@ from preheat._formats.names import folder_of, indexed_name
 from preheat._formats.pulling import FileFilter, Pull
 from preheat._manifest import MANIFEST_SUFFIX, File
 from preheat._model import Picked, Use, wants_of
+from preheat._origins.revisions import location
 from preheat._selection import Selection
 from preheat._spans import Spans
 from preheat._system.threads import parallel
@@ -211,7 +212,8 @@ def pull(
             opened, call, FileFilter(all=True) if opened.choice.is_ambiguous else None
         )
         fill_whole(opened, files, call, verify=verify)
-        return Path(opened.source.base, opened.choice.folder)
+        folder, path = location(opened.source, replace(files[0], path=opened.choice.folder))
+        return Path(folder.base, path)
     return with_whole_files(
         opened, call, wanted, lambda files: pull_files(opened, files, call, verify, ahead)
     )

@@ -22,6 +22,7 @@ from preheat._frameworks import Target
 from preheat._manifest import MANIFEST_SUFFIX, File, Snapshot, file_key
 from preheat._model import Checkpoint, Model, Use
 from preheat._origins import Source
+from preheat._origins.revisions import location
 from preheat._origins.source import TEMPLATE
 from preheat._spans import Spans
 from preheat._store import DiskStore, FileStore, Store
@@ -54,6 +55,9 @@ class CoreView(Protocol):
 
 def choose(source: Source, snapshot: Snapshot) -> Choice:
     def spell(path: str, variant: str) -> str:
+        if snapshot.is_pushed and not source.is_repo and path != source.path:
+            folder, path = location(source, replace(snapshot.files[0], path=path))
+            return str(folder.at("").within(path, variant))
         return str(source.within(path, variant))
 
     paths = [file.path for file in snapshot.files]

@@ -67,6 +67,14 @@ def remove(core: CacheCore, source: Source, *, dry_run: bool = False) -> Removal
         return _remove(core, pick(models := held_models(core)), models, dry_run=False)
 
 
+def remove_idle(core: CacheCore, old: list[HeldModel], models: list[HeldModel]) -> None:
+    """Remove those of `old` that no one is counting on. The caller has the exclusive lock."""
+    # A lease on a file that stays anyway, such as a tokenizer, says nothing of these.
+    staying = {key for model in models if model not in old for key in model.keys}
+    if idle := [model for model in old if not any(map(core.store.is_leased, model.keys - staying))]:
+        _remove(core, idle, models, dry_run=False)
+
+
 def _remove(
     core: CacheCore, doomed: list[HeldModel], models: list[HeldModel], *, dry_run: bool
 ) -> Removal:

@@ -17,6 +17,7 @@ from preheat._errors import Error, PreheatWarning, UsageError
 COMMANDS = {
     "run": "run:run",
     "pull": "pull:pull",
+    "push": "push:push",
     "inspect": "inspect:inspect",
     "ls": "manage:ls",
     "rm": "manage:rm",

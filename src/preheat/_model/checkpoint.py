@@ -3,8 +3,10 @@
 import contextlib
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from preheat._errors import (
     AccessError,
@@ -20,6 +22,7 @@ from preheat._errors import (
 from preheat._formats import Choice
 from preheat._formats.families import total_of
 from preheat._formats.names import name_of
+from preheat._formats.ties import ties_of
 from preheat._manifest import TensorInfo
 from preheat._model.shards import Shards
 from preheat._selection import OUTSIDE, Architecture, Selection
@@ -42,10 +45,25 @@ class Picked(NamedTuple):
     """The order of use over all files, or None where it is simply file after file."""
     layers: tuple[int, ...] | None
     """The layers that they lie in, `OUTSIDE` included, or None for the whole model."""
+    ties: Mapping[str, Sequence[str]] = {}
+    """For a tensor that has several names in its file, those under which it is wanted."""
+
+    def named(self, tensors: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
+        """Each tensor under its name, or under all those that are tied."""
+        for held, tensor in tensors:
+            for name in self.ties.get(held, (held,)):
+                yield name, tensor
 
     @property
     def size(self) -> int:
         return sum(info.size for infos in self.files.values() for info in infos)
+
+
+def _ties(layouts: Iterable[Layout], is_wanted: Callable[[str], bool]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for name, held in (tie for layout in layouts for tie in ties_of(layout.header).items()):
+        found.setdefault(held, [held]).append(name)
+    return {held: list(filter(is_wanted, names)) for held, names in found.items()}
 
 
 class Checkpoint:
@@ -121,17 +139,20 @@ class Checkpoint:
         return self.listed_homes(call)
 
     def _exceeds(self, layout: Layout) -> bool:
-        """Whether a shard holds a tensor that the index gives to no file."""
+        """Whether a shard holds a tensor, or a tied name, that the index gives to no file."""
         listed = self.shards.listed
-        return listed is not None and len(self.tensors_of(layout)) > len(listed[layout.file.path])
+        return listed is not None and len(self._names_in(layout)) > len(listed[layout.file.path])
+
+    def _names_in(self, layout: Layout) -> list[str]:
+        return [*(info.name for info in self.tensors_of(layout)), *ties_of(layout.header)]
 
     def _homes_in(self, layouts: Mapping[str, Layout]) -> dict[str, str]:
         homes: dict[str, str] = {}
         for path, layout in layouts.items():
-            for info in self.tensors_of(layout):
-                if homes.setdefault(info.name, path) != path:
+            for name in self._names_in(layout):
+                if homes.setdefault(name, path) != path:
                     raise FormatError(
-                        f"Both {homes[info.name]} and {path} hold the tensor {shown(info.name)}. "
+                        f"Both {homes[name]} and {path} hold the tensor {shown(name)}. "
                         "One is probably left from an earlier upload: remove it, or name the "
                         "other in an index."
                     )
@@ -146,11 +167,14 @@ class Checkpoint:
                 f"{self.content.snapshot.name} has no tensor {shown(name)}. `keys()` lists them."
             )
         [layout] = self.shards.layouts([homes[name]], call).values()
-        return layout, self._by_name(layout)[name]
+        info = self._by_name(layout)[name]
+        return layout, info if info.name == name else replace(info, name=name)
 
     def _by_name(self, layout: Layout) -> dict[str, TensorInfo]:
         if layout not in self._infos:
-            self._infos[layout] = {info.name: info for info in layout.tensors}
+            infos = {info.name: info for info in layout.tensors}
+            tied = {name: infos[held] for name, held in ties_of(layout.header).items()}
+            self._infos[layout] = infos | tied
         return self._infos[layout]
 
     def tensors_of(self, layout: Layout) -> list[TensorInfo]:
@@ -170,7 +194,8 @@ class Checkpoint:
             if is_unindexed or any(map(self._exceeds, layouts.values())):
                 self.homes(call)  # no name may be in two files
             if not ordered:
-                return Picked({it: self.tensors_of(it) for it in layouts.values()}, None, None)
+                files = {it: self.tensors_of(it) for it in layouts.values()}
+                return Picked(files, None, None, _ties(files, lambda name: True))
         if selection.layers is not None or selection.stage is not None:
             self._refuse_lone_shard()
         if self.shards.listed is None or selection.is_all:
@@ -211,10 +236,12 @@ class Checkpoint:
         layouts = self.shards.layouts(list(dict.fromkeys(homes[name] for name in names)), call)
         files: dict[Layout, list[TensorInfo]] = {layout: [] for layout in layouts.values()}
         tables = {path: (files[it], self._by_name(it)) for path, it in layouts.items()}
+        if ties := _ties(files, set(names).__contains__):
+            names = list(dict.fromkeys(tables[homes[name]][1][name].name for name in names))
         for name in names:
             infos, by_name = tables[homes[name]]
             infos.append(by_name[name])
-        return Picked(files, names, None if selection.is_all else self._layers(homes, names))
+        return Picked(files, names, None if selection.is_all else self._layers(homes, names), ties)
 
     def _layers(self, homes: Mapping[str, str], names: Iterable[str]) -> tuple[int, ...]:
         layer_of = self.known_architecture(homes).layer_of
@@ -275,7 +302,7 @@ class Checkpoint:
 
     def _sizes(self) -> dict[str, int]:
         layouts = self.shards.layouts(self.shards.paths, self._local.call)
-        return {i.name: i.size for layout in layouts.values() for i in self.tensors_of(layout)}
+        return {n: self._by_name(it)[n].size for it in layouts.values() for n in self._names_in(it)}
 
     def _bounds(self, homes: Mapping[str, str]) -> Callable[[Sequence[str]], tuple[int, int]]:
         def bounds(names: Sequence[str]) -> tuple[int, int]:

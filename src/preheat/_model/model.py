@@ -219,7 +219,8 @@ class Model:
                 checkpoint, wants, self._target, call, verify=verify, spare=spare
             )
             self._observer.used(Use(picked.layers, call.progress))
-            return tensors if picked.names is None else {n: tensors[n] for n in picked.names}
+            tensors = tensors if picked.names is None else {n: tensors[n] for n in picked.names}
+            return dict(picked.named(tensors.items())) if picked.ties else tensors
 
         try:
             return checkpoint.restarting(load, call)
@@ -235,7 +236,8 @@ class Model:
         def items(picked: Picked) -> Iterator[tuple[str, Any]]:
             began = False
             try:
-                for item in reading.stream(checkpoint, picked, self._target, call, verify=verify):
+                arriving = reading.stream(checkpoint, picked, self._target, call, verify=verify)
+                for item in picked.named(arriving):
                     began = True
                     yield item
             finally:

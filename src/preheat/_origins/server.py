@@ -70,6 +70,9 @@ class _ErrorReply(msgspec.Struct):
 class RefusedError(OriginError):
     """The server works, but cannot or may not give this. Private."""
 
+    status = 0
+    """Of its reply, if it made one."""
+
 
 class OwnerDeniedError(AccessError):
     """A server keeps this client from a name that may be the server's own. Private."""
@@ -111,6 +114,8 @@ class Server:
         assert place is not None
         self.host = place._replace(host=address or place.host).authority
         self._client = Client(url, headers, address=address)
+        self.is_discovered = False
+        self._headers = headers
         self.id = ""
         """Empty until it has answered, and again once it has failed."""
         self.rests_until = 0.0
@@ -148,7 +153,9 @@ class Server:
         *,
         what: str,
         headers: Mapping[str, str] | None = None,
-        body: bytes | None = None,
+        body: bytes | memoryview | None = None,
+        writes: bool = False,
+        timeout: float = TIMEOUT,
     ) -> Response:
         """A reply that is no refusal. A server that gives no reply at all is taken out of use."""
         if not self.id:
@@ -156,8 +163,8 @@ class Server:
         url = f"{self.url}/v{API}/{route}?{urlencode(query, errors='surrogateescape')}"
         began = time.monotonic()
         try:
-            response = self._client.request(
-                method, url, what=what, headers=headers, body=body, timeout=TIMEOUT
+            response = (self._writer() if writes else self._client).request(
+                method, url, what=what, headers=headers, body=body, timeout=timeout
             )
             if response.status < 400:
                 return response
@@ -168,6 +175,11 @@ class Server:
             raise
         raise error
 
+    def _writer(self) -> Client:
+        token = token_setting("PREHEAT_WRITE_TOKEN")
+        headers = {**self._headers, "Authorization": token and f"Bearer {token}"}
+        return Client(self.url, headers, address=self.address)
+
     def _refusal(self, response: Response) -> Error:
         try:
             said = msgspec.json.decode(response.read(1 << 16), type=_ErrorReply).error
@@ -176,7 +188,9 @@ class Server:
         kind = _REFUSALS.get(response.status, RefusedError)
         if response.header(OWNER_HEADER):
             kind = OwnerDeniedError
-        return kind(f"{self.host} says: {said}")
+        if isinstance(error := kind(f"{self.host} says: {said}"), RefusedError):
+            error.status = response.status
+        return error
 
     def decode(self, response: Response, parse: Callable[[bytes], T]) -> T:
         """A JSON reply. One that is damaged takes the server out of use."""

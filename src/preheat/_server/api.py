@@ -15,7 +15,7 @@ from preheat._cache.servers import DemandEntry, DemandReply, Resolved, Runs
 from preheat._cache.servers.owned import owned_error
 from preheat._demand import Demand
 from preheat._errors import ChangedError
-from preheat._manifest import MANIFEST_VERSION, MAX_FILE_SIZE, File, Manifest
+from preheat._manifest import MANIFEST_VERSION, MAX_FILE_SIZE, File, Manifest, fingerprint
 from preheat._model import Picked
 from preheat._origins import Source
 from preheat._origins.server import OWNER_HEADER
@@ -95,7 +95,11 @@ async def _settled(service: Service, served: ServedSnapshot, file: File) -> None
 
 async def snapshot(service: Service, request: web.Request) -> web.Response:
     served, checked = await _snapshot(service, request)
-    return json_reply(Resolved(served.snapshot, checked))
+    found = served.snapshot
+    # A client that names no version takes no other revision for a bucket's or a URL's files.
+    if request.headers.get("User-Agent") == "preheat" and not served.source.is_repo:
+        found = msgspec.structs.replace(found, revision=fingerprint(found.files))
+    return json_reply(Resolved(found, checked))
 
 
 async def file(service: Service, request: web.Request) -> web.StreamResponse:

@@ -24,6 +24,7 @@ _WITH_SUBJECT = (
     "replies",
     "followed",
     "ollama",
+    "pushes",
 )
 _UNTIL = ("servers",)  # it holds the time after which it says nothing
 _RETIRED = ("exposed",)

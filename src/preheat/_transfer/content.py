@@ -25,7 +25,7 @@ from preheat._transfer.call import CallContext
 from preheat._transfer.digests import Digests
 from preheat._transfer.fetch import Fetch, Keep
 from preheat._transfer.filehash import FileHashes
-from preheat._transfer.layout import Layout, Want, batches, spans_by_key
+from preheat._transfer.layout import Layout, Want, batches, spans_by_key, spans_of
 from preheat._transfer.linking import CopyLinker, FindCopy
 from preheat._transfer.manifests import ManifestFinder
 from preheat._transfer.open_files import FileBytes, FileState, OpenFiles
@@ -219,6 +219,27 @@ class SnapshotContent:
                 _write_behind(fetch, batch)
                 fetch.wait()
                 fetch.sync()
+
+    def put(
+        self,
+        layout: Layout,
+        blocks: Sequence[Block],
+        checked: Iterable[tuple[Block, bytes | bytearray | memoryview]],
+    ) -> None:
+        """Make room for `blocks`, and keep those that come. The caller has seen their digests."""
+        want = Want(layout, Spans((it.offset, it.offset + it.size) for it in blocks))
+        file, spare = WantedFile(want, None, self._open), spans_of([layout.file])
+        try:
+            with self._store.lease(spare):
+                file.reopen()
+                self._admission.admit([file], spare, keep=True)
+                for block, data in checked:
+                    if file.stored is None or not file.stored.begin():
+                        raise StoreError(f"The cache's copy of {file.file.path} cannot be written.")
+                    if not file.in_store.covers(block.offset, block.offset + block.size):
+                        file.stored.put([block], memoryview(data))
+        finally:
+            self._open.give(file.stored)
 
     def scan(
         self,

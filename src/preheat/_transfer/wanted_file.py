@@ -148,6 +148,8 @@ class WantedFile:
         ledger = self.mirror.ledger
         if not self.layout.checksums or not self.will_be_whole:
             return False
+        if isinstance(self.mirror, LocalMirror) and self.digests and self.digests.bound:
+            return False  # the wanted blocks have been checked in place
         return not self.mirror.complete or bool(ledger.unproven(ledger.present))
 
     @property

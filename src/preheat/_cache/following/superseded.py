@@ -51,12 +51,7 @@ def remove_superseded(core: CacheCore, current: OpenedModel) -> None:
                 and not (model.is_kept or store.is_leased(_use(record.id)))
             )
 
-        old = list(filter(is_superseded, models))
-        # A lease on a file that stays anyway, such as a tokenizer, says nothing of these.
-        staying = {key for model in models if model not in old for key in model.keys}
-        idle = [model for model in old if not any(map(store.is_leased, model.keys - staying))]
-        if idle:
-            upkeep._remove(core, idle, models, dry_run=False)
+        upkeep.remove_idle(core, list(filter(is_superseded, models)), models)
 
 
 def _use(model_id: str) -> str:

@@ -65,6 +65,10 @@ class Fleet:
                 warn(f"Going on without the server {server.host}. {server.why}")
         return [watch for server_id, watch in watches.items() if server_id]
 
+    def down(self) -> list[Server]:
+        """The servers that are known and not in use. It does not block."""
+        return [it.server for it in self._watches.values() if self._is_missing(it.server)]
+
     def is_whole(self) -> bool:
         """Whether every listed server was in use at the last `up`."""
         return not any(self._is_missing(watch.server) for watch in self._watches.values())

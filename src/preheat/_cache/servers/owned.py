@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NoReturn
 from msgspec.structs import replace
 
 from preheat._errors import Error, ServerOwnedError, UsageError
-from preheat._manifest import File, Snapshot, fingerprint
+from preheat._formats.pins import stands_for
+from preheat._manifest import File, Snapshot
 from preheat._origins import Reply, Source
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ def own_spelling(name: str) -> str:
 def rightly_named(snapshot: Snapshot) -> Snapshot:
     """No hub gives its files' fingerprint as the commit, and a hub's listing has git's hashes."""
     revision, files = snapshot.revision, snapshot.files
-    is_owned = revision.endswith(PADDING) and revision == fingerprint(files) + PADDING
+    is_owned = revision.endswith(PADDING) and stands_for(revision[: -len(PADDING)], files)
     if is_owned and not any(file.blob for file in files):
         return replace(snapshot, name=own_spelling(snapshot.name))
     return snapshot

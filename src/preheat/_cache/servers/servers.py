@@ -24,7 +24,8 @@ from preheat._errors import (
     TransientError,
     warn,
 )
-from preheat._manifest import Snapshot, file_key, fingerprint
+from preheat._formats.pins import stands_for
+from preheat._manifest import Snapshot, file_key
 from preheat._origins import Source
 from preheat._origins.base import collect
 from preheat._origins.frames import BaseSource
@@ -285,7 +286,7 @@ def _parse_resolved(source: Source, body: bytes) -> Resolved:
     if (
         not source.at(revision).is_pinned
         or (source.is_pinned and revision != source.revision)
-        or (not source.is_repo and revision != fingerprint(files))
+        or (not source.is_repo and not stands_for(revision, files))
         or not all(FINGERPRINT.fullmatch(file.key) for file in files)
         or any(f.checksum.partition(":")[0] not in ("", "sha256", "git-sha1", "md5") for f in files)
     ):
