@@ -9,7 +9,8 @@ from typing import Self
 
 from preheat._demand import DEFAULT_POLICY, policy_named
 from preheat._errors import UsageError
-from preheat._origins.server import server_url
+from preheat._origins.group import LAN, check_token
+from preheat._origins.server import server_url, token_setting
 from preheat._system.settings import flag, path_setting, setting
 from preheat._units import parse_size, shown
 
@@ -50,13 +51,17 @@ class Settings:
         policy = policy or setting("PREHEAT_POLICY") or DEFAULT_POLICY
         policy_named(policy)
         folder, shelter = _folders(path)
+        urls = _servers(setting("PREHEAT_SERVERS") if servers is None else servers)
+        is_offline = _switch("PREHEAT_OFFLINE") if offline is None else bool(offline)
+        if LAN in urls and not is_offline:
+            check_token(token_setting("PREHEAT_TOKEN"))
         return cls(
             path=folder,
             shelter=shelter,
             max_size=max_size,
             policy=policy,
-            servers=_servers(setting("PREHEAT_SERVERS") if servers is None else servers),
-            offline=_switch("PREHEAT_OFFLINE") if offline is None else bool(offline),
+            servers=urls,
+            offline=is_offline,
             hub_offline=offline is None and flag("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"),
             trust_hashes=_switch("PREHEAT_TRUST_HASHES"),
             hf_token=_token(hf_token),

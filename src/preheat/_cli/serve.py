@@ -1,5 +1,6 @@
 """`preheat serve`."""
 
+import contextlib
 import importlib.util
 import sys
 from pathlib import Path
@@ -9,6 +10,8 @@ import typer
 
 from preheat._cli.output import say, tell
 from preheat._errors import Error
+from preheat._http.urls import place_of
+from preheat._origins.group import LAN
 from preheat._origins.server import DEFAULT_PORT
 from preheat._system.threads import spawn
 from preheat._units import format_size
@@ -35,7 +38,9 @@ def serve(
     public: Annotated[
         list[str] | None, _option("PATTERN", "Give these sources to anyone, with no token.")
     ] = None,
-    peers: Annotated[str, _option("URLS", "The servers that share the files, with commas.")] = "",
+    peers: Annotated[
+        str, _option("URLS", "The swarm's other servers, with commas, or `lan` to find them.")
+    ] = "",
     limit_rate: Annotated[
         str | None, _option("SIZE", "The most to read from origins in a second, such as 5MB.")
     ] = None,
@@ -66,16 +71,21 @@ def serve(
         wishes = read_plan(plan)
 
     def on_ready(service: "Service", url: str) -> None:
-        _announce(service, url)
+        if LAN in options.peers and (place := place_of(url)):
+            from preheat._server.membership import Membership
+
+            leaving.callback(Membership(service, place.port, tell).stop)
+        _print_banner(service, url)
         if wishes is not None:
             spawn(lambda: _preload(service, wishes), "plan")
 
     from preheat._server import app
 
-    app.serve(options, on_ready)
+    with contextlib.ExitStack() as leaving:
+        app.serve(options, on_ready)
 
 
-def _announce(service: "Service", url: str) -> None:
+def _print_banner(service: "Service", url: str) -> None:
     settings = service.core.settings
     budget = f"at most {format_size(settings.max_size)}" if settings.max_size else "no budget"
     say(f"Serving on {url} from {settings.path} ({budget}).")
@@ -84,7 +94,7 @@ def _announce(service: "Service", url: str) -> None:
     if service.options.token:
         say('  export HF_TOKEN="$PREHEAT_TOKEN"')
     say("and for Preheat:")
-    say(f"  export PREHEAT_SERVERS={url}")
+    say(f"  export PREHEAT_SERVERS={LAN if LAN in service.options.peers else url}")
     if service.options.token:
         say("with PREHEAT_TOKEN set there as it is here.")
     sys.stdout.flush()

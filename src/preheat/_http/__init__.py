@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from preheat._errors import OriginError
+from preheat._http.handshake import Handshake
 from preheat._http.response import Response
 from preheat._http.urls import Place, place_of
 
@@ -14,13 +15,19 @@ _MAX_REDIRECTS = 10
 class Client:
     """Makes requests. `credentials` are headers, sent to the host and port of `home` only.
 
-    `address` picks one of the addresses of that host.
+    `address` picks one of the addresses of that host. With a `handshake`, each new connection to
+    it begins with that, and goes through no proxy.
     """
 
     def __init__(
-        self, home: str = "", credentials: Mapping[str, str] | None = None, *, address: str = ""
+        self,
+        home: str = "",
+        credentials: Mapping[str, str] | None = None,
+        *,
+        address: str = "",
+        handshake: Handshake | None = None,
     ) -> None:
-        self._core, self._address = place_of(home), address
+        self._core, self._address, self._handshake = place_of(home), address, handshake
         self._credentials = {name: value for name, value in (credentials or {}).items() if value}
 
     def is_home(self, place: Place) -> bool:
@@ -53,9 +60,9 @@ class Client:
             sent = {**_HEADERS, **(headers or {})}
             if self.is_home(place):
                 sent.update(self._credentials)
-            address = self._address if place == self._core else ""
+            way = (self._address, self._handshake) if place == self._core else ("", None)
             connection, raw = connections.exchange(
-                method, url, place, sent, body, what=what, timeout=timeout, address=address
+                method, url, place, sent, body, *way, what=what, timeout=timeout
             )
             response = Response(connection, raw, url, place, what)
             if (link := response.redirect) is None or body is not None:

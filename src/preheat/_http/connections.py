@@ -14,6 +14,7 @@ import struct
 import sys
 import threading
 import time
+from collections.abc import Callable
 from http.client import BadStatusLine, HTTPException, HTTPResponse, LineTooLong
 from http.client import HTTPConnection as BareConnection
 from typing import NamedTuple, cast
@@ -24,6 +25,7 @@ from urllib3.exceptions import HTTPError
 from urllib3.util import Url
 
 from preheat._errors import AccessError, Error, OriginError, TransientError, UsageError
+from preheat._http.handshake import Handshake, Sign
 from preheat._http.urls import URL_SAFE, Place, basic_auth, may_misread_password, place_of
 from preheat._system.forks import delays_forks, renewed_in_child
 from preheat._system.settings import ca_bundles, path_setting, setting
@@ -52,6 +54,7 @@ class _PoolKey(NamedTuple):
     bundles: tuple[str, ...]
     extra_bundle: str
     address: str = ""
+    handshake: Handshake | None = None
 
 
 _lock = threading.Lock()
@@ -80,6 +83,7 @@ class Connection:
         self._http = _unopened(route)
         self._http.response_class = _FinalResponse
         self._socket: socket.socket | None = None
+        self._sign: Sign | None = None
         self._idle_since = 0.0
 
     def shutdown(self) -> None:
@@ -153,6 +157,12 @@ class Connection:
                 http.connect()
                 # TLS inside a proxy's TLS wraps the socket. `sock` is unset by a closing reply.
                 self._socket = getattr(http.sock, "socket", http.sock)
+                if route.handshake is not None:
+                    http.auto_open = 0  # a connection that opened itself again would skip it
+                    place = cast(socket.socket, self._socket).getpeername()[:2]
+                    self._sign = route.handshake(self._greet, place)
+            if self._sign is not None:
+                headers["Authorization"] = self._sign(method, target)
             # urllib3 sends any buffer as it is, though its annotation names only bytes.
             http.request(method, target, body=cast(bytes | None, body), headers=headers)
             # The standard library's reply reads straight into the caller's buffer.
@@ -161,6 +171,11 @@ class Connection:
             self.close()
             raise
 
+    def _greet(self, target: str) -> Callable[[str], str]:
+        self._http.request("GET", target)
+        with BareConnection.getresponse(self._http) as reply:
+            return lambda name: reply.getheader(name, "")
+
 
 def exchange(
     method: str,
@@ -168,16 +183,17 @@ def exchange(
     place: Place,
     headers: dict[str, str],
     body: bytes | memoryview | None,
+    address: str = "",
+    handshake: Handshake | None = None,
     *,
     what: str,
     timeout: float,
-    address: str = "",
 ) -> tuple[Connection, HTTPResponse]:
     """Send one request, and read the reply's headers."""
     parts = urlsplit(url)
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     target = quote(target, safe=URL_SAFE, errors="surrogateescape")
-    route = _route_to(place)._replace(address=address)
+    route = _route_to(place, direct=bool(handshake))._replace(address=address, handshake=handshake)
     try:
         if connection := _take_idle(route):
             try:
@@ -241,11 +257,11 @@ def _take_idle(route: _PoolKey) -> Connection | None:
         connection.close()
 
 
-def _route_to(place: Place) -> _PoolKey:
+def _route_to(place: Place, *, direct: bool) -> _PoolKey:
     proxy, auth = None, ""
     name = f"{place.scheme}_proxy"
     url = setting(name, name.upper(), "all_proxy", "ALL_PROXY")
-    if url and not _bypasses_proxy(place):
+    if url and not direct and not _bypasses_proxy(place):
         url = url if "://" in url else f"http://{url}"
         if (proxy := place_of(url)) is None or may_misread_password(url):
             raise UsageError(

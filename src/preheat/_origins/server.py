@@ -24,6 +24,7 @@ from preheat._http import Client
 from preheat._http.response import Response
 from preheat._http.urls import place_of
 from preheat._manifest import MAX_HEADER_SIZE
+from preheat._origins.group import LAN, Greeting, check_token, group_key
 from preheat._system.settings import setting
 
 T = TypeVar("T")
@@ -84,8 +85,10 @@ def rank(server_id: str, key: str) -> bytes:
 
 
 def server_url(text: str, what: str) -> str:
-    """A server's URL. A bare host means plain HTTP on the default port."""
+    """A server's URL, or `LAN`. A bare host means plain HTTP on the default port."""
     url = text.strip("'\"")
+    if url.lower() == LAN:
+        return LAN
     if "://" not in url:
         host, _, path = url.partition("/")
         port = "" if re.search(r":\d+$", host) else f":{DEFAULT_PORT}"
@@ -108,32 +111,44 @@ def token_setting(name: str) -> str:
 class Server:
     """The server at one address of a URL's host. Any thread may use it."""
 
-    def __init__(self, url: str, address: str, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self, url: str, address: str, headers: Mapping[str, str], greeting: Greeting | None = None
+    ) -> None:
+        """A listed server is sent `headers`. One that was discovered is given a `greeting`."""
         self.url, self.address = url, address
         place = place_of(url)
         assert place is not None
         self.host = place._replace(host=address or place.host).authority
-        self._client = Client(url, headers, address=address)
-        self.is_discovered = False
-        self._headers = headers
+        self.name = place.host
+        """For people to read."""
+        self.is_local = False
+        """Whether it is on this machine."""
+        self.is_discovered = greeting is not None
+        self._headers, self._greeting = headers, greeting
+        self._client = Client(url, headers, address=address, handshake=greeting)
         self.id = ""
         """Empty until it has answered, and again once it has failed."""
+        self._id_before = ""
         self.rests_until = 0.0
         """Wall-clock time, since other processes read it. Zero unless it failed last."""
         self.why = ""
-        self.on_costly_failure: Callable[[Server], object] = lambda server: None
+        self.on_failure: Callable[[Server, bool], object] = lambda server, costly: None
+
+    @property
+    def last_id(self) -> str:
+        return self.id or self._id_before
 
     def fail(self, why: str, *, costly: bool) -> None:
         """Take it out of use. It comes back by answering `check`, after a rest."""
-        self.id, self.why = "", why
+        self._id_before, self.id, self.why = self.last_id, "", why
         self.rests_until = max(self.rests_until, time.time() + (_REST if costly else _SHORT_REST))
-        if costly:
-            self.on_costly_failure(self)
+        self.on_failure(self, costly)
 
-    def check(self, timeout: float) -> str:
+    def check(self, timeout: float, *, hang_up: bool = False) -> str:
         """Its id, if it is up and speaks this API."""
-        what = "the server's health"
-        with self._client.request("GET", f"{self.url}/healthz", what=what, timeout=timeout) as it:
+        url, what = f"{self.url}/healthz", "the server's health"
+        headers = {"Connection": "close"} if hang_up else None
+        with self._client.request("GET", url, what=what, timeout=timeout, headers=headers) as it:
             body = it.read(1 << 16)
         try:
             health = msgspec.json.decode(body, type=Health)
@@ -157,7 +172,10 @@ class Server:
         writes: bool = False,
         timeout: float = TIMEOUT,
     ) -> Response:
-        """A reply that is no refusal. A server that gives no reply at all is taken out of use."""
+        """A reply that is no refusal. A server that gives no reply at all is taken out of use.
+
+        With `writes`, it is made on the strength of PREHEAT_WRITE_TOKEN.
+        """
         if not self.id:
             raise OriginError(self.why)
         url = f"{self.url}/v{API}/{route}?{urlencode(query, errors='surrogateescape')}"
@@ -177,8 +195,12 @@ class Server:
 
     def _writer(self) -> Client:
         token = token_setting("PREHEAT_WRITE_TOKEN")
-        headers = {**self._headers, "Authorization": token and f"Bearer {token}"}
-        return Client(self.url, headers, address=self.address)
+        if (greeting := self._greeting) is None:
+            headers = {**self._headers, "Authorization": token and f"Bearer {token}"}
+            return Client(self.url, headers, address=self.address)
+        check_token(token, "PREHEAT_WRITE_TOKEN")
+        key = group_key(token, greeting.key)
+        return Client(self.url, handshake=Greeting(key, greeting.member_id, writes=True))
 
     def _refusal(self, response: Response) -> Error:
         try:

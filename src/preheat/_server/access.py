@@ -4,6 +4,7 @@ import base64
 import binascii
 import hmac
 import ipaddress
+import os
 import posixpath
 import re
 import weakref
@@ -12,7 +13,7 @@ from fnmatch import fnmatchcase
 from aiohttp import HttpVersion11, web
 
 from preheat._http.urls import place_of
-from preheat._origins import Source, parse_source
+from preheat._origins import Source, group, parse_source
 from preheat._origins.source import REMOTE, TEMPLATE
 from preheat._server.options import ServerOptions, is_loopback
 from preheat._server.origins import aliased
@@ -32,6 +33,34 @@ class AccessPolicy:
         self._options = options
         self._is_own: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
         """By connection."""
+        self._sessions: weakref.WeakKeyDictionary[object, tuple[group.Session, bool]]
+        """By greeted connection, with whether it is a writer's."""
+        self._sessions = weakref.WeakKeyDictionary()
+        self._keys: dict[bool, bytes] = {}
+        """A reader's and a writer's. Only a member gives proofs, and none of a short token."""
+        if group.LAN in options.peers:
+            self._keys[False] = group.group_key(options.token)
+            if len(options.write_token) >= group.SHORTEST_TOKEN:
+                self._keys[True] = group.group_key(options.write_token, self._keys[False])
+
+    def greet(self, member_id: str, request: web.Request) -> web.Response:
+        """Prove to have the token, and take signed requests on this connection from now on."""
+        writes, transport = "writes" in request.query, request.transport
+        if writes not in self._keys or transport is None:
+            raise Refusal(403, "This server is no member, or takes no writes as one.", "denied")
+        place = transport.get_extra_info("sockname")[:2]
+        nonces = request.query.get("nonce", ""), os.urandom(16).hex()
+        session = group.Session(self._keys[writes], member_id, place, nonces)
+        self._sessions[transport] = session, writes
+        headers = {group.NONCE_HEADER: nonces[1], group.PROOF_HEADER: session.proof}
+        return web.Response(status=204, headers=headers)
+
+    def _is_signed(self, request: web.Request, *, by_writer: bool = False) -> bool:
+        if request.transport is None or request.transport not in self._sessions:
+            return False
+        session, writes = self._sessions[request.transport]
+        given = request.headers.get("Authorization", "")
+        return writes >= by_writer and session.has_signed(given, request.method, request.raw_path)
 
     async def identify(self, request: web.Request) -> None:
         """With no token, only the account that started the server may read what is not public."""
@@ -47,7 +76,7 @@ class AccessPolicy:
         options, given = self._options, _token(request, basic=basic)
         if _same(given, options.token) or _same(given, options.write_token):
             return True
-        return bool(request.get(_IS_LOCAL))
+        return bool(request.get(_IS_LOCAL)) or self._is_signed(request)
 
     def is_public(self, source: Source) -> bool:
         """Each file of a snapshot has the snapshot's standing, so only folders are matched."""
@@ -79,7 +108,8 @@ class AccessPolicy:
         if not self._options.write_token:
             message = "This server is read-only. Start it with PREHEAT_WRITE_TOKEN set."
             raise Refusal(403, message, "denied")
-        if not _same(_token(request), self._options.write_token):
+        is_bearer = _same(_token(request), self._options.write_token)
+        if not (is_bearer or self._is_signed(request, by_writer=True)):
             message = "This needs the server's write token (PREHEAT_WRITE_TOKEN) as a bearer token."
             raise Refusal(401, message, "denied", {"WWW-Authenticate": "Bearer"})
 

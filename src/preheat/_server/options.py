@@ -10,6 +10,7 @@ from typing import Self
 from preheat._errors import UsageError
 from preheat._http.urls import Place, place_of
 from preheat._origins import Source, parse_source
+from preheat._origins.group import LAN, check_token
 from preheat._origins.server import server_url, token_setting
 from preheat._origins.source import REMOTE
 from preheat._units import parse_size, shown
@@ -50,6 +51,14 @@ class ServerOptions:
         if host and place_of(Place("http", host, port).root) is None:
             raise UsageError(f"--host takes an address or a name with no port, not {shown(host)}.")
         token, write_token = token_setting("PREHEAT_TOKEN"), token_setting("PREHEAT_WRITE_TOKEN")
+        urls = tuple(server_url(url, "--peers") for url in peers.replace(",", " ").split())
+        if LAN in urls:
+            check_token(token)
+            if is_loopback(host) or ":" in host:
+                raise UsageError(
+                    f"With --peers {LAN}, the other members have to reach this one by IPv4, and on "
+                    f"{host} they cannot. Give --host 0.0.0.0."
+                )
         if not (is_loopback(host) or token or public):
             raise UsageError(
                 f"On {host or 'every address'}, anyone who can reach this machine could read all "
@@ -70,7 +79,7 @@ class ServerOptions:
             aliases=aliases,
             allowed=tuple(source.base for source in allowed),
             public=tuple(map(_pattern, public)),
-            peers=tuple(server_url(url, "--peers") for url in peers.replace(",", " ").split()),
+            peers=urls,
             rate=None if limit_rate is None else _rate(limit_rate),
             cert=cert,
             key=key,

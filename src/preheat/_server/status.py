@@ -1,4 +1,4 @@
-"""The status page. It has no script, and every name in it is escaped."""
+"""The status page, which has no script and escapes every name, and the list of members."""
 
 import time
 from collections import Counter
@@ -9,16 +9,19 @@ from aiohttp import web
 
 import preheat
 from preheat._cache import inventory
+from preheat._cache.servers.roster import MembersReply, Roster
 from preheat._manifest import File, Snapshot
 from preheat._model import OUTSIDE
 from preheat._origins import Source
+from preheat._origins.group import LAN
+from preheat._server.replies import Refusal, json_reply
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
 from preheat._spans import Spans
 from preheat._units import format_age, format_ranges, format_size, printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
-_MOST_MODELS, _MOST_CELLS, _CELLS = 200, 256, 48
+_MOST_ROWS, _MOST_CELLS, _CELLS = 200, 256, 48
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --dim: #777f88; --on: #e2622b }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
@@ -46,6 +49,23 @@ async def page(service: Service, request: web.Request) -> web.Response:
     return web.Response(text=text, content_type="text/html", headers=headers)
 
 
+async def members(service: Service, request: web.Request) -> web.Response:
+    """Those that it knows of, but for any that it has found not to answer."""
+    if not service.access.is_trusted(request):
+        raise service.access.denial()
+    if LAN not in service.options.peers:
+        raise Refusal(404, f"This server was not started with --peers {LAN}.", "not_found")
+
+    def reply() -> MembersReply:
+        roster = Roster.shared(service.options.token)
+        down = {server.url for server in service.core.peers.fleet.down()}
+        found = [it.announcement for it in roster.members() if it.url not in down]
+        is_alone = all(it.id == service.core.id for it in found)
+        return MembersReply([it.signed(roster.key) for it in found], roster.why_alone * is_alone)
+
+    return json_reply(await in_thread(reply))
+
+
 def _text(value: object) -> str:
     return escape(printable(str(value)))
 
@@ -68,7 +88,6 @@ def _render(service: Service, *, trusted: bool) -> str:
         ("From origins", format_size(core.meter.total), "since the server started"),
         ("Cache", format_size(core.store.usage()), f"{budget}, {evicted} evicted"),
     )
-    more = f"<p>And {len(pairs) - _MOST_MODELS:,} more.</p>" if len(pairs) > _MOST_MODELS else ""
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Preheat</title>'
         '<meta name="viewport" content="width=device-width"><meta http-equiv="refresh" content="5">'
@@ -76,14 +95,40 @@ def _render(service: Service, *, trusted: bool) -> str:
         + "".join(f"<div><dt>{a}</dt><dd>{b}<small>{c}</small></dd></div>" for a, b, c in cards)
         + "</dl><h2>Transfers</h2>"
         + _table(("File", "Cached"), transfers, "Nothing is being fetched.")
+        + (_members(service) if trusted and service.options.peers else "")
         + "<h2>Models</h2>"
         + _table(
             ("Source", "Layers here", "Size", "Last used"),
-            (_model(*pair) for pair in pairs[:_MOST_MODELS]),
+            (_model(*pair) for pair in pairs[:_MOST_ROWS]),
             "Nothing is cached yet.",
         )
-        + f"{more}</html>"
+        + f"{_more(len(pairs))}</html>"
     )
+
+
+def _members(service: Service) -> str:
+    fleet, received = service.core.peers.fleet, service.core.peers.received
+    servers = [watch.server for watch in fleet.up(quiet=True)] + fleet.down()
+    servers = [server for server in servers if server.last_id != service.core.id]
+    servers.sort(key=lambda server: (-received[server.last_id], server.name, server.host))
+    rows = (
+        (
+            f"{_text(server.name)}<br><small>{_text(server.why)}</small>",
+            _text(server.host),
+            "up" if server.id else "left out",
+            format_size(received[server.last_id]),
+        )
+        for server in servers[:_MOST_ROWS]
+    )
+    is_lan = LAN in service.options.peers
+    why = _text(Roster.shared(service.options.token).why_alone) if is_lan else ""
+    heads = ("Member", "Address", "State", "Received from it")
+    table = _table(heads, rows, f"No other member is known. {why}")
+    return f"<h2>Members</h2>{table}{_more(len(servers))}"
+
+
+def _more(rows: int) -> str:
+    return f"<p>And {rows - _MOST_ROWS:,} more.</p>" if rows > _MOST_ROWS else ""
 
 
 def _rate(counts: Counter[str], show: Callable[[int], str], noun: str) -> tuple[str, str]:

@@ -55,10 +55,12 @@ class UsageReporter:
 def _report(fleet: Fleet, request: Request) -> None:
     use = {name: getattr(request, name) for name in ("source", "model", "size", "layers")}
     body, headers = msgspec.json.encode(use), {"Content-Type": "application/json"}
-    for watch in fleet.up(quiet=True):
+    # A use is not worth a search of the LAN, and is no concern of other machines' members.
+    for server in (watch.server for watch in fleet.up(quiet=True, look=False)):
         with contextlib.suppress(Error):
-            send = watch.server.request
-            send("POST", "uses", {}, what="a use", headers=headers, body=body).discard()
+            if server.is_local or not server.is_discovered:
+                send = server.request
+                send("POST", "uses", {}, what="a use", headers=headers, body=body).discard()
 
 
 reporter = UsageReporter()
