@@ -50,10 +50,11 @@ nodeCache:
   hostPath: /var/cache/preheat
   maxSize: ""             # required: the most that it may take of each node's disk
   plan: ""                # a plan's text
+  swarm: true             # the nodes share pieces, and read origins. If false, they ask the servers
   fromServer: false       # rank by the servers' demand
   ram: false              # also bring the weights into the page cache
   chown: true             # hand the folder to user 10001; the chart's only step as root
-  resources:
+  resources:              # for each of its two containers
     requests: {cpu: 100m, memory: 256Mi}
   nodeSelector: {}
   tolerations: []

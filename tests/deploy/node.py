@@ -48,7 +48,7 @@ class Node:
         volume = volumes[name]
         own = f"{workload}-{number}/{name}"
         folder = self.folder / (
-            f"host{volume['hostPath']['path']}" if "hostPath" in volume else own
+            f"host{number}{volume['hostPath']['path']}" if "hostPath" in volume else own
         )
         folder.mkdir(parents=True, exist_ok=True)
         for field, kind, key in (
@@ -70,8 +70,10 @@ class Node:
             return None
         return found[wanted["key"]].decode()
 
-    def start(self, workload, group="containers", number=0):
-        [container] = pod_of(self.objects[workload])[group]
+    def start(self, workload, group="containers", number=0, *, name=None, host=None):
+        """On a `host` of a bridge, the pod keeps its own ports and names."""
+        containers = pod_of(self.objects[workload])[group]
+        [container] = [it for it in containers if name in (None, it["name"])]
         mounts = {
             mount["mountPath"]: self.volume(workload, mount["name"], number)
             for mount in container["volumeMounts"]
@@ -82,6 +84,8 @@ class Node:
 
         def local(text):
             text = mounted.sub(lambda match: str(mounts[match[0]]), text)
+            if host:
+                return text
             text = HEADLESS.sub(",".join(rf"\1://127.0.0.1:{port}" for port in ports), text)
             listen = {
                 "--host=0.0.0.0": "--host=127.0.0.1",
@@ -96,7 +100,7 @@ class Node:
         log = self.folder / f"{len(self.processes)}.log"
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [local(part) for part in command],
+                [*(host.prefix if host else ()), *map(local, command)],
                 env={"PATH": path, "HOME": str(self.folder), **self.env, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -104,6 +108,8 @@ class Node:
             )
         process.log = log
         self.processes.append(process)
+        if hook := container.get("lifecycle", {}).get("postStart"):
+            host.run(hook["exec"]["command"], env={"PATH": path}, check=True, timeout=90)
         return process
 
     def run(self, workload, group="containers"):

@@ -62,7 +62,7 @@ def full():
 
 
 def container_of(item):
-    return pod_of(item)["containers"][0]
+    return pod_of(item)["containers"][-1]
 
 
 def env_of(item):
@@ -113,6 +113,7 @@ def test_the_objects_find_each_other(full):
         selector = full[name]["spec"]["selector"]
         assert selected(selector.get("matchLabels", selector), pods) == {server}
     assert selected(full[node]["spec"]["selector"]["matchLabels"], pods) == {node}
+    assert selected(full["Service/preheat-nodes"]["spec"]["selector"], pods) == {node}
     monitor = full["ServiceMonitor/preheat"]["spec"]
     assert selected(monitor["selector"]["matchLabels"], ["Service"]) == {"Service/preheat-headless"}
     assert monitor["endpoints"][0]["scheme"] == "https"
@@ -127,8 +128,13 @@ def test_the_objects_find_each_other(full):
 
 def test_servers_and_clients_get_the_headless_name(full):
     name = "https://preheat-headless.ml.svc:8443"
-    assert f"--peers={name}" in container_of(full["StatefulSet/preheat"])["args"]
-    assert env_of(full["DaemonSet/preheat-node"])["PREHEAT_SERVERS"] == name
+    node = pod_of(full["DaemonSet/preheat-node"])
+    for member in (container_of(full["StatefulSet/preheat"]), node["containers"][0]):
+        assert f"--peers={name},https://preheat-nodes.ml.svc:8443" in member["args"]
+    assert not any(it.startswith("--public") for it in member["args"])
+    assert node["hostAliases"] == [{"ip": "127.0.0.1", "hostnames": ["preheat.ml.svc"]}]
+    servers = env_of(full["DaemonSet/preheat-node"])["PREHEAT_SERVERS"]
+    assert servers == f"https://preheat.ml.svc:8443,{name}"
     assert full["ConfigMap/preheat-client"]["data"] == {
         "PREHEAT_SERVERS": name,
         "HF_ENDPOINT": "https://preheat.ml.svc:8443",
@@ -159,11 +165,12 @@ def test_only_the_chown_step_is_root(full):
     for name in ("StatefulSet/preheat", "DaemonSet/preheat-node"):
         pod = pod_of(full[name])
         assert pod["securityContext"]["runAsNonRoot"] is True
-        assert container_of(full[name])["securityContext"] == {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        }
+        for container in pod["containers"]:
+            assert container["securityContext"] == {
+                "allowPrivilegeEscalation": False,
+                "readOnlyRootFilesystem": True,
+                "capabilities": {"drop": ["ALL"]},
+            }
     [step] = pod["initContainers"]
     assert step["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["CHOWN"]}
     objects = render(nodeCache=EVERYTHING["nodeCache"] | {"chown": False})

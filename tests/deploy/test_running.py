@@ -5,15 +5,19 @@ import urllib.error
 
 import pytest
 import trustme
+import urllib3
 
 import preheat
 from tests.deploy.chart import example, render
 from tests.deploy.node import contents, until
 from tests.support import models
+from tests.support.bridge import Bridge
 
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the examples' name, for a made-up model
 PLAN = f"models:\n  - source: hf://{REPO}\n    whole: true\n"
 WEIGHTS = "model.safetensors"
+NODES = "DaemonSet/preheat-node"
+ALONE = {"enabled": True, "maxSize": "1GB", "swarm": False}
 
 
 @pytest.fixture
@@ -59,7 +63,7 @@ def test_a_fleet_with_tls_fetches_once_and_stops_cleanly(node, hub, files):
 
 def test_the_node_cache_releases_a_waiting_pod(node, hub, files):
     plan = "\ufeff" + PLAN.replace("\n", "\r\n")
-    node.objects = render(nodeCache={"enabled": True, "maxSize": "1GB", "plan": plan, "ram": True})
+    node.objects = render(nodeCache=ALONE | {"plan": plan, "ram": True})
     node.objects |= example("node-cache.yaml")
     waiting = node.start("Pod/engine", "initContainers")
     node.start_servers()
@@ -75,10 +79,35 @@ def test_the_node_cache_releases_a_waiting_pod(node, hub, files):
     assert daemon.wait() == 0
 
 
+def test_the_node_caches_and_the_servers_are_one_swarm(node, hub):
+    hub.add(REPO, files := models.llama(width=512))
+    size = len(files[WEIGHTS])
+    node.objects = render(nodeCache=ALONE | {"swarm": True, "plan": PLAN})
+    with Bridge() as lan:
+        origin, server, *nodes = (lan.host() for _ in range(4))
+        node.env["HF_ENDPOINT"] = origin.serve(hub.url)
+        lan.name("preheat-headless.ml.svc", server)
+        lan.name("preheat-nodes.ml.svc", *nodes)
+        process = node.start("StatefulSet/preheat", host=server)
+        for number, host in enumerate(nodes):
+            node.start(NODES, number=number, name="member", host=host)
+        until(lambda: "Serving" in process.log.read_text(), process)
+        daemons = [node.start(NODES, number=n, name="preload", host=nodes[n]) for n in range(2)]
+        for number, daemon in enumerate(daemons):
+            until(lambda daemon=daemon: "1 model" in daemon.log.read_text(), daemon)
+            cache = preheat.Cache(node.volume(NODES, "cache", number), offline=True)
+            assert models.read(cache.pull(f"hf://{REPO}")) == files
+        assert server.received < size / 10
+
+        token = contents(node.objects["Secret/preheat"])["PREHEAT_TOKEN"].decode()
+        url = server.reach(f"http://127.0.0.1:7070/{REPO}/resolve/main/{WEIGHTS}")
+        reply = urllib3.request("GET", url, headers={"Authorization": f"Bearer {token}"})
+        assert reply.data == files[WEIGHTS]
+    assert hub.sent(WEIGHTS) < 1.5 * size
+
+
 def test_a_new_node_follows_the_servers_demand(node, files):
-    node.objects = render(
-        auth={"token": "t"}, nodeCache={"enabled": True, "maxSize": "1GB", "fromServer": True}
-    )
+    node.objects = render(auth={"token": "t"}, nodeCache=ALONE | {"fromServer": True})
     node.start_servers()
     node.get(f"/{REPO}/resolve/main/{WEIGHTS}", token="t")
     daemon = node.start("DaemonSet/preheat-node")

@@ -50,6 +50,42 @@ http{{ if $server.tlsSecret }}s{{ end }}://{{ index . 1 }}.{{ $root.Release.Name
 {{ include "preheat.url" (list . (printf "%s-headless" (include "preheat.name" .))) }}
 {{- end }}
 
+{{- define "preheat.nodeSelector" -}}
+{{ include "preheat.selector" . }}
+app.kubernetes.io/component: node-cache
+{{- end }}
+
+{{/* What each member of the swarm is started with, a server or a node's. */}}
+{{- define "preheat.serve" -}}
+{{- $server := .Values.server -}}
+{{- $peers := include "preheat.servers" . -}}
+{{- if and .Values.nodeCache.enabled .Values.nodeCache.swarm -}}
+{{- $nodes := include "preheat.url" (list . (printf "%s-nodes" (include "preheat.name" .))) -}}
+{{- $peers = printf "%s,%s" $peers $nodes -}}
+{{- end -}}
+- serve
+{{ include "preheat.argument" (list "host" $server.host) }}
+- --port={{ $server.port }}
+- --peers={{ $peers }}
+{{- range $alias, $prefix := $server.aliases }}
+{{ include "preheat.argument" (list "alias" (printf "%s=%s" $alias $prefix)) }}
+{{- end }}
+{{- range $server.allow }}
+{{ include "preheat.argument" (list "allow" .) }}
+{{- end }}
+{{- with $server.limitRate }}
+{{ include "preheat.argument" (list "limit-rate" (include "preheat.size" .)) }}
+{{- end }}
+{{- if $server.tlsSecret }}
+- --cert=/etc/preheat/tls/tls.crt
+- --key=/etc/preheat/tls/tls.key
+{{- end }}
+{{- end }}
+
+{{- define "preheat.health" -}}
+{{ dict "path" "/healthz" "port" "http" "scheme" (empty .Values.server.tlsSecret | ternary "HTTP" "HTTPS") | toJson }}
+{{- end }}
+
 {{/* Helm reads numbers as floats, and would print 2e+11. */}}
 {{- define "preheat.size" -}}
 {{ if kindIs "string" . }}{{ . }}{{ else }}{{ int64 . }}{{ end }}

@@ -31,6 +31,10 @@ volumes:
   - name: plan
     configMap: {name: {{ include "preheat.name" .root }}-plans}
   {{- end }}
+  {{- if and .serves .root.Values.server.tlsSecret }}
+  - name: tls
+    secret: {secretName: {{ quote .root.Values.server.tlsSecret }}}
+  {{- end }}
   {{- with concat .volumes .root.Values.volumes }}{{ toYaml . | nindent 2 }}{{ end }}
 {{- end }}
 
@@ -56,7 +60,10 @@ volumeMounts:
   {{- if .own.plan }}
   - {name: plan, mountPath: /etc/preheat/plans, readOnly: true}
   {{- end }}
-  {{- with concat .mounts .root.Values.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
+  {{- if and .serves .root.Values.server.tlsSecret }}
+  - {name: tls, mountPath: /etc/preheat/tls, readOnly: true}
+  {{- end }}
+  {{- with .root.Values.volumeMounts }}{{ toYaml . | nindent 2 }}{{ end }}
 envFrom: {{ toJson .root.Values.envFrom }}
 env:
   - {name: PREHEAT_CACHE, value: /var/cache/preheat}

@@ -3,15 +3,17 @@
 {{- if not $node.maxSize }}{{ fail "Set nodeCache.maxSize to the most that weights may take of each node's disk, such as 100GB." }}{{ end }}
 {{- if not (or $node.plan $node.fromServer) }}{{ fail "Say what the nodes should keep: set nodeCache.plan (--set-file), nodeCache.fromServer, or both." }}{{ end }}
 {{- $folder := dict "name" "cache" "hostPath" (dict "path" $node.hostPath "type" "DirectoryOrCreate") }}
-{{- $pod := dict "root" . "own" $node "component" "node-cache" "volumes" (list $folder) "mounts" list "maxSize" (include "preheat.size" $node.maxSize) }}
+{{- $pod := dict "root" . "own" $node "component" "node-cache" "volumes" (list $folder) "serves" $node.swarm "maxSize" (include "preheat.size" $node.maxSize) }}
+{{- $server := .Values.server }}
+{{- $loopback := ternary "::1" "127.0.0.1" (contains ":" $server.host) }}
+{{- $own := printf "http://%s:%v" (ternary "[::1]" $loopback (eq $loopback "::1")) $server.port }}
+{{- if $server.tlsSecret }}{{ $own = include "preheat.url" (list . (include "preheat.name" .)) }}{{ end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "preheat.metadata" (list . "-node") | nindent 2 }}
 spec:
   selector:
-    matchLabels:
-      {{- include "preheat.selector" . | nindent 6 }}
-      app.kubernetes.io/component: node-cache
+    matchLabels: {{- include "preheat.nodeSelector" . | nindent 6 }}
   updateStrategy:
     rollingUpdate: {maxUnavailable: 25%} # pods read the folder, not the daemon
   template:
@@ -19,6 +21,11 @@ spec:
     spec:
       {{- include "preheat.pod" $pod | nindent 6 }}
       affinity: {{ toJson $node.affinity }}
+      {{- if and $node.swarm $server.tlsSecret }}
+      # The preload reaches its own member by a name that the certificate covers.
+      hostAliases:
+        - {ip: {{ quote $loopback }}, hostnames: [{{ include "preheat.name" . }}.{{ .Release.Namespace }}.svc]}
+      {{- end }}
       {{- if $node.chown }}
       initContainers:
         # The kubelet makes a host folder as root, and fsGroup does not apply to it.
@@ -36,6 +43,26 @@ spec:
             - {name: cache, mountPath: /var/cache/preheat}
       {{- end }}
       containers:
+        {{- if $node.swarm }}
+        - name: member
+          args: {{- include "preheat.serve" . | nindent 12 }}
+          ports:
+            - {name: http, containerPort: {{ $server.port }}}
+          lifecycle:
+            # The next container starts when this has ended.
+            postStart:
+              exec:
+                command:
+                  - python
+                  - -c
+                  - |
+                    import socket, time
+                    while socket.socket({{ if eq $loopback "::1" }}socket.AF_INET6{{ end }}).connect_ex(({{ quote $loopback }}, {{ $server.port }})):
+                        time.sleep(0.1)
+          livenessProbe: {httpGet: {{ include "preheat.health" . }}, periodSeconds: 20, timeoutSeconds: 10, failureThreshold: 6}
+          {{- include "preheat.container" $pod | nindent 10 }}
+            {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
+        {{- end }}
         - name: preload
           args:
             - preload
@@ -49,7 +76,8 @@ spec:
             {{- if $node.ram }}
             - --ram
             {{- end }}
-          {{- include "preheat.container" $pod | nindent 10 }}
-            - {name: PREHEAT_SERVERS, value: {{ include "preheat.servers" . | quote }}}
+          {{- include "preheat.container" (omit $pod "serves") | nindent 10 }}
+            - name: PREHEAT_SERVERS
+              value: "{{ if $node.swarm }}{{ $own }},{{ end }}{{ include "preheat.servers" . }}"
             {{- with .Values.env }}{{ toYaml . | nindent 12 }}{{ end }}
 {{- end }}

@@ -17,3 +17,15 @@ spec:
   selector: {{- include "preheat.serverSelector" . | nindent 4 }}
   ports:
     - {name: http, port: {{ .Values.server.port }}, targetPort: http}
+{{- if and .Values.nodeCache.enabled .Values.nodeCache.swarm }}
+---
+# Lists every node's member, for the swarm.
+apiVersion: v1
+kind: Service
+metadata: {{- include "preheat.metadata" (list . "-nodes") | nindent 2 }}
+spec:
+  clusterIP: None
+  selector: {{- include "preheat.nodeSelector" . | nindent 4 }}
+  ports:
+    - {name: http, port: {{ .Values.server.port }}, targetPort: http}
+{{- end }}

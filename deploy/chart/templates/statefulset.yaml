@@ -1,11 +1,7 @@
 {{- $name := include "preheat.name" . }}
 {{- $server := .Values.server }}
-{{- $pod := dict "root" . "own" $server "component" "server" "volumes" list "mounts" list "maxSize" (include "preheat.budget" .) }}
-{{- with $server.tlsSecret }}
-{{- $_ := set $pod "volumes" (list (dict "name" "tls" "secret" (dict "secretName" .))) }}
-{{- $_ := set $pod "mounts" (list (dict "name" "tls" "mountPath" "/etc/preheat/tls" "readOnly" true)) }}
-{{- end }}
-{{- $health := dict "path" "/healthz" "port" "http" "scheme" (empty $server.tlsSecret | ternary "HTTP" "HTTPS") | toJson }}
+{{- $pod := dict "root" . "own" $server "component" "server" "volumes" list "serves" true "maxSize" (include "preheat.budget" .) }}
+{{- $health := include "preheat.health" . }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "preheat.metadata" (list . "") | nindent 2 }}
@@ -33,28 +29,12 @@ spec:
       containers:
         - name: server
           args:
-            - serve
-            {{ include "preheat.argument" (list "host" $server.host) }}
-            - --port={{ $server.port }}
-            - --peers={{ include "preheat.servers" . }}
-            {{- range $alias, $prefix := $server.aliases }}
-            {{ include "preheat.argument" (list "alias" (printf "%s=%s" $alias $prefix)) }}
-            {{- end }}
-            {{- range $server.allow }}
-            {{ include "preheat.argument" (list "allow" .) }}
-            {{- end }}
+            {{- include "preheat.serve" . | nindent 12 }}
             {{- range $server.public }}
             {{ include "preheat.argument" (list "public" .) }}
             {{- end }}
-            {{- with $server.limitRate }}
-            {{ include "preheat.argument" (list "limit-rate" (include "preheat.size" .)) }}
-            {{- end }}
             {{- if $server.plan }}
             - --plan=/etc/preheat/plans/server.yaml
-            {{- end }}
-            {{- if $server.tlsSecret }}
-            - --cert=/etc/preheat/tls/tls.crt
-            - --key=/etc/preheat/tls/tls.key
             {{- end }}
           ports:
             - {name: http, containerPort: {{ $server.port }}}
