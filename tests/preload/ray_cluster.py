@@ -4,9 +4,12 @@ import json
 import os
 import socket
 import sys
+import time
 from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 
 def shut_in(folder):
@@ -18,6 +21,12 @@ def shut_in(folder):
     os.environ["HOME"] = str(folder)
     # Without this file it asks the clouds' metadata addresses where it is.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+
+
+def members():
+    """The namespace has process ids of its own, so these are all this cluster's."""
+    commands = (it.info["cmdline"] or () for it in psutil.process_iter(["cmdline"]))
+    return sum("preheat._server.introduced" in command for command in commands)
 
 
 def main(folder):
@@ -83,6 +92,12 @@ def main(folder):
                 note("joined", planned.wait(120, nodes=2))
                 note("stages", staged.wait(120))
                 seen["source"] = staged.source
+                hub.add("org/shared", shared := models.llama(seed=3, width=512))
+                hub.reset()
+                with preload("hf://org/shared") as swarm:
+                    note("swarm", swarm.wait(120, nodes=2))
+                    seen["members"] = members()
+                    seen["reads"] = hub.sent(".safetensors") / len(shared["model.safetensors"])
                 with preload("hf://org/planned", resource="fast") as chosen:
                     seen["chosen"] = [r.node_id == second.node_id for r in chosen.wait(120)]
                 lost = ray.exceptions.RaySystemError("the head is gone")
@@ -93,6 +108,10 @@ def main(folder):
                 cluster.remove_node(second)
                 add_node("third")
                 note("replaced", staged.wait(120))
+            deadline = time.monotonic() + 60
+            while members() and time.monotonic() < deadline:
+                time.sleep(0.05)
+            seen["members left"] = members()
         finally:
             ray.shutdown()
             cluster.shutdown()

@@ -42,6 +42,9 @@ def test_plans_and_stages_reach_every_node_and_those_that_join(seen):
         assert [model["status"] for model in node["models"]] == ["failed", "ready"]
         assert node["error"].startswith("hf://org/gone: ")
         assert node["cached"]["hf://org/planned"] == [0, 1, 2, 3]
+    assert [node["cached"]["hf://org/shared"] for node in seen["swarm"]] == [[0, 1, 2, 3]] * 2
+    assert seen["reads"] < 1.5
+    assert seen["members"] >= 2 > seen["members left"] == 0
     assert seen["chosen"] == [True]
     assert "not a list" in seen["a list"]
     assert "the head is gone" in seen["no head"]

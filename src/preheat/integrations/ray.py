@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -17,6 +19,7 @@ from preheat._plans import run_plan
 from preheat._plans.plan import Plan, is_plan
 from preheat._plans.runner import as_plan
 from preheat._selection import Rank, Selection
+from preheat._server.introduced import Fields, IntroducedMember
 from preheat._system.threads import spawn
 from preheat._transfer import watched
 from preheat._units import shown
@@ -30,6 +33,8 @@ except ImportError:
 __all__ = ["NodeResult", "Rollout", "preload"]
 
 _POLL = 0.5  # Ray has no public way to be told of a new node
+_GATHERING = 30.0  # nodes that came together start together, but wait no longer for a slow one
+_HOST = re.compile(r"(?!hf:|preheat:|file:)(\w+://)(?:[^/?#]*@)?([^/?#*]+)")
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ def preload(
     """Start preloading a plan or a source on every node, and on each that joins later.
 
     With `stages`, each node takes one stage of one pinned snapshot. With `resource`, only nodes
-    that have some of it take part. Each node uses its own settings and credentials.
+    that have some of it take part. Each node uses its own settings and credentials. Those
+    with no servers of their own form a swarm, until the rollout is cancelled.
     """
     given: object = source
     if not isinstance(given, str | os.PathLike):
@@ -87,19 +93,46 @@ def _pin(text: str, stages: int) -> tuple[str, str]:
     return str(opened.source), text if source.is_pinned else f"{text}@{opened.source.revision}"
 
 
-def _run_on_node(
-    plan: Plan, options: dict[str, Any], is_stage: bool
-) -> tuple[list[dict[str, Any]], str | None]:
-    try:
-        report = run_plan(Cache(), plan, **options)
-    except Error as error:
-        return [], str(error)
-    problems = [
-        f"{model.source}: {model.error or 'the cache has no room for all of this stage.'}"
-        for model in report.models
-        if model.error or (is_stage and model.status != "ready")
-    ]
-    return msgspec.to_builtins(report.models), next(iter(problems), None)
+def _hosts_of(plans: list[Plan]) -> list[str]:
+    """The buckets and web servers that the plans name, without any login."""
+    found = (_HOST.match(model.source) for plan in plans for model in plan.models)
+    return sorted({f"{it[1]}{it[2]}/" for it in found if it})
+
+
+class _NodeWorker:
+    """The actor on one node. The member that it starts lives as long as it does."""
+
+    def __init__(self) -> None:
+        self._member: IntroducedMember | None = None
+
+    def join(self, address: str, token: str, allowed: list[str]) -> Fields | None:
+        """A node that has servers of its own goes through those, and one that fails goes alone."""
+        with contextlib.suppress(Error, OSError):
+            settings = core_of(Cache()).settings
+            if token and not (settings.servers or settings.offline or ":" in address):
+                self._member = IntroducedMember(address, token, allowed)
+                os.environ.update(PREHEAT_SERVERS=self._member.url, PREHEAT_TOKEN=token)
+                return self._member.fields
+        return None
+
+    def introduce(self, joined: list[Fields], left: list[Fields]) -> None:
+        if self._member is not None:
+            self._member.introduce(joined, left)
+
+    def run(
+        self, members: list[Fields], plan: Plan, options: dict[str, Any], is_stage: bool
+    ) -> tuple[list[dict[str, Any]], str | None]:
+        self.introduce(members, [])
+        try:
+            report = run_plan(Cache(), plan, **options)
+        except Error as error:
+            return [], str(error)
+        problems = [
+            f"{model.source}: {model.error or 'the cache has no room for all of this stage.'}"
+            for model in report.models
+            if model.error or (is_stage and model.status != "ready")
+        ]
+        return msgspec.to_builtins(report.models), next(iter(problems), None)
 
 
 @contextlib.contextmanager
@@ -121,7 +154,13 @@ class Rollout:
         self.source = source
         """With stages: the pinned source, which every stage should load."""
         self._plans, self._resource, self._options = plans, resource, options
-        self._task = ray.remote(num_cpus=0, max_retries=0)(_run_on_node)
+        self._actor: Any = ray.remote(_NodeWorker)
+        self._token = "" if options["from_server"] else secrets.token_hex(20)
+        """The swarm's. One made just now would know of no demand."""
+        self._workers: dict[str, Any] = {}
+        self._members: dict[str, Fields] = {}
+        self._joining: dict[Any, tuple[NodeResult, float]] = {}
+        """By task: the node, and until when the others wait for it."""
         self._lock, self._stopped = threading.Lock(), threading.Event()
         self._alive: dict[str, str] = {}
         self._running: dict[Any, NodeResult] = {}
@@ -151,9 +190,9 @@ class Rollout:
         while self._step():
             with self._lock:
                 done = [self._results[node] for node in self._alive if node in self._results]
-                if not self._running and len(done) >= needed:
+                if not (self._joining or self._running) and len(done) >= needed:
                     return sorted(done, key=lambda result: (result.stage or (), result.node_id))
-                wanted = max(needed, len(done) + len(self._running))
+                wanted = max(needed, len(done) + len(self._joining) + len(self._running))
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise TimeoutError(f"{len(done)} of {wanted} nodes have finished preloading.")
             self._stopped.wait(_POLL / 5)
@@ -163,9 +202,10 @@ class Rollout:
         """Cancel what is under way, and leave later nodes alone. What was fetched stays."""
         with self._lock, _explained():
             self._stopped.set()
-            for task in self._running if ray.is_initialized() else ():
-                ray.cancel(task)
-            self._running.clear()
+            for worker in self._workers.values() if ray.is_initialized() else ():
+                ray.kill(worker)
+            for work in (self._workers, self._joining, self._running):
+                work.clear()
 
     def _follow(self) -> None:
         while not self._stopped.wait(_POLL):
@@ -186,11 +226,11 @@ class Rollout:
             }
             self._collect()
             self._assign()
+            self._start()
         return True
 
     def _collect(self) -> None:
-        tasks = list(self._running)
-        for task in ray.wait(tasks, num_returns=len(tasks), timeout=0)[0] if tasks else ():
+        for task in _finished(self._running):
             node = self._running.pop(task)
             try:
                 models, error = ray.get(task)
@@ -200,7 +240,8 @@ class Rollout:
 
     def _assign(self) -> None:
         """A stage whose node has left goes to the next node that has none."""
-        known = {node.node_id: node for node in (*self._results.values(), *self._running.values())}
+        busy = (*self._running.values(), *(node for node, _ in self._joining.values()))
+        known = {node.node_id: node for node in (*self._results.values(), *busy)}
         taken = {node.stage for node in known.values() if node.node_id in self._alive}
         count = len(self._plans)
         free = [(rank, count) for rank in reversed(range(count)) if (rank, count) not in taken]
@@ -208,7 +249,34 @@ class Rollout:
             if self.source is not None and not free:
                 return
             stage = None if self.source is None else free.pop()
-            task = self._task.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False)
-            ).remote(self._plans[stage[0] if stage else 0], self._options, stage is not None)
-            self._running[task] = NodeResult(node_id, self._alive[node_id], stage)
+            node = NodeResult(node_id, self._alive[node_id], stage)
+            self._workers[node_id] = worker = self._actor.options(
+                num_cpus=0,
+                max_concurrency=2,  # it is told of other nodes while it runs
+                scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
+            ).remote()
+            task = worker.join.remote(node.address, self._token, _hosts_of(self._plans))
+            self._joining[task] = node, time.monotonic() + _GATHERING
+
+    def _start(self) -> None:
+        """Tell the swarm who has come and gone, and set those who have come to work."""
+        ready, now = _finished(self._joining), time.monotonic()
+        limits = [limit for _, limit in self._joining.values()]
+        nodes, joined = [], dict[str, Fields]()
+        for task in ready if len(ready) == len(limits) or min(limits) < now else ():
+            nodes.append(node := self._joining.pop(task)[0])
+            with contextlib.suppress(ray.exceptions.RayError):  # its run will fail too, and say why
+                joined |= {node.node_id: fields} if (fields := ray.get(task)) else {}
+        left = [self._members.pop(it) for it in self._members.keys() - self._alive.keys()]
+        for node_id in self._members if joined or left else ():
+            self._workers[node_id].introduce.remote(list(joined.values()), left)
+        self._members |= joined
+        members = ray.put(list(self._members.values())) if nodes else None
+        for node in nodes:
+            plan = self._plans[node.stage[0] if node.stage else 0]
+            run = self._workers[node.node_id].run
+            self._running[run.remote(members, plan, self._options, bool(node.stage))] = node
+
+
+def _finished(tasks: dict[Any, Any]) -> list[Any]:
+    return ray.wait(list(tasks), num_returns=len(tasks), timeout=0)[0] if tasks else []
