@@ -15,11 +15,13 @@ from blake3 import blake3
 
 import preheat
 from preheat import _formats
+from preheat._cache.servers.mdns import fields_of
 from preheat._formats import embedded, revisions
 from preheat._formats.ties import ties_of
 from preheat._llama import protocol
 from preheat._manifest import BLOCK_SIZE, Block, Header, is_safe_path
 from preheat._origins import parse_destination, parse_source, push_messages
+from preheat._origins.group import Announcement
 from preheat._plans.planfile import read_plan
 from preheat._run.exchange import read_body
 from preheat._server import incoming
@@ -227,6 +229,10 @@ PUSHED = [
 ]
 
 
+def announcement(data):
+    assert Announcement.verified(fields_of(data), bytes(32)) is None
+
+
 def saves(texts):
     return [text.encode(encoding) for text in texts for encoding in ("utf-8", "utf-16")]
 
@@ -245,6 +251,7 @@ TARGETS = {
     "trace": Target(trace, saves(TRACES)),
     "source": Target(source, [text.encode() for text in SOURCES]),
     "frames": Target(frames, FRAMES),
+    "announcement": Target(announcement, [b"\x05id=00\x09port=7070\x08mac=abcd\x04name"]),
     "ledger": Target(ledger, [LEDGER]),
     "chunks": Target(
         lambda data: read_body(io.BytesIO(data), "", chunked=True), [b"2;a\r\nab\r\n0\r\n\r\n"]

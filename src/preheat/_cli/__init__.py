@@ -30,6 +30,7 @@ COMMANDS = {
     "hash": "files:hash_",
     "split": "files:split",
     "serve": "serve:serve",
+    "peers": "peers:peers",
     "llama": "llama:app",
     "preload": "preload:preload",
     "profile": "profile:profile",

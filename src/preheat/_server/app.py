@@ -22,6 +22,7 @@ from aiohttp.http import HttpProcessingError
 from preheat._errors import Error, UsageError, warn
 from preheat._http.urls import Place, place_of
 from preheat._origins import hub_settings
+from preheat._origins.group import GREETING
 from preheat._origins.server import API, PENDING, Health
 from preheat._server import api, hub, members, status
 from preheat._server.access import IS_PUBLIC
@@ -35,7 +36,7 @@ from preheat._server.service import Service
 from preheat._server.snapshots import PendingError
 from preheat._server.threads import in_thread
 from preheat._server.xet import XetRoutes
-from preheat._system import disk
+from preheat._system import disk, network
 
 MAX_JSON = 4 << 20  # a list of 20,000 files
 _CORS = {
@@ -80,6 +81,8 @@ class App:
             router.add_options(
                 f"/v{API}/{route.__name__}", functools.partial(api.preflight, service)
             )
+        router.add_get(GREETING, self._greet)
+        router.add_get(f"/v{API}/members", functools.partial(status.members, service))
         router.add_get(f"/v{API}/sent", self._sent)
         for route in (api.uses, members.notes, members.fetches):
             router.add_post(f"/v{API}/{route.__name__}", functools.partial(route, service))
@@ -130,6 +133,9 @@ class App:
         is_draining = self._service.is_draining
         health = Health("draining" if is_draining else "ok", self._service.core.id, [API])
         return json_reply(health, status=503 if is_draining else 200)
+
+    async def _greet(self, request: web.Request) -> web.Response:
+        return self._service.access.greet(self._service.core.id, request)
 
     async def _sent(self, request: web.Request) -> web.Response:
         api.admitted(self._service, request, api.parameter(request, "source"))
@@ -186,7 +192,9 @@ async def _serve(options: ServerOptions, on_ready: Callable[[Service, str], obje
             ) from None
         place = Place("https" if tls else "http", options.host, runner.addresses[0][1])
         if options.host in ("", "0.0.0.0", "::"):
-            place = place._replace(host=socket.gethostname())
+            by_name = tls or options.host == "::"  # a certificate covers names; `::` has no IPv4
+            address = socket.gethostname() if by_name else network.reachable_address()
+            place = place._replace(host=address)
         _refuse_own_endpoint(options, place)
         signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -254,7 +262,8 @@ def _refuse_own_endpoint(options: ServerOptions, own: Place) -> None:
     if hub is not None and hub.port == own.port:
         is_everywhere = own.host != options.host
         is_local = is_loopback(hub.host) and (is_everywhere or hub.host == "localhost")
-        if hub.host == own.host or is_local:
+        is_named = is_everywhere and hub.host == socket.gethostname().lower()
+        if hub.host == own.host or is_local or is_named:
             raise UsageError(
                 "HF_ENDPOINT names this very server. Unset it here: it is for clients."
             )
