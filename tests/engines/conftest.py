@@ -12,6 +12,7 @@ ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_CACHE_ROOT": str(tools.TOOLS / "vllm" / "cache"),
     "DO_NOT_TRACK": "1",
+    "PYTHONDONTWRITEBYTECODE": "",  # or each start compiles all of vLLM again
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCH_COMPILE_DISABLE": "1",

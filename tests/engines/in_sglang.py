@@ -14,7 +14,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import transformers  # noqa: F401 (before the mocks, which it would take for the packages)
 
 MOCKED = {"triton", "torchvision", "sgl_kernel", "flashinfer", "gguf", "IPython"}
 
@@ -32,6 +31,9 @@ class Mocks(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 def main(source, update):
+    # These would take the mocks for the packages.
+    for name in ("torch._dynamo", "torch._inductor.compile_fx", "transformers.modeling_utils"):
+        importlib.import_module(name)
     sys.meta_path.append(Mocks())
     from sglang.srt.plugins import load_plugins
 

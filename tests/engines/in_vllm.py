@@ -4,6 +4,7 @@ It makes an `LLM` with the options, which are JSON, and generates. Then it does 
 reloaded in place with Preheat, and in a new `LLM` without. The last line has the results.
 """
 
+import hashlib
 import json
 import os
 import sys
@@ -28,8 +29,17 @@ class RankWorker(CPUWorker):
         make = runner.get_model().make_empty_intermediate_tensors
         runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
 
+    def digests(self):
+        parameters = self.get_model().named_parameters()
+        return {
+            name: hashlib.sha256(it.detach().float().contiguous().numpy()).hexdigest()
+            for name, it in parameters
+        }
+
 
 def generate(llm):
+    if llm.llm_engine.vllm_config.parallel_config.enable_expert_parallel:
+        return llm.collective_rpc("digests")  # the CPU's kernel cannot run a share of the experts
     size = llm.llm_engine.model_config.get_vocab_size()
     prompt = {"prompt_token_ids": [token % size for token in PROMPT]}
     sampling = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)

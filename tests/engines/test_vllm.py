@@ -99,7 +99,9 @@ def test_each_expert_parallel_rank_fetches_its_experts(hub, generate, tmp_path):
     transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(folder := tmp_path / "moe")
     hub.add("org/moe", models.write(tokenizer_files(), folder))
     options = {"tensor_parallel_size": 2, "enable_expert_parallel": True, **RANKS}
-    assert generate("org/moe", **options, **PREHEAT) == generate(folder, **options)
+    [ranks] = generate("org/moe", **options, **PREHEAT)
+    assert [ranks] == generate(folder, **options)
+    assert any(digest != ranks[1][name] for name, digest in ranks[0].items() if "experts" in name)
     size = (folder / "model.safetensors").stat().st_size
     for [held] in held_by_ranks():
         print("rank holds", round(held.size / size, 3))
