@@ -3,11 +3,12 @@
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from tests.server.helpers import (
     MIB,
     one_file,
+    open_stream,
     serve,
     until,
 )
@@ -50,6 +51,27 @@ def test_readers_past_the_cap_wait_their_turn(hub, serve):
             leaver.close()
         go.set()
         assert [it.result().data == data for it in others] == [True] * 3
+
+
+def test_thirty_stalled_readers_leave_another_its_parallel_requests(hub, serve):
+    server = serve(limits={"fetches._STALLED": 0.2, "sender._STALL": 600}, PREHEAT_MAX_SIZE="1MB")
+    (url, data), (other, wanted) = one_file(hub, 20 * MIB), one_file(hub, 20 * MIB)
+    pairs, barrier = [], threading.Barrier(2)
+
+    def wait_for_a_second(request, reply):
+        with suppress(threading.BrokenBarrierError):
+            pairs.append(barrier.wait(0.5))
+
+    def is_read_in_parallel():
+        barrier.reset()
+        assert (server.get(other).data == wanted) is True
+        return pairs
+
+    with ExitStack() as stack:
+        stalled = [stack.enter_context(open_stream(server, url)) for _ in range(30)]
+        hub.fail(wait_for_a_second, path=other.replace("main", "*"), times=None)
+        until(is_read_in_parallel, 30)
+        assert (stalled[0].read() == data) is True
 
 
 def test_only_failures_in_a_row_make_a_file_refused(hub, serve):
