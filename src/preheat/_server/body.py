@@ -9,7 +9,7 @@ from typing import Protocol
 
 from preheat._errors import DiscardedError
 from preheat._manifest import BLOCK_SIZE, File
-from preheat._server.fetches import ServedFile, SharedFetch, SharedFetches
+from preheat._server.fetches import ServedFile, SharedFetch, SharedFetches, is_stalled
 from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import in_thread
 from preheat._spans import Span
@@ -141,6 +141,7 @@ class PassingBody:
         self._fetches, self._served, self._content, self._file = fetches, served, content, file
         self._at, self._end = span
         self._next = self._at
+        self._polled_at, self._small_until = time.monotonic(), 0
         self._windows: deque[SharedFetch] = deque()
         self._queue = fetches.window_queues[content.readers.peers is not None]
         self._truth, self._seen = truth, dict[int, bytes]()
@@ -166,11 +167,11 @@ class PassingBody:
     def _top_up(self) -> None:
         """One window is sent while the next arrives."""
         while self._next < self._end and len(self._windows) < 2:
-            is_roomy = self._queue.is_ample
+            is_roomy = self._queue.is_ample and self._at >= self._small_until
             # Until the first has begun, where blocks end is not known.
             if self._windows and not (is_roomy and self._windows[0].view):
                 return
-            if not self._queue.admits(self):
+            if not self._queue.admits(self, large=is_roomy):
                 return
             end = min(self._next + (_WINDOW if is_roomy else BLOCK_SIZE), self._end)
             end = min(self._served.block_edge(self._file, self._next, end), self._end)
@@ -180,12 +181,14 @@ class PassingBody:
     def poll(self, at: int) -> tuple[ServedFile, int] | None:
         # Only from a window that is complete: one that failed half way would be fetched anew, and
         # the hash would then be of other bytes than were sent.
-        self._at = at
+        if is_stalled(self._polled_at):  # a slow client would lose large windows time and again
+            self._small_until = at + _WINDOW
+        self._at, self._polled_at = at, time.monotonic()
+        for fetch in self._windows:
+            fetch.wanted_at = self._polled_at
         self._top_up()
         while self._windows:
             window = self._windows[0]
-            for fetch in self._windows:
-                fetch.wanted_at = time.monotonic()
             if not window.future.done():
                 return None
             window.future.result()

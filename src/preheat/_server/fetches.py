@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from preheat._errors import DiscardedError, Error, IntegrityError, NoSpaceError
-from preheat._manifest import File, Level
+from preheat._manifest import BLOCK_SIZE, File, Level
 from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import in_thread
 from preheat._spans import Span, Spans
@@ -31,9 +31,7 @@ LINGER = 60.0  # a fetch goes on this long without a reader: one that was cut of
 _SPOILT_FOR = 60.0  # a file that keeps failing its hash is refused this long, or clients never stop
 _LARGE_WINDOWS = 6  # of four blocks; past these, each reader gets one block at a time
 _MOST_WINDOWS = 24  # about 170 MiB in all
-_STALLED = (
-    2.0  # a client that has taken nothing for this long gives up its windows to those in line
-)
+_STALLED = 2.0  # a client that has taken nothing for this long gives up its windows to others
 
 
 class ServedFile:
@@ -181,34 +179,52 @@ class SharedFetch:
                 raise NoSpaceError("A copy of a peer's file is not worth evicting for.")
 
 
+def is_stalled(last_seen: float) -> bool:
+    return time.monotonic() - last_seen > _STALLED
+
+
+def _is_large(window: SharedFetch) -> bool:
+    return window.span[1] - window.span[0] > BLOCK_SIZE
+
+
 class WindowQueue:
-    """The memory for files that pass through. When it is full, their readers take turns."""
+    """The memory for files that pass through. When it is full, their readers take turns.
+
+    One that has stalled counts for nothing: it keeps its windows only until they are needed.
+    """
 
     def __init__(self) -> None:
         self.windows: dict[SharedFetch, Callable[[], None]] = {}
         """Each with what makes its reader give way."""
-        self._line: list[object] = []
+        self._line: dict[object, float] = {}
+        """With when each last asked."""
 
     @property
     def is_ample(self) -> bool:
-        return len(self.windows) + len(self._line) < _LARGE_WINDOWS
+        seen = *(window.wanted_at for window in self.windows), *self._line.values()
+        return sum(not is_stalled(when) for when in seen) < _LARGE_WINDOWS
 
-    def admits(self, reader: object) -> bool:
+    def admits(self, reader: object, *, large: bool) -> bool:
         """Whether it may add a window now. If not, it has a place in the line until it leaves."""
-        if reader not in self._line:
-            self._line.append(reader)
-        if len(self.windows) + self._line.index(reader) < _MOST_WINDOWS:
-            self.leave(reader)
-            return True
-        for window, give_way in list(self.windows.items()):
-            if window in self.windows and time.monotonic() - window.wanted_at > _STALLED:
-                give_way()
-                break
-        return False
+        self._line[reader] = time.monotonic()
+        waiting = [it for it, when in self._line.items() if not is_stalled(when) or it is reader]
+        if large and not self._make_room(_LARGE_WINDOWS, _is_large):
+            return False
+        if not self._make_room(_MOST_WINDOWS - waiting.index(reader), lambda _: True):
+            return False
+        self.leave(reader)
+        return True
+
+    def _make_room(self, most: int, counts: Callable[[SharedFetch], bool]) -> bool:
+        """Whether fewer than `most` such windows are left, once enough have given way."""
+        for window in sorted(filter(counts, self.windows), key=lambda it: it.wanted_at):
+            is_full = sum(map(counts, self.windows)) >= most
+            if is_full and window in self.windows and is_stalled(window.wanted_at):
+                self.windows[window]()
+        return sum(map(counts, self.windows)) < most
 
     def leave(self, reader: object) -> None:
-        if reader in self._line:
-            self._line.remove(reader)
+        self._line.pop(reader, None)
 
 
 class SharedFetches:
