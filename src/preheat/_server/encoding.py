@@ -127,7 +127,7 @@ class ReplyEncoder:
                 if (base := related.find(digest, offer.keys)) and self._reader.add(base):
                     self.bases.append((offset, base))
 
-    async def encode(self, view: ServedFile, start: int, end: int) -> tuple[bytes, int]:
+    async def encode(self, view: ServedFile, start: int, end: int) -> tuple[list[bytes], int]:
         """Frames for the first of these bytes, and the offset after them."""
         shared = self._shared
         async with shared.turns:
@@ -136,7 +136,7 @@ class ReplyEncoder:
             shared.raw_bytes[is_delta].inc(size)
             shared.wire_bytes[is_delta].inc(len(frame))
             start += size
-        return b"".join(frame for _, _, frame in frames), start
+        return [frame for _, _, frame in frames], start
 
     def _frames(self, view: ServedFile, start: int, end: int) -> Iterator[tuple[int, bool, bytes]]:
         """Each with its raw size, and whether it is a delta. They end if the view is closed."""

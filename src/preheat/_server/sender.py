@@ -94,8 +94,9 @@ class ReplyWriter:
         if self.encoder is not None:
             frames, reach = await self.encoder.encode(view, start, end)
             if (start, reach) == self.encoder.span:
-                self._framed_length = len(frames)  # a client reads that with less work than chunks
-            await self.write(frames)
+                self._framed_length = sum(map(len, frames))  # less work to read than chunks
+            for frame in frames:
+                await self.write(frame)
             return reach
         await self.start()
         transport = self.request.transport
