@@ -63,7 +63,7 @@ class _Workspace:
     """Buffers and zstd contexts for one frame at a time. Fresh memory would cost as much again."""
 
     def __init__(self) -> None:
-        self.values, self.spare, self.plane = (np.empty(FRAME_SIZE, np.uint8) for _ in range(3))
+        self.values, self.spare, self.planes = (np.empty(FRAME_SIZE, np.uint8) for _ in range(3))
         self.for_planes = zstandard.ZstdCompressor(compression_params=_FOR_PLANES)
         self.for_bytes = zstandard.ZstdCompressor(level=1)
         self.decompressor = zstandard.ZstdDecompressor(max_window_size=FRAME_SIZE)
@@ -132,7 +132,7 @@ def encode_frame(
         planes: list[Bytes] = []
         for plane, is_tried in zip(_planes(values, space), shrinks, strict=True):
             packed = _compressor(width, space).compress(plane) if is_tried else plane
-            planes.append(packed if len(packed) < _WORTH_IT * len(plane) else bytes(plane))
+            planes.append(packed if len(packed) < _WORTH_IT * len(plane) else plane)
         return _frame(data, width, base, planes)
 
 
@@ -178,10 +178,10 @@ def _difference(new: Array, old: Array, space: _Workspace) -> Array:
 
 
 def _planes(values: Array, space: _Workspace) -> Iterator[memoryview]:
-    """Each is valid until the next. Shifts and casts are several times faster than strides."""
-    plane, shifted = space.plane[: len(values)], space.spare[: values.nbytes].view(values.dtype)
-    for shift in range(0, 8 * values.itemsize, 8):
-        source = np.right_shift(values, shift, out=shifted) if shift else values
+    """Shifts and casts are several times faster than strides."""
+    shifted = space.spare[: values.nbytes].view(values.dtype)
+    for index, plane in enumerate(space.planes[: values.nbytes].reshape(values.itemsize, -1)):
+        source = np.right_shift(values, 8 * index, out=shifted) if index else values
         np.copyto(plane, source, casting="unsafe")
         yield plane.data
 
@@ -244,7 +244,7 @@ def _stored_planes(rest: memoryview, width: int) -> list[memoryview]:
 def _unpacked(packed: memoryview, count: int, space: _Workspace) -> Array:
     if len(packed) == count:
         return np.frombuffer(packed, np.uint8)
-    plane = space.plane[:count]
+    plane = space.planes[:count]
     with contextlib.suppress(zstandard.ZstdError):
         if zstandard.frame_content_size(packed) == count:
             reader = space.decompressor.stream_reader(packed)

@@ -20,8 +20,6 @@ class Proxy:
         self.connections = self.passed = 0
         self.asked = 0
         """Bytes towards the server. `passed` counts those from it."""
-        self.rate = None
-        """Bytes a second, at most, in each connection's replies."""
         self.after = 0
         """Bytes that pass untouched first."""
         self._sockets = [self._listener]
@@ -56,8 +54,6 @@ class Proxy:
                     data = self._spoil(bytearray(data), target)
                 self.passed += len(data) * is_reply
                 self.asked += len(data) * (not is_reply)
-                if is_reply and self.rate:
-                    time.sleep(len(data) / self.rate)
                 target.sendall(data)
         for sock in (source, target):
             with suppress(OSError):

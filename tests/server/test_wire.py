@@ -2,6 +2,8 @@
 
 import base64
 import os
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from preheat._origins.pace import CodingPace, is_this_machine
 from tests.server.helpers import MIB, ProxyNginx, add, serve, shared_server, size_of, together
 from tests.server.proxy import Proxy
 from tests.support import models
+from tests.support.bridge import Bridge
 from tests.support.hub import Hub
 from tests.support.preheat_server import PreheatServer
 from tests.support.versions import stepped, trained, with_lora
@@ -100,6 +103,21 @@ def test_nothing_is_compressed_on_loopback(hub, server, node):
     assert all(map(is_this_machine, ["localhost", "127.0.0.1", "127.0.0.2"]))
 
 
+def test_another_machine_gets_compressed_bytes_and_the_servers_own_does_not(hub, tmp_path):
+    repo = add(hub, files := models.checkpoint(trained()))
+    with Bridge() as lan:
+        home, other = lan.host(), lan.host()
+        env = {"HF_ENDPOINT": home.serve(hub.url), "PREHEAT_TOKEN": "word"}
+        with PreheatServer(tmp_path / "server", env=env, host=home) as server:
+            for host in (home, other):
+                assert not server.metric("preheat_coded_bytes_total")
+                own = {"PREHEAT_SERVERS": server.url, "PREHEAT_CACHE": str(tmp_path / host.name)}
+                command = [sys.executable, "-m", "preheat", "pull", repo]
+                done = host.run(command, env=os.environ | env | own, capture_output=True, text=True)
+                assert models.read(Path(done.stdout.strip())) == files
+        assert other.received < 0.75 * size_of(files)
+
+
 def test_bytes_that_do_not_shrink_cost_no_more(hub, node, remote):
     noise = np.frombuffer(os.urandom(5 * MIB), np.float16)
     repo = add(hub, files := models.checkpoint({"noise": noise}))
@@ -163,7 +181,7 @@ def run_link(pace, size, rate, coding_rate, ratio):
     for _ in range(size // (4 * MIB)):
         codes = pace.choose(4 * MIB)
         sent = int(4 * MIB * (ratio if codes else 1))
-        pace.record(codes, 4 * MIB, sent, max(sent / rate, codes * 4 * MIB / coding_rate))
+        pace.record(codes, 4 * MIB, max(sent / rate, codes * 4 * MIB / coding_rate))
         coded += codes * 4 * MIB
     return coded / size
 
@@ -182,7 +200,7 @@ def test_coding_comes_back_when_the_link_slows():
 
 
 def test_trials_of_the_other_way_leave_no_gap(hub, node, remote, monkeypatch):
-    monkeypatch.setattr("preheat._origins.pace._FIRST_TRIAL", 1)
+    monkeypatch.setattr("preheat._origins.frames.CodingPace", lambda *_: CodingPace(1))
     monkeypatch.setattr("preheat._origins.frames.TRIAL_SIZE", 600_001)
     repo = add(hub, files := models.checkpoint(trained(layers=16)))
     assert 0.7 < node.pull(repo, files) < 1.01
@@ -295,11 +313,11 @@ def test_a_real_fine_tune_and_a_merged_lora(real_model, serve, tmp_path, remote,
         for it in ("", "-Instruct")
     )
     lora = models.checkpoint(with_lora(models.reference(tuned)))
-    with Hub() as hub, Proxy(server := serve(HF_ENDPOINT=hub.url)) as link:
+    with Hub() as hub, Proxy(serve(HF_ENDPOINT=hub.url)) as link:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        node, link.rate = Node(tmp_path / "node", link), 50e6  # slower than the codec
+        monkeypatch.setattr("preheat._origins.pace._QUICK", float("inf"))  # a slow link
+        node = Node(tmp_path / "node", link)
         shares = [node.pull(add(hub, files), files) for files in (base, tuned, lora)]
-    print(shares, server.metric("preheat_wire_bytes_total"))
     assert shares[0] < 0.7
     assert shares[1] < 0.55
     assert shares[2] < 0.07

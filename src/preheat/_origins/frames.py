@@ -24,6 +24,7 @@ _MOST_KEYS = 16
 
 _BASE = re.compile(r"([0-9]{1,13}):([A-Za-z0-9+/]{43}=)")
 _SMALLEST = 4096  # a shorter reply takes a round trip, whatever its size
+_DELTA_TRIALS = 128 * TRIAL_SIZE  # so that raw bytes add under 1% to what may be 1% itself
 _STEP = 64 << 10  # of a frame at a time, so that a slow link is seen to move
 
 
@@ -97,13 +98,15 @@ class Offer(NamedTuple):
 class RequestCoding:
     """How one request asks for its bytes, with the bases that it keeps open for the reply."""
 
-    def __init__(self, start: int, end: int, pace: CodingPace | None = None) -> None:
-        self.start, self.end, self._pace = start, end, pace
+    def __init__(
+        self, start: int, end: int, running: set["RequestCoding"], pace: CodingPace | None = None
+    ) -> None:
+        """It is among the link's `running` until it is closed."""
+        self.start, self.end, self._running, self._pace = start, end, running, pace
+        running.add(self)
         self.headers: dict[str, str] = {}
-        self.received = 0
-        """Bytes of frames."""
         self._opened: OpenBases | None = None
-        self._began = time.monotonic()
+        self._began, self._began_among = time.monotonic(), len(running)
 
     def offer(
         self, bases: Iterable[tuple[int, BaseBlock]], opened: OpenBases | None, *, compresses: bool
@@ -127,9 +130,11 @@ class RequestCoding:
         """All of the reply has been read."""
         if self._pace is not None:
             size, seconds = self.end - self.start, time.monotonic() - self._began
-            self._pace.record(bool(self.headers), size, self.received or size, seconds)
+            requests = (self._began_among + len(self._running)) / 2
+            self._pace.record(bool(self.headers), size, seconds, requests=requests)
 
     def close(self) -> None:
+        self._running.discard(self)
         if self._opened is not None:
             self._opened.close()
 
@@ -139,7 +144,8 @@ class LinkCoding:
 
     def __init__(self, server: Server) -> None:
         self._host = server.address or urlsplit(server.url).hostname or ""
-        self._compression, self._deltas = CodingPace(), CodingPace()
+        self._compression, self._deltas = CodingPace(), CodingPace(_DELTA_TRIALS)
+        self._running: set[RequestCoding] = set()
 
     def choose(self, file: File, start: int, end: int, bases: ModelBases | None) -> RequestCoding:
         """For this range, or for its first part."""
@@ -147,11 +153,12 @@ class LinkCoding:
         first = list(itertools.islice(found, 1))
         compresses = not is_this_machine(self._host)
         if not first and (not compresses or end - start < _SMALLEST):
-            return RequestCoding(start, end)
+            return RequestCoding(start, end, self._running)
         pace = self._deltas if first else self._compression
         codes = pace.choose(end - start)
-        trial_end = min(end, start + TRIAL_SIZE)
-        coding = RequestCoding(start, end if codes == pace.codes else trial_end, pace)
+        if codes != pace.codes:
+            end = min(end, start + TRIAL_SIZE)
+        coding = RequestCoding(start, end, self._running, pace)
         if codes:
             opened = bases.source.reader() if bases and first else None
             coding.offer(itertools.chain(first, found), opened, compresses=compresses)
@@ -217,7 +224,6 @@ class FramedReply:
         while buffer:
             if not (count := self._response.readinto(buffer[:_STEP])):
                 raise self._response.broken("the reply ended early")
-            self._coding.received += count
             self._on_received(count)
             buffer = buffer[count:]
 

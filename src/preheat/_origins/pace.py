@@ -5,14 +5,30 @@ import ipaddress
 import socket
 
 from preheat._manifest import BLOCK_SIZE
+from preheat._system.threads import within
 
 TRIAL_SIZE = BLOCK_SIZE // 2
 """Enough of a request to try the other way with."""
 
-_FIRST_TRIAL, _LAST_TRIAL = 16 << 20, 256 << 20  # bytes on the wire between trials
+_LOOKUP = 1.0  # seconds. A name that takes longer is not this machine's, or only a proxy knows it
+_DOUBLINGS = 4  # of the interval between trials
+_KEPT = 7 / 8  # of the earlier requests' weight, at each new one
 _TIMED = 512 << 10  # a shorter request times the round trip, and not the link
-# Bytes a second on one connection. The codec is many times faster, so below this a gain is noise.
-_QUICK = 60e6
+_QUICK = 60e6  # bytes a second. The codec is several times faster, so below this a gain is noise
+
+
+class _Throughput:
+    """Of the latest requests that were made one way."""
+
+    def __init__(self) -> None:
+        self._size = self._seconds = 0.0
+
+    def add(self, size: int, seconds: float) -> None:
+        self._size, self._seconds = self._size * _KEPT + size, self._seconds * _KEPT + seconds
+
+    @property
+    def rate(self) -> float:
+        return self._size / max(self._seconds, 1e-6)
 
 
 class CodingPace:
@@ -22,40 +38,41 @@ class CodingPace:
     moves a trial.
     """
 
-    def __init__(self) -> None:
-        self.codes = True
-        """The way that has been faster."""
-        self._rate = 0.0
-        self._until_trial = self._interval = _FIRST_TRIAL
+    def __init__(self, interval: int = 16 << 20) -> None:
+        """The first trial of the other way comes after `interval` bytes."""
+        self._until_trial = self._interval = interval
+        self._trials = 0
+        self._ways = {False: _Throughput(), True: _Throughput()}
+        """By whether they code."""
+
+    @property
+    def codes(self) -> bool:
+        """Whether coding has been the faster way."""
+        return self._ways[False].rate <= max(self._ways[True].rate, _QUICK)
 
     def choose(self, size: int) -> bool:
         """Whether to code a request of this size. Now and then it is the other way, as a trial."""
+        codes = self.codes
         if self._until_trial > 0 or size < _TIMED:
-            return self.codes
-        self._until_trial = self._interval = min(2 * self._interval, _LAST_TRIAL)
-        return not self.codes
+            self._until_trial -= size
+            return codes
+        self._trials += 1
+        self._until_trial = self._interval << min(self._trials, _DOUBLINGS)
+        self._ways[not codes] = _Throughput()  # what it was is out of date
+        return not codes
 
-    def record(self, codes: bool, size: int, sent: int, seconds: float) -> None:
-        """A request for `size` bytes has ended, and `sent` bytes went over the wire for it."""
-        self._until_trial -= sent
-        if size < _TIMED:
-            return
-        rate = size / max(seconds, 1e-6)
-        if codes == self.codes:
-            self._rate += (rate - self._rate) / (4 if self._rate else 1)
-            is_better = not codes and self._rate < _QUICK
-        else:
-            is_better = rate > self._rate and (codes or rate > _QUICK)
-        if is_better:
-            self.codes, self._rate = not self.codes, rate
-            self._until_trial = self._interval = _FIRST_TRIAL
+    def record(self, codes: bool, size: int, seconds: float, *, requests: float = 1) -> None:
+        """A request for `size` bytes has ended, one of so many `requests` side by side."""
+        if size >= _TIMED:
+            self._ways[codes].add(size, seconds / requests)
 
 
 @functools.lru_cache(256)
 def is_this_machine(host: str) -> bool:
     """Whether bytes for this host would go over loopback. Nothing is sent to find out."""
     try:
-        family, kind, _, _, place = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        found = within(_LOOKUP, lambda: socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
+        family, kind, _, _, place = found[0]
         with socket.socket(family, kind) as probe:
             probe.connect(place)
             own = probe.getsockname()[0]

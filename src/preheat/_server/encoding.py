@@ -8,7 +8,7 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Counter
@@ -26,7 +26,8 @@ from preheat._server.threads import in_thread
 from preheat._spans import Span
 from preheat._system.machine import cores
 
-_BATCH = 1 << 20  # raw bytes a thread: enough to pay for starting one
+_BATCH = 1 << 20  # raw bytes in one turn on a thread
+_MOST_THREADS = 16  # more would only queue for the GIL
 _REMEMBERED = 32 << 20  # bytes of frames
 _REMEMBER_FOR = 10.0  # the peers that want a piece ask for it within seconds of each other
 _ENTRY = 512  # what an entry takes beside its frame
@@ -67,14 +68,15 @@ class FrameCache:
 
 
 class FrameEncoder:
-    """What a server's framed replies share: the threads' turns, the latest frames, the counts."""
+    """What a server's framed replies share: the threads, the latest frames, the counts."""
 
     def __init__(
         self, finder: BaseFinder, access: AccessPolicy, registry: CollectorRegistry
     ) -> None:
         self.finder, self.cache = finder, FrameCache()
-        self.turns = asyncio.Semaphore(2 * cores())  # twice: some will be waiting for the disk
-        self.buffers: list[memoryview] = []
+        self.threads = ThreadPoolExecutor(min(cores() + 1, _MOST_THREADS), "preheat-encode")
+        self.own = threading.local()
+        """Each thread's buffer."""
         self.raw_bytes = _counters("coded", "Bytes of files that were sent as frames.", registry)
         self.wire_bytes = _counters("wire", "What those frames took on the wire.", registry)
         self._access = access
@@ -130,8 +132,8 @@ class ReplyEncoder:
     async def encode(self, view: ServedFile, start: int, end: int) -> tuple[list[bytes], int]:
         """Frames for the first of these bytes, and the offset after them."""
         shared = self._shared
-        async with shared.turns:
-            frames = await in_thread(lambda: list(self._frames(view, start, end)))
+        made = shared.threads.submit(lambda: list(self._frames(view, start, end)))
+        frames = await asyncio.wrap_future(made)
         for size, is_delta, frame in frames:
             shared.raw_bytes[is_delta].inc(size)
             shared.wire_bytes[is_delta].inc(len(frame))
@@ -142,17 +144,13 @@ class ReplyEncoder:
         """Each with its raw size, and whether it is a delta. They end if the view is closed."""
         from preheat import _codec
 
-        buffers = self._shared.buffers
-        try:
-            buffer = buffers.pop()
-        except IndexError:
-            buffer = memoryview(bytearray(_codec.FRAME_SIZE))
+        if not hasattr(own := self._shared.own, "buffer"):
+            own.buffer = memoryview(bytearray(_codec.FRAME_SIZE))
         for low, high, width in self._cuts(start, end, _codec.FRAME_SIZE):
-            if not view.read_into(data := buffer[: high - low], low):
+            if not view.read_into(data := own.buffer[: high - low], low):
                 break
             frame = self._frame(data, low, width)
             yield high - low, _codec.is_delta(frame), frame
-        buffers.append(buffer)
 
     def _frame(self, data: memoryview, offset: int, width: int) -> bytes:
         from preheat import _codec
