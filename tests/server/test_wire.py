@@ -15,6 +15,7 @@ from preheat._origins.frames import BASES_HEADER, FRAMES_HEADER, KEYS_HEADER
 from preheat._origins.pace import CodingPace, is_this_machine
 from tests.server.helpers import MIB, ProxyNginx, add, serve, shared_server, size_of, together
 from tests.server.proxy import Proxy
+from tests.server.test_swarm import pulled, swarm
 from tests.support import models
 from tests.support.bridge import Bridge
 from tests.support.hub import Hub
@@ -250,6 +251,16 @@ def test_a_version_that_changes_no_weight_costs_half_a_percent(hub, server, node
     assert node.pull(*commit(hub, repo, tensors, shards=2)) < 0.005
 
 
+def test_members_send_each_other_deltas(hub, tmp_path):
+    repo = add(hub, files := models.checkpoint(tensors := trained()))
+    with swarm(tmp_path, hub, 2) as (first, second):
+        assert pulled(first, repo) == pulled(second, repo) == files
+        source, files = commit(hub, repo, stepped(tensors))
+        assert pulled(first, source) == pulled(second, source) == files
+        assert first.metric("preheat_coded_bytes_total", coding="delta") > 0.95 * size_of(files)
+        assert first.metric("preheat_wire_bytes_total") < 0.03 * size_of(files)
+
+
 def test_with_no_base_in_common_it_is_compressed(hub, node, remote):
     tensors = trained()
     repo = add(hub, models.checkpoint(tensors))
@@ -269,6 +280,7 @@ def _holds(path, data):
     return path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data
 
 
+@pytest.mark.filterwarnings("ignore:.*was damaged or edited")
 @pytest.mark.parametrize("side", ["node", "server"])
 def test_a_damaged_base_costs_only_time(hub, server, node, side):
     repo = started(hub, node, tensors := trained())
@@ -276,7 +288,7 @@ def test_a_damaged_base_costs_only_time(hub, server, node, side):
     source, files = commit(hub, repo, stepped(tensors))
     warm(server, source, files)
     hub.reset()
-    assert node.pull(source, files) < 0.1  # a warning would fail the test
+    assert node.pull(source, files) < 0.1  # a warning of the server would fail the test
     assert not hub.sent(".safetensors")
 
 
