@@ -14,7 +14,7 @@ from typing import NamedTuple
 from blake3 import blake3
 
 import preheat
-from preheat import _formats
+from preheat import _codec, _formats
 from preheat._cache.servers.mdns import fields_of
 from preheat._formats import embedded, revisions
 from preheat._formats.ties import ties_of
@@ -179,6 +179,18 @@ def ledger(data):
                         assert blake3(held).digest() == block.digest
 
 
+BASE = bytes(range(256)) * 8
+CODED = [
+    _codec.encode(b"\1" + BASE[1:], width, bases)
+    for width in (1, 2, 8)
+    for bases in ({}, {bytes(32): BASE})
+]
+
+
+def coded(data):
+    _codec.decode(data, len(BASE), lambda digest, skip, count: BASE[skip : skip + count])
+
+
 PLANS = [
     "max_size: 2 GiB\nmodels:\n  - &a {source: hf://org/a, share: 40%, layers: [0, '2:4']}\n"
     "  - <<: *a\n    names: ['*.mlp.*']\n    stack: h\n"
@@ -252,6 +264,7 @@ TARGETS = {
     "source": Target(source, [text.encode() for text in SOURCES]),
     "frames": Target(frames, FRAMES),
     "announcement": Target(announcement, [b"\x05id=00\x09port=7070\x08mac=abcd\x04name"]),
+    "codec": Target(coded, CODED),
     "ledger": Target(ledger, [LEDGER]),
     "chunks": Target(
         lambda data: read_body(io.BytesIO(data), "", chunked=True), [b"2;a\r\nab\r\n0\r\n\r\n"]

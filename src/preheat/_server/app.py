@@ -55,7 +55,7 @@ _IDLE = 75.0  # longer than clients keep an idle connection, so that they are th
 _TICK = 1.0
 _BACKLOG = 1024
 _DESCRIPTORS = 65536
-_M_MMAP_THRESHOLD = -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 class App:
@@ -280,7 +280,9 @@ def _raise_descriptor_limit() -> None:
 def _return_freed_memory() -> None:
     """Left to adapt its threshold, glibc keeps the large buffers that each thread has freed."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+        # Frames are smaller: fresh pages for each would cost half as much as making it.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 320 << 10)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 << 20)
 
 
 def _is_bad_http(record: logging.LogRecord) -> bool:
