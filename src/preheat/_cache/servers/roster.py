@@ -26,7 +26,7 @@ OWN_MEMBER = "server/member"
 LASTS = 35
 """The least seconds for which an announcement holds."""
 
-_BRIEF, _PATIENT = 0.2, 1.0  # seconds to wait for a first answer
+_BRIEF, _PATIENT = 0.12, 1.0  # seconds to wait for a first answer
 # A client looks again after this long, and then less often: its member may be starting beside it.
 _SOON, _SELDOM = 0.5, 10.0
 _OWN_TIMEOUT = 1.0
@@ -163,8 +163,10 @@ class Roster:
         self._looked = time.monotonic()
 
     def ask_lan(self, *, patient: bool = False) -> None:
+        deriving = spawn(lambda: self.key, "key")  # it takes about as long as the import
         from preheat._cache.servers import mdns
 
+        deriving.join()
         addresses = [str(it.ip) for it in self.interfaces if not it.is_loopback]
         self.obstacle = "" if addresses else "It is on no IPv4 network."
         self._told_why = ""
