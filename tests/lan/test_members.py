@@ -101,6 +101,15 @@ def test_a_client_searches_the_lan_only_when_it_has_to(lan, pair):
     assert lan.python(host, "-c", LOAD, source).stdout == "False 0\n"
 
 
+def test_a_client_waits_for_a_member_that_is_starting_beside_it(lan, pair):
+    member, repo = lan.member(), add(lan.hub, llama())
+    record = member.cache / "records/server/starting"
+    until(lambda: record.exists() or "Serving" in member.log)
+    assert lan.python(member.host, "-c", LOAD, f"hf://{repo}").stdout == "False 1\n"
+    member.ready().stop()
+    assert not record.exists()
+
+
 def test_the_search_survives_a_fork(lan, pair):
     lan.python(lan.host(), "-c", FORK)
 

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from preheat._cache import Cache, core_of
+from preheat._cache.servers.roster import starting
 from preheat._cli.output import say, tell
 from preheat._errors import Error
 from preheat._http.urls import place_of
@@ -75,13 +77,16 @@ def serve(
             from preheat._server.membership import Membership
 
             leaving.callback(Membership(service, place.port, tell).stop)
+        startup.close()
         _print_banner(service, url)
         if wishes is not None:
             spawn(lambda: _preload(service, wishes), "plan")
 
-    from preheat._server import app
+    with contextlib.ExitStack() as leaving, contextlib.ExitStack() as startup:
+        if LAN in options.peers:  # before the slow imports
+            startup.enter_context(starting(core_of(Cache(servers=())).store.records))
+        from preheat._server import app
 
-    with contextlib.ExitStack() as leaving:
         app.serve(options, on_ready)
 
 

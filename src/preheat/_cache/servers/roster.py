@@ -7,7 +7,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -30,9 +30,36 @@ _BRIEF, _PATIENT = 0.12, 1.0  # seconds to wait for a first answer
 # A client looks again after this long, and then less often: its member may be starting beside it.
 _SOON, _SELDOM = 0.5, 10.0
 _OWN_TIMEOUT = 1.0
+_STARTING, _LONGEST_START = "server/starting", 15.0
 
 _rosters: dict[str, "Roster"] = {}
 os.register_at_fork(after_in_child=_rosters.clear)
+
+
+@contextlib.contextmanager
+def starting(records: Store) -> Iterator[None]:
+    """Meanwhile this cache's clients wait for its member, and do not go to the origin alone."""
+    with contextlib.suppress(Error):
+        records.put(_STARTING, b"%d %f" % (os.getpid(), time.time() + _LONGEST_START))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(Error):
+            records.delete(_STARTING)
+
+
+def _await_start(records: Store) -> bool:
+    """Whether a member was starting. One that has died, or takes too long, is not waited for."""
+    was_starting = False
+    with contextlib.suppress(Error, ValueError, OverflowError, OSError):
+        while record := records.get(_STARTING):
+            pid, until = record.split()
+            os.kill(int(pid), 0)
+            if not 0 < float(until) - time.time() <= _LONGEST_START:
+                break
+            was_starting = True
+            time.sleep(0.02)
+    return was_starting
 
 
 class Member(NamedTuple):
@@ -158,8 +185,11 @@ class Roster:
         """This cache's own member has been listening all along. Without one, ask the LAN."""
         guard_forks()  # what follows imports, and starts threads
         self.interfaces = network.interfaces()
+        _await_start(records)
         if not self._ask_own_member(records):
             self.ask_lan(patient=patient)
+            if _await_start(records):  # it was started together with this process
+                self._ask_own_member(records)
         self._looked = time.monotonic()
 
     def ask_lan(self, *, patient: bool = False) -> None:
