@@ -7,7 +7,7 @@ from tests.follow.helpers import Waiting
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
     monkeypatch.setattr(rewrites, "_REST", 0.05)
-    monkeypatch.setattr(rewrites, "_FIRST_REST", 0.05)
+    monkeypatch.setattr(rewrites, "_REST_OUT_OF_ORDER", 0.05)
     monkeypatch.setattr(follower, "_FIRST_RETRY", 0.01)
 
 

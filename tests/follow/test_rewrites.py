@@ -1,11 +1,13 @@
 """A plain folder or bucket that is rewritten file by file."""
 
 import os
+import threading
 import time
 
 import pytest
 
 import preheat
+from preheat._cache import filling
 from preheat._cache.following import watch
 from tests.follow.helpers import assert_is, files, follow
 from tests.preload.test_pool_safety import finish_checks
@@ -66,6 +68,25 @@ def test_nor_when_a_version_went_by_unseen(place, waiting):
     place.write(2, [FIRST])
     (step := waiting(follower)).assert_goes_on()
     place.write(2, [SECOND, INDEX])
+    assert_is(step.result(), 2)
+
+
+def test_nor_when_the_next_version_overtakes_a_fetch(folder, waiting, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.setattr(filling, "fill_whole", fill_whole)
+        folder.write(2, [FIRST])
+        begun.set()
+        fill_whole(*arguments)
+
+    folder.write(0)
+    next(follower := follow(folder.source))
+    fill_whole, begun = filling.fill_whole, threading.Event()
+    monkeypatch.setattr(filling, "fill_whole", overtaken)
+    (step := waiting(follower)).assert_goes_on()
+    folder.write(1)
+    assert begun.wait(60)
+    step.assert_goes_on()
+    folder.write(2, [SECOND, INDEX])
     assert_is(step.result(), 2)
 
 

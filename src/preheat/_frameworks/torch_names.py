@@ -40,7 +40,9 @@ class TensorNames:
         getters = {id(tensor): _constant(tensor) for tensor in given.values()}
         values = {name: getters[id(tensor)] for name, tensor in given.items()}
         if (model := self._pretrained) is not None:
-            if not values.keys() <= own.keys():  # or else it is such a model's own state_dict()
+            shapes = {bare: self.state[name].shape for bare, name in own.items()}
+            # Where all fits, it is such a model's own state_dict(), and has been converted.
+            if any(shapes.get(name) != tensor.shape for name, tensor in given.items()):
                 values = _converted(model, values, own)
             # A tie that the config declares may be undone in the module, as by `assign=True`.
             for tied, stored in getattr(model, "all_tied_weights_keys", {}).items():

@@ -7,14 +7,13 @@ from typing import Generic, Self, TypeVar
 
 from preheat._cache import filling
 from preheat._cache.core import CacheCore
-from preheat._cache.following.rewrites import is_rewritten_in_place
 from preheat._cache.following.superseded import in_use, remove_superseded
 from preheat._cache.following.watch import NotYetError, SourceWatch, is_told
 from preheat._cache.opened import OpenedModel
 from preheat._errors import (
     CancelledError,
+    ChangedError,
     Error,
-    FormatError,
     IntegrityError,
     NoSpaceError,
     NotCachedError,
@@ -179,12 +178,13 @@ class Follower(Generic[T]):
                     return version
             except Error as error:
                 call.check()
-                if current is None and not self._may_pass(error, offered):
+                if current is None and not self._may_pass(error):
                     raise
                 if current is not None and isinstance(error, NoSpaceError):
                     current.spared.close()
                 doing = f"Staying on {current.opened.source}" if current else "Waiting"
-                watch.warn_once(f"{doing} until {self._source} can be fetched. {error}")
+                if not isinstance(error, ChangedError):  # a newer one has overtaken it
+                    watch.warn_once(f"{doing} until {self._source} can be fetched. {error}")
                 revision = offered[0].snapshot.revision if offered else ""
                 longest = min(pause, _CHECK_EVERY) if is_told(self._core, self._source) else pause
                 longest = _LONGEST_RETRY if isinstance(error, IntegrityError) else longest
@@ -192,10 +192,8 @@ class Follower(Generic[T]):
                 pause, failed = retry, revision
             watch.wait(pause)
 
-    def _may_pass(self, error: Error, offered: list[OpenedModel]) -> bool:
+    def _may_pass(self, error: Error) -> bool:
         """Whether the reason that there is no first version yet is one that time may mend."""
-        if isinstance(error, FormatError):
-            return any(is_rewritten_in_place(opened.snapshot) for opened in offered)
         is_offline = self._core.is_offline(self._source)
         return isinstance(error, NotYetError | OriginError) and not is_offline
 

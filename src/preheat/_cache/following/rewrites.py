@@ -3,11 +3,13 @@
 Such a folder has no mark that says so, only the times of its files. It counts as whole when
 
 1. every weights file has been replaced since the last whole version;
-2. nothing has changed for as long as writing them took, and for `_REST` at least; and
-3. no version can have gone by unseen, or else the files' times are in their order. Files that are
-   all newer than the last version may be of two later ones, and then the first are the newest.
+2. nothing has changed for as long as writing them took; and
+3. their times are in the files' order. Files that are all newer than the last version may be of two
+   later ones, and then the first are the newest. A writer that works in parallel leaves no order,
+   so its version counts only if it was watched from its start, and after a longer rest.
 """
 
+import math
 import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from preheat._formats import is_weights
 from preheat._manifest import File, Snapshot
 
 _REST = 1.0  # between one small file and the next
-_FIRST_REST = 10.0  # for files out of order, with no earlier version to compare them with
+_REST_OUT_OF_ORDER = 10.0
 _LONGEST_REST = 600.0  # files further apart in time than this were not written in one go
 
 Stamps = dict[str, tuple[str, float]]
@@ -53,7 +55,9 @@ class RewriteWatch:
         """`whole` is the last version that was."""
         self._whole = None if whole is None else _stamps(whole.weights)
         self._first: Stamps | None = None
+        """Where the version that is being watched began."""
         self._last: Stamps | None = None
+        self._accepted: Stamps | None = None
         self._since = 0.0
 
     def pause(self) -> None:
@@ -71,33 +75,32 @@ class RewriteWatch:
         self._last, self._since = now, time.monotonic()
         return True
 
-    def is_new(self, files: ModelFiles) -> bool:
-        """A new config beside the old weights is the start of a version, and not one."""
-        return _stamps(files.weights) != self._whole
-
     def rest_needed(self, files: ModelFiles) -> float:
         """The seconds for which the last listing has yet to stay as it is."""
+        weights = _stamps(files.weights)
+        if weights == self._whole:  # a new config beside the old weights only starts a version
+            return 0.0 if self._last == self._accepted else math.inf
         times = [file.modified for file in files.weights]
         is_ordered = times == sorted(times) and not any(
             times[0] < index.modified < times[-1] for index in files.indexes
         )
-        needed = min(max(max(times) - min(times), _REST), _LONGEST_REST)
         rested = time.monotonic() - self._since
         if self._whole is None:
-            newest = max(
-                modified for _, modified in (*(self._last or {}).values(), ("", max(times)))
-            )
-            age = time.time() - newest if newest else needed  # some web servers give no times
-            return max(needed, 0 if is_ordered else _FIRST_REST) - max(rested, age)
-        if old := _unchanged(files.weights, self._whole):
-            raise HalfWrittenError(f"{old[0]} has not been replaced with the other weights")
-        if not is_ordered and _unchanged(files.weights, self._first or {}):
-            raise HalfWrittenError(
-                "its files were written out of order while no one was looking, so they may be of "
-                "two versions"
-            )
-        return needed - rested
+            newest = max(modified for _, modified in (weights | (self._last or {})).values())
+            rested = max(rested, time.time() - newest)
+        elif old := _unchanged(weights, self._whole):
+            raise HalfWrittenError(f"{old[0]} has not been replaced with the other weights.")
+        elif is_ordered:
+            self._first = weights
+        elif _unchanged(weights, self._first or {}):
+            raise HalfWrittenError("Its files' times are out of order, as those of a mix are.")
+        least = _REST if is_ordered else _REST_OUT_OF_ORDER
+        return min(max(max(times) - min(times), least), _LONGEST_REST) - rested
+
+    def accept(self, files: ModelFiles) -> None:
+        """The last listing is whole. Fetched or not, it is what the next are compared with."""
+        self._whole, self._accepted, self._first = _stamps(files.weights), self._last, None
 
 
-def _unchanged(files: Iterable[File], before: Stamps) -> list[str]:
-    return [path for path, stamp in _stamps(files).items() if before.get(path) == stamp]
+def _unchanged(now: Stamps, before: Stamps) -> list[str]:
+    return [path for path, stamp in now.items() if before.get(path) == stamp]

@@ -15,7 +15,7 @@ from preheat._cache.following.rewrites import (
 from preheat._cache.following.superseded import mark_followed
 from preheat._cache.opened import OpenedModel, components
 from preheat._cache.servers import Resolved
-from preheat._errors import Error, FormatError, NotFoundError, warn
+from preheat._errors import ChangedError, Error, FormatError, NotFoundError, warn
 from preheat._manifest import File, Snapshot, file_key
 from preheat._model import Use
 from preheat._origins import Reader, Reply, Source
@@ -79,7 +79,7 @@ class SourceWatch:
             self._rewrite.see(current.snapshot)
         self._files: ModelFiles | None = None
         self._warned: set[str] = set()
-        self._half_written_since = math.inf
+        self._changed_at = math.inf
         self.rest_needed = math.inf
         """After how many seconds the last look's files will count as whole, if they stay."""
 
@@ -100,12 +100,18 @@ class SourceWatch:
             self._rewrite.pause()
             cached = [] if self._revision else [snapshot, *older]
             return [self._open(each, offline=True) for each in cached]
-        is_whole = not is_rewritten_in_place(snapshot) or self._is_whole(snapshot)
-        if not is_whole:
+        try:
+            is_whole = not is_rewritten_in_place(snapshot) or self._is_whole(snapshot)
+        except (FormatError, NotFoundError, ChangedError, HalfWrittenError) as error:
+            if not self._revision:
+                raise NotYetError(str(error)) from None
+            if time.monotonic() - self._changed_at >= _PATIENCE:
+                self.warn_once(
+                    f"{self._source} has changed, and is not whole. {error}\nWrite every weights "
+                    "file again, in order, or publish with `preheat push`."
+                )
             return []
-        if snapshot.revision == self._revision:
-            if self._files is not None:  # the same bytes were written again
-                self._rewrite, self._files = RewriteWatch(self._files), None
+        if not is_whole or snapshot.revision == self._revision:
             return []
         mark_followed(opened := self._open(snapshot))
         return [opened]
@@ -126,26 +132,21 @@ class SourceWatch:
         return ModelFiles([files[path] for path in paths], [files[path] for path in indexes])
 
     def _is_whole(self, snapshot: Snapshot) -> bool:
-        if self._rewrite.see(snapshot) or self._files is None:
-            self._files, self._half_written_since = None, time.monotonic()
-            try:
-                mark_followed(opened := self._open(snapshot))
-                self._files = self._files_of(opened)
-            except (FormatError, NotFoundError) as error:
-                raise NotYetError(str(error)) from None
-        if not self._files.weights:
-            raise NotYetError(f"{self._source} holds no weights.")
-        if not self._rewrite.is_new(self._files):
+        if self._rewrite.see(snapshot):
+            self._files, self._changed_at = None, time.monotonic()
+        if self._files is None:
+            mark_followed(opened := self._open(snapshot))
+            if not (files := self._files_of(opened)).weights:
+                raise NotFoundError(f"{self._source} holds no weights.")
+            self._files = files
+        self.rest_needed = self._rewrite.rest_needed(self._files)
+        if self.rest_needed > 0:
             return False
-        try:
-            self.rest_needed = self._rewrite.rest_needed(self._files)
-        except HalfWrittenError as reason:
-            if time.monotonic() - self._half_written_since >= _PATIENCE:
-                self.warn_once(
-                    f"{self._source} has changed, but {reason}. Waiting for a whole version: "
-                    "write every weights file again, or publish with `preheat push`."
-                )
-        return self.rest_needed <= 0
+        with self._open(snapshot) as opened:  # a file that is still being written is too short
+            for checkpoint in opened.checkpoints(self._call):
+                checkpoint.shards.layouts(checkpoint.shards.paths, self._call)
+        self._rewrite.accept(self._files)
+        return True
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
