@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from preheat._cache import OpenedModel
 from preheat._cache.history import Request, as_runs
 from preheat._errors import NoSpaceError, OriginError
+from preheat._formats.ties import ties_of
 from preheat._frameworks import Framework
 from preheat._origins import Source
 from preheat._plans.layers import Layer, layers_of, wants_in
@@ -100,7 +101,12 @@ class PoolLoad:
         runs = None if self.selection.is_all else as_runs({layer.number for layer in layers})
         source = self.source.at("") if self.source.is_pinned else self.source
         request = Request(0.0, opened.id, str(source), sum(layer.size for layer in layers), runs)
-        return ResolvedSelection(tuple(name for layer in layers for name in layer.names), request)
+        names = tuple(name for layer in layers for name in layer.names)
+        layouts = {layout for layer in layers for layout, _ in layer.tensors}
+        if not any(ties_of(layout.header) for layout in layouts):
+            return ResolvedSelection(names, request, {})
+        picked = opened.checkpoint(self.call).pick(self.selection, self.call)
+        return ResolvedSelection(names, request, picked.ties)
 
     def _load(self, opened: OpenedModel) -> LayerClaim:
         checkpoint, attempts = opened.checkpoint(self.call), itertools.count()

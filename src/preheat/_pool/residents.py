@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -52,6 +52,8 @@ class ResolvedSelection:
 
     names: tuple[str, ...]
     request: Request
+    ties: Mapping[str, Sequence[str]]
+    """The names under which a tensor that has several is wanted."""
 
 
 @dataclass(eq=False)
@@ -84,6 +86,7 @@ class LayerClaim:
     user: Hashable
     layers: set[ResidentLayer]
     names: tuple[str, ...] = ()
+    ties: Mapping[str, Sequence[str]] = field(default_factory=dict)
     tensors: dict[str, Any] = field(default_factory=dict)
     request: Request | None = None
     """None for a local source, which the cache keeps no history of."""
@@ -150,7 +153,7 @@ class Residents:
         for layer in claim.layers:
             layer.last_used = now
         self.record(wanted.request, now, weight)
-        claim.names = wanted.names
+        claim.names, claim.ties = wanted.names, wanted.ties
         claim.request = None if model.opened.is_local else wanted.request
         return claim
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable
 
 from preheat._cache import CacheCore, OpenedModel
-from preheat._cache.following import SourceWatch, is_told, remove_superseded
+from preheat._cache.following import SourceWatch, is_told, mark_followed, remove_superseded
 from preheat._cache.history import counted
 from preheat._errors import Error, NoSpaceError, NotFoundError, StoreError, UsageError, warn
 from preheat._frameworks import Target
@@ -76,6 +76,8 @@ class MemoryTier:
             if not spoilt:
                 kept = [contents for layer in claim.layers for contents in layer.contents]
                 claim.tensors = memory.lend(framework, kept, dict.fromkeys(claim.names))
+                for held in claim.ties.keys() & claim.tensors.keys():
+                    claim.tensors |= dict.fromkeys(claim.ties[held], claim.tensors.pop(held))
                 return True
             self.retire(spoilt)
         except BaseException:
@@ -151,6 +153,10 @@ class MemoryTier:
 
         Where a server tells of new revisions, this goes on for as long as the model is resident.
         """
+
+        def is_resident() -> bool:
+            return source in model.checked and not self._is_closed
+
         call = CallContext(priority=Priority.BACKGROUND)
         try:
             self.retire_overruled(model)
@@ -164,8 +170,8 @@ class MemoryTier:
             while not self._move(source, model, watch, call):
                 if not (is_told(self.core, source) or 0 < watch.rest_needed < math.inf):
                     return
-                watch.wait(max(self._check_every, _SHORTEST_WAIT))
-                if self._is_closed or source not in model.checked:
+                watch.wait(max(self._check_every, _SHORTEST_WAIT), is_resident)
+                if not is_resident():
                     return
                 self.retire_overruled(model)
         except Error as error:
@@ -197,6 +203,7 @@ class MemoryTier:
         except Error as error:
             watch.warn_once(f"The pool goes on with {model.opened.source}. {error}")
             return False
+        mark_followed(model.opened)  # which a request may have brought
         remove_superseded(self.core, opened)  # while the one before it is still in use
         with self.changed:
             if source not in model.checked:  # it was evicted, or a request has moved further

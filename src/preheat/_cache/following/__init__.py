@@ -1,7 +1,15 @@
 """Keeping up with a source that moves."""
 
 from preheat._cache.following.follower import Follower, follow_models
-from preheat._cache.following.superseded import in_use, remove_superseded
+from preheat._cache.following.superseded import in_use, mark_followed, remove_superseded
 from preheat._cache.following.watch import SourceWatch, is_told
 
-__all__ = ["Follower", "SourceWatch", "follow_models", "in_use", "is_told", "remove_superseded"]
+__all__ = [
+    "Follower",
+    "SourceWatch",
+    "follow_models",
+    "in_use",
+    "is_told",
+    "mark_followed",
+    "remove_superseded",
+]

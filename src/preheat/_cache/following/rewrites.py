@@ -41,7 +41,7 @@ def is_rewritten_in_place(snapshot: Snapshot) -> bool:
     """Whether it is a listing of a folder, and neither a commit nor a push."""
     files = snapshot.files
     is_listing = any(file.modified or file.etag for file in files)
-    return is_listing and not any(file.blob for file in files)
+    return is_listing and not (snapshot.is_pushed or any(file.blob for file in files))
 
 
 def _stamps(files: Iterable[File]) -> Stamps:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 
 import msgspec
 
@@ -153,18 +154,16 @@ class SourceWatch:
             self._warned.add(message)
             warn(message)
 
-    def wait(self, seconds: float) -> bool:
-        """For about that long, or until a server says that the source has moved: then True."""
+    def wait(self, seconds: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
+        """For about that long, unless a server says that the source has moved."""
         if self.rest_needed > 0:
             seconds = min(seconds, self.rest_needed)
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            heard = self._heard
-            pause = self._listen() if is_told(self._core, self._source) else left
-            if self._heard != heard:
-                return True
-            self._call.sleep(min(pause, left))
-        return False
+        deadline, heard = time.monotonic() + seconds, self._heard
+        listen_at = 0.0 if is_told(self._core, self._source) else math.inf
+        while (now := time.monotonic()) < deadline and self._heard == heard and is_wanted():
+            self._call.sleep(min(max(listen_at - now, 0), deadline - now, _RECONNECT))
+            if time.monotonic() >= listen_at:
+                listen_at = self._listen() + time.monotonic()
 
     def _listen(self) -> float:
         """A request that the server holds until the source moves, or for a few seconds.
