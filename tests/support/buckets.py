@@ -83,13 +83,14 @@ class Bucket:
 class Minio(Daemon):
     scheme = "s3"
 
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, folder, host=None):
+        super().__init__(folder, host)
         self.env = s3_env(self.url)
+        self._reached = host.reach(self.url) if host else self.url
         self.start()
 
     def start(self):
-        options = ["--quiet", "--address", f"127.0.0.1:{self.port}", "--certs-dir", "certs"]
+        options = ["--quiet", "--address", f"{self.ip}:{self.port}", "--certs-dir", "certs"]
         self.launch(
             [require("minio"), "server", *options, self.folder / "data"],
             MINIO_ROOT_USER=ACCESS_KEY,
@@ -100,7 +101,7 @@ class Minio(Daemon):
         )
 
     def is_ready(self):
-        health = f"{self.url}/minio/health/cluster"
+        health = f"{self._reached}/minio/health/cluster"
         return super().is_ready() and request("GET", health).status == 200
 
     @cached_property
@@ -110,7 +111,7 @@ class Minio(Daemon):
         from botocore.config import Config
 
         session = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name=REGION)
-        return session.client("s3", endpoint_url=self.url, config=Config(proxies={}))
+        return session.client("s3", endpoint_url=self._reached, config=Config(proxies={}))
 
     def create(self, bucket):
         self.client.create_bucket(Bucket=bucket)
