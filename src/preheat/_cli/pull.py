@@ -5,13 +5,13 @@ from typing import Annotated, Any
 import typer
 
 from preheat._cache import OpenedModel, core_of, filling, hub_cache
-from preheat._cli import options
+from preheat._cli import following, options
 from preheat._cli.output import counted, say, say_json, say_path
 from preheat._errors import UsageError
 from preheat._formats.pulling import FileFilter
 from preheat._model import OUTSIDE
 from preheat._origins import parse_source
-from preheat._transfer import watched
+from preheat._transfer import CallContext, watched
 from preheat._units import format_ranges, format_size
 
 
@@ -32,6 +32,8 @@ def pull(
     name: Annotated[
         str | None, typer.Option("--as", metavar="ORG/NAME", help="With --exo: its name there.")
     ] = None,
+    follow: following.Follow = False,
+    interval: following.Interval = None,
     quiet: options.Quiet = False,
     json: options.Json = False,
 ) -> None:
@@ -47,7 +49,7 @@ def pull(
     if (name is not None and not exo) or (exo and hf_cache):
         raise UsageError("--as goes with --exo, and --hf-cache does not.")
 
-    def fetch(opened: OpenedModel) -> dict[str, Any]:
+    def fetch(opened: OpenedModel, call: CallContext) -> dict[str, Any]:
         if exo:
             from preheat._cache.files.exo import pull_for_exo
 
@@ -66,16 +68,23 @@ def pull(
             "layers": [layer for layer in picked.layers or () if layer != OUTSIDE],
         }
 
+    def counting(opened: OpenedModel, call: CallContext) -> dict[str, Any]:
+        return fetch(opened, call) | {"size": call.progress.total, "fetched": call.progress.fetched}
+
+    def report(result: dict[str, Any]) -> None:
+        if json:
+            (following.say_line if follow else say_json)(result)
+        elif result["path"]:
+            say_path(result["path"])
+        else:
+            within = f", layers {format_ranges(result['layers'])}" if result["layers"] else ""
+            say(
+                f"{result['source']}: {counted(result['tensors'], 'tensor')}{within}, "
+                f"{format_size(result['size'])} ({format_size(result['fetched'])} fetched)"
+            )
+
+    if follow:
+        return following.each_version(parsed, counting, report, interval, quiet=quiet)
     with watched(not quiet, str(parsed)) as call:
-        result = core_of().run(parsed, call, fetch)
-    progress = call.progress
-    if json:
-        say_json(result | {"size": progress.total, "fetched": progress.fetched})
-    elif result["path"]:
-        say_path(result["path"])
-    else:
-        within = f", layers {format_ranges(result['layers'])}" if result["layers"] else ""
-        say(
-            f"{result['source']}: {counted(result['tensors'], 'tensor')}{within}, "
-            f"{format_size(progress.total)} ({format_size(progress.fetched)} fetched)"
-        )
+        result = core_of().run(parsed, call, lambda opened: counting(opened, call))
+    report(result)
