@@ -29,7 +29,7 @@ _PROJECTOR_TYPES = ("F16", "BF16", "Q8_0", "F32")  # the best supported first
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 
 
-class ModelFiles(NamedTuple):
+class OllamaFiles(NamedTuple):
     """The paths that make up one model."""
 
     weights: tuple[str, ...]
@@ -52,7 +52,7 @@ class OllamaLayer(msgspec.Struct, frozen=True):
         return sum(map(len, self.runs))
 
 
-def choose_files(paths: Iterable[str], tag: str, repo: str) -> ModelFiles:
+def choose_files(paths: Iterable[str], tag: str, repo: str) -> OllamaFiles:
     """A tag is a quantisation or a file's name, in any letter case, or `latest`."""
     listing = Listing(list(paths))
     ggufs = [family for family in families.group(listing.files) if family.suffix == ".gguf"]
@@ -82,7 +82,7 @@ def choose_files(paths: Iterable[str], tag: str, repo: str) -> ModelFiles:
     projectors = [it for it in ggufs if it.is_projector and it.folder in ("", model.folder)]
     projector = min(projectors, key=lambda it: _unlikeness(it, model), default=None)
     parts = families.whole(projector) if projector else ()
-    return ModelFiles(families.whole(model), parts, texts, model.variant.upper())
+    return OllamaFiles(families.whole(model), parts, texts, model.variant.upper())
 
 
 def _preference(family: Family) -> tuple[object, ...]:
@@ -108,7 +108,7 @@ class LayerBuilder:
     def __init__(self, service: Service, served: ServedSnapshot) -> None:
         self._service, self._served = service, served
 
-    async def build(self, files: ModelFiles) -> list[OllamaLayer]:
+    async def build(self, files: OllamaFiles) -> list[OllamaLayer]:
         """The last is the config."""
         texts = {kind: await self._text(path) for kind, path in files.texts.items()}
         params = parse_json(files.texts["params"], texts["params"]) if "params" in texts else {}
