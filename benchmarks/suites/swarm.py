@@ -1,8 +1,9 @@
 """Nodes in network namespaces on one bridge, each link shaped to 200 Mbit both ways.
 
 The unit is the time that the model's raw bytes take on one link. Each node runs `preheat serve`
-and, on the clock, `preheat pull` on the same cache. Caches are in memory, since real nodes would
-not share a disk. `--scale` does not apply: the model is real, and is fetched from the hub once.
+and a client that pulls into the same cache. Real nodes share neither cores nor a disk, so caches
+are in memory, and the clock starts once every process has done its imports, libtorrent's too.
+`--scale` does not apply: the model is real, and is fetched from the hub once.
 """
 
 import filecmp
@@ -10,9 +11,10 @@ import os
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.harness import Result, Scratch, Timing, TrialError, case, speedup
 from tests.conftest import DOWNLOAD, run_with_hub
@@ -25,7 +27,14 @@ RATE, BYTES_A_SECOND = "200mbit", 25e6
 REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_ROUNDS = 3  # a round takes minutes, and the links leave little to chance
 
-# It says when it is ready, connects to the others when told, and says when it has all.
+# Each says when it is ready, begins when it is told to, and says when it has all.
+PULL = """
+import sys, preheat, preheat._cache, preheat._http.connections
+print("ready", flush=True)
+sys.stdin.readline()
+print(preheat.pull(sys.argv[1]), flush=True)
+sys.stdin.read()
+"""
 TORRENT = """
 import sys, time, libtorrent as lt
 torrent, folder, address, *others = sys.argv[1:]
@@ -47,6 +56,27 @@ while not handle.status().is_seeding:
 print("done", flush=True)
 sys.stdin.read()
 """
+
+
+def start(stack, host, program, **options):
+    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    process = host.start([sys.executable, "-c", *program], text=True, **pipes, **options)
+    stack.callback(process.kill)
+    return process
+
+
+def race(processes, timed=None, meanwhile=lambda processes: None):
+    """The seconds until the first `timed` have all finished, and what they said then."""
+    said = [it.stdout.readline() for it in processes]
+    np.ones(int(3e9), np.uint8)  # a virtual machine's first touch of a page is slow
+    began = time.perf_counter()
+    for it in processes:
+        print(file=it.stdin, flush=True)
+    meanwhile(processes)
+    results = [it.stdout.readline().strip() for it in processes[:timed]]
+    if not all(said + results):
+        raise TrialError("a node failed")
+    return time.perf_counter() - began, results
 
 
 class Lan:
@@ -86,28 +116,18 @@ class Lan:
     def peers(self, count):
         return ",".join(it.address for it in self.hosts[:count])
 
-    def pull(self, members, meanwhile=lambda: None):
-        """The seconds until the last of them has the model, which is then checked."""
-
-        def pull(member):
-            env = {name: str(value) for name, value in member.env.items()}
-            command = [sys.executable, "-m", "preheat", "pull", "-q", "--all", f"hf://{REPO}"]
-            options = {"capture_output": True, "text": True}
-            done = member.host.run(
-                command, env=env | {"PREHEAT_SERVERS": member.flags[-1]}, **options
-            )
-            return time.perf_counter(), done
-
-        with ThreadPoolExecutor(len(members)) as pool:
-            start = time.perf_counter()
-            pulls = pool.map(pull, members)
-            killed = meanwhile()
-            ends = [end for it, end in zip(members, pulls, strict=True) if it is not killed]
-        for _, done in ends:
-            if done.returncode:
-                raise TrialError(done.stderr)
-            self.check(Path(done.stdout.strip()))
-        return max(end for end, _ in ends) - start
+    def pull(self, members, timed=None, meanwhile=lambda clients: None):
+        """The seconds until the first `timed` of them all have the model, which is then checked."""
+        with ExitStack() as stack:
+            clients = []
+            for it in members:
+                env = {name: str(value) for name, value in it.env.items()}
+                env["PREHEAT_SERVERS"] = it.flags[-1]
+                clients.append(start(stack, it.host, [PULL, f"hf://{REPO}"], env=env))
+            seconds, folders = race(clients, timed, meanwhile)
+        for folder in folders:
+            self.check(Path(folder))
+        return seconds
 
     def check(self, folder):
         if not all(filecmp.cmp(it, folder / name, False) for name, it in self.files.items()):
@@ -128,19 +148,10 @@ class Lan:
             (folder / "torrent").write_bytes(lt.bencode(torrent.generate()))
             nodes = []
             for number, host in enumerate(hosts):
-                command = [sys.executable, "-c", TORRENT, folder / "torrent", folder / host.name]
-                command += [host.address, *(it.address for it in hosts[:number])]
-                nodes.append(host.start(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-                stack.callback(nodes[-1].kill)
-            said = [node.stdout.readline() for node in nodes]
-            start = time.perf_counter()
-            for node in nodes:
-                os.write(node.stdin.fileno(), b"\n")
-            said += [node.stdout.readline() for node in nodes]
-            seconds = time.perf_counter() - start
-            if not all(said):
-                raise TrialError("libtorrent failed")
-            return seconds
+                addresses = [it.address for it in (host, *hosts[:number])]
+                program = [TORRENT, folder / "torrent", folder / host.name, *addresses]
+                nodes.append(start(stack, host, program))
+            return race(nodes)[0]
 
     def result(self, title, timing, at_most):
         unit = Timing("the raw bytes on one link", [self.unit])
@@ -191,31 +202,20 @@ def swarm_faults(bench):
     """4 cold nodes, of which one is killed half-way; and of which one has a tenth of the link."""
     killed, slowed = Timing("Preheat", []), Timing("Preheat", [])
     with lan_of(bench, 4) as (lan, rounds):
-        last = lan.hosts[-1]
 
-        def race(meanwhile):
-            with lan.members(4) as members:
-                victim = members[-1]
-                command = [sys.executable, "-m", "preheat", "pull", "--all", f"hf://{REPO}"]
-                env = {name: str(value) for name, value in victim.env.items()}
-                env["PREHEAT_SERVERS"] = victim.flags[-1]
-                pull = last.start(command, env=env, stderr=subprocess.DEVNULL)
-                try:
-                    return lan.pull(members[:3], lambda: meanwhile(victim, pull))
-                finally:
-                    pull.kill()
-
-        def kill(member, pull):
+        def kill_half_way(clients):
             half = lan.origin.sent + lan.size / 2
-            while lan.origin.sent < half and pull.poll() is None:
+            while lan.origin.sent < half and clients[0].poll() is None:
                 time.sleep(0.02)
-            pull.kill()
-            member.kill()
+            clients[-1].kill()
+            members[-1].kill()
 
         for _ in rounds:
-            killed.samples.append(race(kill))
-        last.shape("20mbit")
+            with lan.members(4) as members:
+                killed.samples.append(lan.pull(members, 3, kill_half_way))
+        lan.hosts[-1].shape("20mbit")
         for _ in rounds:
-            slowed.samples.append(race(lambda member, pull: None))
+            with lan.members(4) as members:
+                slowed.samples.append(lan.pull(members, 3))
         yield lan.result("4 nodes, one killed half-way", killed, 2.0)
         yield lan.result("4 nodes, one at a tenth of the speed: the others", slowed, 2.0)

@@ -17,9 +17,10 @@ from preheat._peers.notes import FileNote, Note
 from preheat._peers.pieces import Standing, Wish, indexes, score
 from preheat._spans import Span, Spans
 
-TICK = 0.15
-"""Seconds between notes to a neighbour that is fetching the same pieces."""
-_CHECK, _GLANCE = 1.0, 5.0  # likewise to one that has some of them, and to any other
+# Seconds between notes to a neighbour that is fetching the same pieces: longer where there are
+# many, since each note costs about a millisecond of CPU at both ends.
+_TICK, _TICK_EACH, _LONGEST_TICK = 0.12, 0.04, 0.3
+_CHECK, _GLANCE = 1.0, 5.0  # to one that has some of them, and to any other
 _LATE, _TIMES = (
     2.0,
     4,
@@ -214,7 +215,7 @@ class Schedule:
         for wish in self.wishes:
             if standing := wish.standings.get(neighbour.id):
                 if standing.wants & ~standing.has & wish.missing & ~wish.assigned:
-                    pause = TICK
+                    pause = min(max(_TICK, _TICK_EACH * len(self.around.neighbours)), _LONGEST_TICK)
                     break
                 if standing.has & wish.missing:
                     pause = _CHECK

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
-from preheat._system.threads import spawn
+from preheat._system.threads import run_soon
 
 K = TypeVar("K")
 T = TypeVar("T")
 
 
 def in_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
-    """A thread a call: in a pool, calls that wait for an origin would keep out those for a disk."""
+    """It never queues: in a pool, calls that wait for an origin would keep out those for a disk."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -25,7 +25,7 @@ def in_thread(function: Callable[[], T]) -> "asyncio.Future[T]":
 
     waiter = asyncio.wrap_future(future)
     waiter.add_done_callback(lambda it: it.cancelled() or it.exception())  # all may have left
-    spawn(run, "serve")
+    run_soon(run)
     return waiter
 
 

@@ -1,5 +1,7 @@
 """Daemon threads. An executor's are joined at exit, so a silent socket would hold up Ctrl-C."""
 
+import os
+import queue
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -9,12 +11,41 @@ from preheat._system.forks import guard_forks
 T = TypeVar("T")
 R = TypeVar("R")
 
+_IDLE = 1.0
+_Inbox = queue.SimpleQueue[Callable[[], object]]
+_idle: list[_Inbox] = []
+os.register_at_fork(after_in_child=_idle.clear)
+
 
 def spawn(target: Callable[[], object], name: str, *, daemon: bool = True) -> threading.Thread:
     guard_forks()
     thread = threading.Thread(target=target, name=f"preheat-{name}", daemon=daemon)
     thread.start()
     return thread
+
+
+def run_soon(target: Callable[[], object]) -> None:
+    """At once: on a thread that has just finished another such call, or else on a new one."""
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = _Inbox()
+        spawn(lambda: _take_calls(inbox), "call")
+    inbox.put(target)
+
+
+def _take_calls(inbox: _Inbox) -> None:
+    while True:
+        try:
+            target = inbox.get(timeout=_IDLE)
+        except queue.Empty:
+            try:
+                return _idle.remove(inbox)
+            except ValueError:  # it has just been taken
+                continue
+        target()
+        del target  # which may keep a file open
+        _idle.append(inbox)
 
 
 def parallel(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:

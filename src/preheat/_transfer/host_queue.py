@@ -22,7 +22,7 @@ can keep it as one huge page, which is quicker to map and to read."""
 # one, or one that something urgent waits behind, ends soon.
 _REQUEST_SECONDS = 0.3
 _LARGEST_REQUEST = 8 * BLOCK_SIZE
-_WORKER_IDLE = 0.5
+_WORKER_IDLE = 1.5  # a swarm asks each member now and then, and a new buffer costs page faults
 _FORGET_AFTER = 30.0  # idle seconds after which the link may be another one
 
 FEWEST = 4  # fills a fast link

@@ -20,7 +20,7 @@ class SharedFile:
     """One file of a transfer, as the swarm sees it. Any thread may use it."""
 
     def __init__(self, transfer: RequestOwner, wanted: WantedFile, order: list[Span]) -> None:
-        self._transfer, self._wanted = transfer, wanted
+        self.transfer, self._wanted = transfer, wanted
         self.file, self.edges, self.call = wanted.file, wanted.layout.edges, transfer.call
         self.order = order
         """The missing spans, in the order in which they are wanted."""
@@ -28,12 +28,12 @@ class SharedFile:
         self.is_kept = wanted.mirror is wanted.stored
         self.will_be_whole = wanted.will_be_whole
         self.on_change: Callable[[], object] = lambda: None
-        """Called when blocks have become present, and when the transfer stops."""
+        """Called when a piece has come, and when the transfer stops."""
         self.fail, self.warn_once = transfer.fail, transfer.readers.warn_once
 
     @property
     def is_stopped(self) -> bool:
-        return self._transfer.stopped
+        return self.transfer.stopped
 
     @property
     def lacks(self) -> Spans:
@@ -47,7 +47,7 @@ class SharedFile:
 
     def fetch(self, span: Span, on_failure: Callable[[Error], object]) -> "PieceFetch":
         """From the file's own readers."""
-        return PieceFetch(self._transfer, self._wanted, span, on_failure, is_last_resort=True)
+        return PieceFetch(self, self._wanted, span, on_failure, is_last_resort=True)
 
     def fetch_from(
         self,
@@ -60,27 +60,27 @@ class SharedFile:
         wanted = copy.copy(self._wanted)
         wanted.readers, wanted.sweeper = [reader], None
         wanted.digests = _SenderDigests(self._wanted, told)
-        return PieceFetch(self._transfer, wanted, span, on_failure, is_last_resort=False)
+        return PieceFetch(self, wanted, span, on_failure, is_last_resort=False)
 
     def delegate(self, is_delegated: bool) -> None:
         """Say whether another process is filling the same mirror. No hash is begun meanwhile."""
         self._wanted.is_delegated = is_delegated
-        self._transfer.advanced()
+        self.transfer.advanced()
 
     def refresh(self) -> None:
         """Take in what that process has stored."""
         before = self.state.present.size
-        with self._transfer.guard:
+        with self.transfer.guard:
             self._wanted.mirror.refresh()
             self._wanted.raise_if_condemned()
         if more := self.state.present.size - before:
             self.call.count(more)
-            self._transfer.advanced()
+            self.transfer.advanced()
 
     def release(self) -> None:
         """The swarm gives it back: what is missing is fetched as if there were none."""
         for span in self.lacks:
-            self._transfer.submit(RangeRequest(self._transfer, self._wanted, *span, 0))
+            self.transfer.submit(RangeRequest(self.transfer, self._wanted, *span, 0))
 
 
 class _SenderDigests(Digests):
@@ -111,18 +111,15 @@ class PieceFetch:
 
     def __init__(
         self,
-        transfer: RequestOwner,
+        shared: SharedFile,
         wanted: WantedFile,
         span: Span,
         on_failure: Callable[[Error], object],
         *,
         is_last_resort: bool,
     ) -> None:
-        self._transfer, self._on_failure, self._is_last_resort = (
-            transfer,
-            on_failure,
-            is_last_resort,
-        )
+        self._shared, self._span, self._transfer = shared, span, (transfer := shared.transfer)
+        self._on_failure, self._is_last_resort = on_failure, is_last_resort
         self.call, self.readers, self.running = transfer.call, transfer.readers, transfer.running
         self.gives_way = transfer.gives_way
         self.guard = Guard(transfer.guard)
@@ -159,6 +156,8 @@ class PieceFetch:
 
     def advanced(self) -> None:
         self._transfer.advanced()
+        if self._shared.state.has(*self._span):
+            self._shared.on_change()
 
     def fail(self, error: BaseException) -> None:
         if isinstance(error, READER_ERRORS) and not isinstance(error, ChangedError):

@@ -174,8 +174,6 @@ class Transfer:
             if not self._unchecked or any(check.is_due for check in self._checks):
                 self._check_due.notify_all()
             self._changed.notify_all()
-        for shared in self._shared[:1]:  # one swarm has them all
-            shared.on_change()
 
     def fail(self, error: BaseException) -> None:
         with self._changed:

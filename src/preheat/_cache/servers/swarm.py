@@ -28,7 +28,7 @@ from preheat._peers import (
 )
 from preheat._spans import Spans
 from preheat._store import FileStore
-from preheat._system.threads import spawn
+from preheat._system.threads import run_soon, spawn
 from preheat._transfer import FileState, PieceFetch, SharedFile
 
 PieceFetcher = Callable[
@@ -36,7 +36,7 @@ PieceFetcher = Callable[
 ]
 
 JSON = {"Content-Type": "application/json"}
-_WAKE = 0.05
+_WAKE = 0.1
 _STORE_LASTS = 0.5  # seconds for which one look at the store serves every note
 _REMEMBERED = 64
 
@@ -183,7 +183,7 @@ class Swarm:
                     self._fetches[it] = self._begin(it)
             for neighbour in steps.tell:
                 note, server = self._note(neighbour.note, neighbour), self._watches[neighbour.id]
-                spawn(functools.partial(self._tell, neighbour, server.server, note), "note")
+                run_soon(functools.partial(self._tell, neighbour, server.server, note))
             self._runs = runs = bool(schedule.wishes)
         for fetch in stopped:
             fetch.stop()
