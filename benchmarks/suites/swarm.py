@@ -18,6 +18,7 @@ import numpy as np
 
 from benchmarks.harness import Result, Scratch, Timing, TrialError, case, speedup
 from tests.conftest import DOWNLOAD, run_with_hub
+from tests.server.helpers import until
 from tests.support.bridge import Bridge
 from tests.support.nginx import NginxHub
 from tests.support.preheat_server import PreheatServer
@@ -102,19 +103,18 @@ class Lan:
             options = {"env": self.env, "port": 7070, "wait": False}
             members = [
                 stack.enter_context(
-                    PreheatServer(
-                        folder / it.name, "--peers", self.peers(count), host=it, **options
-                    )
+                    PreheatServer(folder / it.name, "--peers", "lan", host=it, **options)
                 )
                 for it in self.hosts[:count]
             ]
             for member in members:
-                member.ready()
+                until(lambda it=member: self._found(it.ready()) >= count)
             self.hub.reset()
             yield members
 
-    def peers(self, count):
-        return ",".join(it.address for it in self.hosts[:count])
+    def _found(self, member):
+        reply = member.get("/v1/members", token=self.env["PREHEAT_TOKEN"])
+        return len(reply.json()["members"])
 
     def pull(self, members, timed=None, meanwhile=lambda clients: None):
         """The seconds until the first `timed` of them all have the model, which is then checked."""
@@ -122,7 +122,7 @@ class Lan:
             clients = []
             for it in members:
                 env = {name: str(value) for name, value in it.env.items()}
-                env["PREHEAT_SERVERS"] = it.flags[-1]
+                env["PREHEAT_SERVERS"] = "lan"
                 clients.append(start(stack, it.host, [PULL, f"hf://{REPO}"], env=env))
             seconds, folders = race(clients, timed, meanwhile)
         for folder in folders:

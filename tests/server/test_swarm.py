@@ -16,6 +16,7 @@ from tests.support.preheat_server import PreheatServer
 
 __all__ = ["serve"]
 
+WRITE_TOKEN = "a-write-token"
 FULL_DISK = """
 import errno, preheat._system.disk as disk
 write_at, room = disk.write_at, [3 << 20]
@@ -61,7 +62,8 @@ def swarm(folder, hub, count, *, last=(), through=lambda port: port, prelude=PAT
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    with Hub() as hub, swarm(tmp_path_factory.mktemp("swarm"), hub, 4) as members:
+    folder, last = tmp_path_factory.mktemp("swarm"), {"env": {"PREHEAT_WRITE_TOKEN": WRITE_TOKEN}}
+    with Hub() as hub, swarm(folder, hub, 4, last=last) as members:
         yield hub, members
 
 
@@ -178,6 +180,22 @@ def test_stock_clients_gain_too(four):
     assert from_peers > 2 * size
 
 
+def test_an_upload_spreads_like_any_model(four):
+    _, (*members, owner) = four
+    files, token = llama(layers=9, width=256), {"token": WRITE_TOKEN}
+    staged = [
+        owner.request("PUT", f"/v1/uploads?path={path}", body=data, **token).json()
+        for path, data in files.items()
+    ]
+    body = {"source": "preheat://team/tuned", "files": staged}
+    assert owner.request("POST", "/v1/models", json=body, **token).status < 300
+    for member in members[:2]:
+        cache = preheat.Cache(member.cache, servers=[member.url, owner.url])
+        assert models.read(cache.pull("preheat://team/tuned")) == files
+    assert sent(members[0]) > MIB
+    assert sent(members[0]) + sent(owner) == pytest.approx(2 * size_of(files), rel=0.02)
+
+
 def test_only_what_is_here_is_given_as_a_piece(four):
     hub, (member, *_) = four
     repo, files, _ = model(hub)
@@ -292,6 +310,15 @@ def test_when_a_hash_fails_only_the_wrong_blocks_are_fetched_again(hub, tmp_path
         assert pulled(liar, repo) == files
         assert hub.sent(".safetensors") == 0
         assert sent(first) + sent(second) - before < 0.95 * size
+
+
+def test_a_fault_of_the_origin_that_reached_all_is_mended_by_all(hub, tmp_path):
+    (repo, files, size), hub.link_rate = model(hub), 30e6
+    rule = hub.fail(faults.flip(), path="*.safetensors", at=size // 2)
+    with swarm(tmp_path, hub, 3) as members:
+        assert together(lambda it: pulled(it, repo), members) == [files] * 3
+    assert rule.hits == 1
+    assert hub.sent() < 4 * size, "each read all of it again"
 
 
 def test_members_whose_lists_differ_all_finish(hub, tmp_path, serve):

@@ -12,8 +12,9 @@ from preheat._peers.notes import (
     parse_blocks,
     parse_note,
 )
+from preheat._peers.outlook import Assignment
 from preheat._peers.pieces import MOST_BLOCKS, Wish
-from preheat._peers.schedule import Assignment, Schedule
+from preheat._peers.schedule import Schedule
 
 __all__ = [
     "BLOCKS_HEADER",

@@ -9,12 +9,12 @@ the share of a slow member goes to the others.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 
 from preheat._peers.neighbours import GUEST, Flow, Neighbour, Neighbourhood
 from preheat._peers.notes import FileNote, Note
-from preheat._peers.pieces import Standing, Wish, indexes, score
+from preheat._peers.outlook import Assignment, Outlook, Steps
+from preheat._peers.pieces import Wish, indexes
 from preheat._spans import Span, Spans
 
 # Seconds between notes to a neighbour that is fetching the same pieces: longer where there are
@@ -31,60 +31,6 @@ _UNDER_WAY = 1 / 16  # of what is wanted, from the origin to all members: no one
 _CHOICE = 12  # the rarest piece is sought among so many, so that they still come nearly in order
 _MOST_REQUESTS = 4  # to one neighbour
 _LARGEST = 32 << 20
-
-
-@dataclass(eq=False)
-class Assignment:
-    """Neighbouring pieces, and where they are to come from."""
-
-    wish: Wish
-    pieces: int
-    span: Span
-    source: Neighbour | None
-    """None for the origin."""
-    since: float
-    is_begun: bool = False
-
-    @property
-    def size(self) -> int:
-        return self.span[1] - self.span[0]
-
-
-@dataclass
-class Steps:
-    """What to do now."""
-
-    stop: list[Assignment] = field(default_factory=list)
-    begin: list[Assignment] = field(default_factory=list)
-    tell: list[Neighbour] = field(default_factory=list)
-    """Send each a note, and pass its reply to `answered`."""
-
-
-class _Outlook:
-    """One wish at one moment, among the neighbours that answer."""
-
-    def __init__(self, wish: Wish, neighbours: Iterable[Neighbour]) -> None:
-        self.wish = wish
-        self.standings: list[tuple[Neighbour, Standing]] = []
-        self.held = self.claimed = 0
-        for it in neighbours:
-            if (standing := wish.standings.get(it.id)) and (standing.has or standing.wants):
-                self.standings.append((it, standing))
-                self.held |= standing.has & ~standing.passed
-                self.claimed |= standing.claims & ~standing.passed
-
-    def holders(self, pieces: int) -> list[Neighbour]:
-        return [it for it, s in self.standings if s.has & ~s.passed & pieces == pieces]
-
-    def rivals(self, pieces: int) -> Iterator[tuple[Neighbour, Standing]]:
-        """Those who may read some of these from the origin."""
-        return (
-            (it, s) for it, s in self.standings if s.wants & ~s.passed & pieces and not it.note.tier
-        )
-
-    def ahead(self, own: str, index: int) -> list[tuple[Neighbour, Standing]]:
-        mine = score(own, topic := self.wish.topic(index))
-        return [pair for pair in self.rivals(1 << index) if score(pair[0].id, topic) > mine]
 
 
 class Schedule:
@@ -188,7 +134,7 @@ class Schedule:
     def step(self, now: float) -> Steps:
         steps, around = Steps(), self.around
         live = [it for it in around.neighbours.values() if not it.is_silent(now)]
-        outlooks = {wish: _Outlook(wish, live) for wish in self.wishes}
+        outlooks = {wish: Outlook(wish, live) for wish in self.wishes}
         for assignment in list(self.assignments):
             self._review(assignment, outlooks[assignment.wish], steps, now)
         busy = [it for it in outlooks.values() if it.wish.missing]
@@ -239,7 +185,7 @@ class Schedule:
         flow = self._flow(assignment)
         flow.requests, flow.bytes = flow.requests - 1, flow.bytes - assignment.size
 
-    def _review(self, it: Assignment, outlook: _Outlook, steps: Steps, now: float) -> None:
+    def _review(self, it: Assignment, outlook: Outlook, steps: Steps, now: float) -> None:
         """End it if it is done, or if it is late and another source would be quicker."""
         source, seconds, left = it.source, now - it.since, it.pieces & it.wish.missing
         if not left:
@@ -253,8 +199,9 @@ class Schedule:
             if source is None:
                 is_late = bool(paces)
             else:
-                paces.append(self._origin.pace if self.around.tier == 0 else math.inf)
-                if is_late := seconds > _TIMES * it.size * min(paces):
+                if self.around.tier == 0:  # one that is only as busy as the rest is not late
+                    paces.append(max(self._origin.pace, self._usual_pace(source)))
+                if is_late := seconds > _TIMES * it.size * min(paces, default=math.inf):
                     it.wish.standings[source.id].passed |= it.pieces
                     source.flow.measure(it.size, 2 * seconds, now)
                 is_late |= source.is_silent(now) or source.id not in self.around.neighbours
@@ -262,7 +209,12 @@ class Schedule:
                 self._end(it)
                 steps.stop.append(it)
 
-    def _pass_over_late_claims(self, outlook: _Outlook, now: float) -> None:
+    def _usual_pace(self, besides: Neighbour) -> float:
+        paces = (it.flow.pace for it in self.around.neighbours.values() if it is not besides)
+        known = sorted(pace for pace in paces if pace < math.inf)
+        return known[len(known) // 2] if known else 0.0
+
+    def _pass_over_late_claims(self, outlook: Outlook, now: float) -> None:
         """It is judged by this member's own reads, since the origin may be slow for everyone."""
         wish, pace = outlook.wish, self._origin.pace
         for _, standing in outlook.standings:
@@ -274,8 +226,8 @@ class Schedule:
                     if seconds > 2 * max(own, default=0.0):
                         standing.passed |= 1 << index
 
-    def _ask_neighbours(self, outlooks: list[_Outlook], steps: Steps, now: float) -> None:
-        offers: dict[Neighbour, list[tuple[_Outlook, int]]] = {}
+    def _ask_neighbours(self, outlooks: list[Outlook], steps: Steps, now: float) -> None:
+        offers: dict[Neighbour, list[tuple[Outlook, int]]] = {}
         for outlook in outlooks:
             for it, standing in outlook.standings:
                 if pieces := standing.has & ~standing.passed & outlook.wish.missing:
@@ -292,10 +244,10 @@ class Schedule:
                     steps.begin.append(assignment)
 
     def _pick(
-        self, source: Neighbour, offers: list[tuple[_Outlook, int]], now: float
+        self, source: Neighbour, offers: list[tuple[Outlook, int]], now: float
     ) -> Assignment | None:
         """The rarest of the next pieces that it has, but none that a much quicker one has too."""
-        choices, pace = list[tuple[int, int, int, int, _Outlook, int]](), source.flow.pace
+        choices, pace = list[tuple[int, int, int, int, Outlook, int]](), source.flow.pace
         for outlook, pieces in offers:
             wish = outlook.wish
             pieces &= ~wish.assigned
@@ -311,14 +263,14 @@ class Schedule:
         if any(s.wants & ~s.has & pieces for _, s in outlook.standings):
             near = [it for _, it in itertools.islice(wish.in_order(pieces), _CHOICE)]
             costs = [
-                len(outlook.holders(1 << it)) + wish.whim(own, it) + 2 * place / _CHOICE
+                min(len(outlook.holders(1 << it)), 3) + 2 * wish.whim(own, it) + place / 2
                 for place, it in enumerate(near)
             ]
             index = near[costs.index(min(costs))]
         most = min(source.flow.window(now) / _MOST_REQUESTS, _LARGEST)
         return self._assign(wish, wish.run(index, pieces, most, is_told=True), source, now)
 
-    def _unsourced(self, outlook: _Outlook, now: float) -> int:
+    def _unsourced(self, outlook: Outlook, now: float) -> int:
         """The pieces that it is for this member to get from the origin."""
         wish, around = outlook.wish, self.around
         pieces = wish.missing & ~(wish.assigned | outlook.held | outlook.claimed)
@@ -334,7 +286,7 @@ class Schedule:
             return 0
         return pieces
 
-    def _claim(self, outlooks: list[_Outlook], now: float) -> None:
+    def _claim(self, outlooks: list[Outlook], now: float) -> None:
         joined, count = self.around.joined, len(self.around.neighbours)
         open_pieces = {}
         for outlook in outlooks:
@@ -357,7 +309,7 @@ class Schedule:
             if left := open_pieces.pop(outlook) & ~run[0]:
                 open_pieces[outlook] = left
 
-    def _next(self, outlook: _Outlook, pieces: int, sharers: int) -> tuple[int, float, int]:
+    def _next(self, outlook: Outlook, pieces: int, sharers: int) -> tuple[int, float, int]:
         """The priority, cost and index of the best to claim: an early one, with few ahead."""
         best, wish = (math.inf, 0), outlook.wish
         for place, index in wish.in_order(pieces):
@@ -368,7 +320,7 @@ class Schedule:
         return wish.priority, *best
 
     def _confirm(
-        self, claim: Assignment, outlook: _Outlook, steps: Steps, now: float
+        self, claim: Assignment, outlook: Outlook, steps: Steps, now: float
     ) -> list[Neighbour]:
         """Begin it, or withdraw it, or return who has yet to hear of it."""
         takes_share = self.around.tier == 0 and claim.wish.is_kept

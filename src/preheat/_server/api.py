@@ -36,6 +36,9 @@ _LEARNING_WAIT = 0.5  # a manifest waits this long for hashes that are being wor
 _WISHES = 1000
 
 
+_parsed = functools.lru_cache(64)(remote_source)  # members ask of one source many times a second
+
+
 def parameter(request: web.Request, name: str) -> str:
     if not (value := request.query.get(name)):
         raise Refusal(400, f"This route needs the query parameter `{name}`.", "request")
@@ -44,7 +47,7 @@ def parameter(request: web.Request, name: str) -> str:
 
 def admitted(service: Service, request: web.Request, text: str) -> Source:
     """A source that this request may read, under its true name."""
-    source = service.core.named(given := remote_source(text))
+    source = service.core.named(given := _parsed(text))
     try:
         service.access.admit(request, source)
     except Refusal as denial:
@@ -116,21 +119,13 @@ async def manifest(service: Service, request: web.Request) -> web.Response:
     if request.query.get("proved"):
         blocks = await in_thread(lambda: [it for it in served.state(file).blocks() if it.level])
         return json_reply(Manifest(MANIFEST_VERSION, file.size, 0, blocks))
-    if request.query.get("cached"):
-        return json_reply(await in_thread(lambda: _cached_manifest(served, file)))
     if job := service.learner.schedule(served, file):
         await finishes(job, _LEARNING_WAIT)
-    found = in_thread(lambda: service.learner.manifest(served, file))
+    fetches = not request.query.get("cached")
+    found = in_thread(lambda: service.learner.manifest(served, file, fetches=fetches))
     if not await finishes(found, WAIT):
         raise PendingError
     return json_reply(found.result())
-
-
-def _cached_manifest(served: ServedSnapshot, file: File) -> Manifest:
-    with contextlib.closing(served):
-        layout = served.direct.cached_layout(file) if _formats.has_header(file.path) else None
-    head = len(layout.head) if layout else 0
-    return Manifest(MANIFEST_VERSION, file.size, head, served.state(file).blocks())
 
 
 async def layer(service: Service, request: web.Request) -> web.StreamResponse:

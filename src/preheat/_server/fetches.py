@@ -232,8 +232,7 @@ class SharedFetches:
 
     def __init__(self, on_fetched: Callable[[SharedFetch], object]) -> None:
         self.running: set[SharedFetch] = set()
-        self.window_queues = {False: WindowQueue(), True: WindowQueue()}
-        """By whether a peer may be asked. With just one, two servers could wait on each other."""
+        self.window_queue = WindowQueue()
         self._on_fetched = on_fetched
         self._failures: dict[str, tuple[int, float, str]] = {}
         """By file key: failed hashes in a row, and the last one's time and message."""

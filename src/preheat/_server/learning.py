@@ -8,7 +8,8 @@ import threading
 
 import msgspec
 
-from preheat._errors import Error
+from preheat._errors import Error, FormatError
+from preheat._formats import has_header
 from preheat._formats.names import suffix
 from preheat._manifest import BLOCK_SIZE, MANIFEST_VERSION, File, Level, Manifest
 from preheat._server.core import ServerCore
@@ -125,17 +126,22 @@ class HashLearner:
             return known.manifest.sha256 if known and known.bound else ""
         return ""
 
-    def manifest(self, served: ServedSnapshot, file: File) -> Manifest:
-        """Every digest that is here, each with its level."""
+    def manifest(self, served: ServedSnapshot, file: File, *, fetches: bool) -> Manifest:
+        """Every digest that is here, each with its level. It `fetches` the header if need be."""
+        layout = None
         with contextlib.closing(served):
-            served.register(file, CallContext())
-            layout = served.layout(file, served.peered, CallContext())
+            if fetches:
+                served.register(file, CallContext())
+                layout = served.layout(file, served.peered, CallContext())
+            elif has_header(file.path):
+                with contextlib.suppress(FormatError):
+                    layout = served.direct.cached_layout(file)
         learnt = self._read(served, file, state := served.state(file))
         kind, _, digest = file.checksum.partition(":")
         return Manifest(
             MANIFEST_VERSION,
             file.size,
-            len(layout.head),
+            len(layout.head) if layout else 0,
             state.blocks(),
             sha256=digest if kind == "sha256" else learnt.sha256,
             etag=file.etag,

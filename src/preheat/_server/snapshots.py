@@ -270,8 +270,10 @@ class SnapshotCache:
         known = source.is_pinned and core.catalog.snapshot(source.name, source.revision)
         insist = bool(known and known.is_masked)
         from_members = functools.cache(lambda: self._from_members(source))
-        if source.is_pinned and not known and (snapshot := self._from_members(source, few=True)):
-            return snapshot, True  # it cannot have changed
+        # It cannot have changed, and another member's own model has no origin here.
+        may_borrow = source.is_pinned and (not known or source.scheme == "preheat")
+        if may_borrow and (snapshot := self._from_members(source, few=True)):
+            return snapshot, True
         try:
             call = _ImpatientCall(from_members)
             snapshot, older = core.resolve(source, core.origin(source), call, insist=insist)
@@ -300,7 +302,7 @@ class SnapshotCache:
         if served := self.at_hand(source):
             return served
         snapshot = await in_thread(lambda: self._best_cached(source))
-        if snapshot and not snapshot.imported:
+        if snapshot and (not snapshot.is_unlisted or self._core.is_upload(source)):
             return self._serve(source, snapshot)
         raise not_here(f"This server does not have {source}.")
 

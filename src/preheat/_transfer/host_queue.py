@@ -159,6 +159,10 @@ class HostQueue:
     def connections(self) -> int:
         return self._governor.limit
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running)
+
     def submit(self, task: Task, delay: float = 0.0) -> None:
         with self._changed:
             now = time.monotonic()
@@ -275,6 +279,11 @@ class HostQueue:
 
 _queues: dict[str, HostQueue] = {}
 os.register_at_fork(after_in_child=_queues.clear)
+
+
+def connections_in_use() -> int:
+    """Those that all busy hosts may have."""
+    return sum(it.connections for it in list(_queues.values()) if it.is_busy)
 
 
 def queue_for(host: str) -> HostQueue:

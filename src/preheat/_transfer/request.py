@@ -12,7 +12,7 @@ from preheat._spans import Span, Spans
 from preheat._transfer import retry
 from preheat._transfer.call import CallContext
 from preheat._transfer.guard import Guard
-from preheat._transfer.host_queue import HostQueue
+from preheat._transfer.host_queue import HostQueue, connections_in_use
 from preheat._transfer.readers import READER_ERRORS, Readers, StoreReader
 from preheat._transfer.receiver import MismatchError, Receiver
 from preheat._transfer.wanted_file import WantedFile
@@ -218,7 +218,7 @@ class RangeRequest:
             guard=owner.guard,
             on_read=on_read,
             on_mark=owner.advanced,
-            connections=queue.connections,
+            connections=connections_in_use(),
         )
         try:
             with owner.guard:  # `abort` may have come before there was a reply to end

@@ -14,7 +14,7 @@ from preheat._origins.server import PENDING, Server
 from preheat._system.threads import spawn
 from preheat._transfer import Priority, SharedFile
 
-_POLL = 0.03
+_FIRST_POLL, _LAST_POLL = 0.01, 0.1  # a long fetch is looked at less often
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -87,12 +87,13 @@ class Delegation:
             self._ended.set()
 
     def _watch(self) -> None:
-        files, has_ended = self._files, False
+        files, has_ended, pause = self._files, False, _FIRST_POLL
         try:
             while not has_ended:
-                has_ended = self._ended.wait(_POLL)
+                has_ended, pause = self._ended.wait(pause), min(pause * 1.2, _LAST_POLL)
                 for file in files:
-                    file.refresh()
+                    if has_ended or not file.state.has():
+                        file.refresh()
             for file in files:
                 file.delegate(False)
             if lacking := [file for file in files if file.lacks]:

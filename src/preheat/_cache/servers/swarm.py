@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -109,8 +109,7 @@ class Swarm:
             self._sizes.update((key, sizes[key]) for key in note.files if key in sizes)
             if is_heeded:
                 self._schedule.hear(note, time.monotonic())
-                self._wake.set()
-            return self._note(note, note)
+            return self._note(note.files, note if is_heeded else Note())
 
     def watch(self, member: str) -> SpeedWatchdog | None:
         return self._watches.get(member)
@@ -129,8 +128,8 @@ class Swarm:
         self._schedule.add(wish, time.monotonic())
         self._wake.set()
 
-    def _note(self, theirs: Note, to: Note | Neighbour) -> Note:
-        keys = {*theirs.files, *(wish.key for wish in self._schedule.wishes)} & self._sizes.keys()
+    def _note(self, asked: Iterable[str], to: Note | Neighbour) -> Note:
+        keys = {*asked, *(wish.key for wish in self._schedule.wishes)} & self._sizes.keys()
         held = {} if self._around.is_guest else {key: self._held(key) for key in keys}
         return self._schedule.note(held, to)
 
@@ -182,7 +181,8 @@ class Swarm:
                 if it.wish in self._files:
                     self._fetches[it] = self._begin(it)
             for neighbour in steps.tell:
-                note, server = self._note(neighbour.note, neighbour), self._watches[neighbour.id]
+                asked = (key for key, file in neighbour.note.files.items() if file.wants)
+                note, server = self._note(asked, neighbour), self._watches[neighbour.id]
                 run_soon(functools.partial(self._tell, neighbour, server.server, note))
             self._runs = runs = bool(schedule.wishes)
         for fetch in stopped:
@@ -239,5 +239,6 @@ def shun(server: Server, file: File) -> None:
 
 def _note_of(states: Sequence[FileState]) -> FileNote:
     sound = [state for state in states if not state.is_condemned]
-    has = Spans(span for state in sound for span in state.present)
-    return FileNote(tuple(has), proved=bool(has) and not any(it.unproven(has) for it in sound))
+    spans = [(state, span) for state in sound for span in state.present]
+    is_proved = bool(spans) and all(state.level(*span) for state, span in spans)
+    return FileNote(tuple(Spans(span for _, span in spans)), proved=is_proved)
