@@ -43,7 +43,9 @@ off = ["dht", "lsd", "upnp", "natpmp", "outgoing_utp", "incoming_utp"]
 settings = lt.high_performance_seed() | {f"enable_{it}": False for it in off}
 settings |= {"listen_interfaces": f"{address}:6881", "dht_bootstrap_nodes": ""}
 session = lt.session(settings)
-handle = session.add_torrent({"ti": lt.torrent_info(torrent), "save_path": folder})
+params = lt.load_torrent_file(torrent)
+params.save_path = folder
+handle = session.add_torrent(params)
 while handle.status().state not in (lt.torrent_status.downloading, lt.torrent_status.seeding):
     time.sleep(0.02)
 handle.unset_flags(lt.torrent_flags.auto_managed)

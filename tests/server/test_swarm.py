@@ -30,7 +30,7 @@ disk.write_at = write_until_full
 # A loaded machine must not make a member look stalled, or its piece late, where bytes are counted.
 PATIENT = """
 import preheat._peers.neighbours as neighbours, preheat._peers.schedule as schedule
-neighbours.SILENCE = schedule._LATE = 30
+neighbours.SILENCE = schedule._LATE = schedule._PATIENCE = 30
 """
 
 

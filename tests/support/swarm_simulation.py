@@ -21,6 +21,7 @@ from preheat._spans import Spans
 
 LINK = 25e6  # bytes a second: 200 Mbit
 STEP = 0.05
+WAKE = 0.099  # a member looks at its schedule this often, and after each reply and each piece
 KEY = "file"
 
 
@@ -45,6 +46,7 @@ class Node:
     """From then on it answers nothing, and refuses nothing either."""
     has: Spans = field(default_factory=Spans)
     ended: float | None = None
+    wakes: float = 0.0
     notes: int = 0
     requests: int = 0
     contacts: set = field(default_factory=set)
@@ -84,7 +86,8 @@ class Simulation:
             self._move_bytes()
             self._deliver_notes()
             for node in waiting:
-                if node.starts <= self.now:
+                if max(node.starts, node.wakes) <= self.now:
+                    node.wakes = self.now + WAKE
                     self._step(node)
         return self
 
@@ -122,6 +125,7 @@ class Simulation:
                 other.schedule.hear(note, self.now)
                 reply = other.schedule.note(other.held(), note)
             node.schedule.answered(neighbour, reply, self.now)
+            node.wakes = 0
 
     def _move_bytes(self):
         for assignment, it in list(self._transfers.items()):
@@ -146,6 +150,7 @@ class Simulation:
                 assert it.source is None or it.source.has.covers(*assignment.span)
                 del self._transfers[assignment]
                 it.node.has.add(*assignment.span)
+                it.node.wakes = 0
                 assignment.wish.missing &= ~assignment.pieces
 
 
@@ -184,11 +189,13 @@ def fleet(count, *, seed=0, rough=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("counts", nargs="+", type=int, metavar="NODES")
+    parser.add_argument("--links", choices=("equal", "unequal"), help="default: both")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print("| nodes | links | time, median and most | origin bytes | neighbours | messages |")
     print("| --- | --- | --- | --- | --- | --- |")
-    for count, rough in itertools.product(arguments.counts, (False, True)):
+    kinds = [arguments.links == "unequal"] if arguments.links else [False, True]
+    for count, rough in itertools.product(arguments.counts, kinds):
         nodes = fleet(count, seed=arguments.seed, rough=rough)
         done = Simulation(nodes, block_edges()).run()
         ended = [node for node in nodes if node.ended]

@@ -17,9 +17,9 @@ from preheat._peers.outlook import Assignment, Outlook, Steps
 from preheat._peers.pieces import Wish, indexes
 from preheat._spans import Span, Spans
 
-# Seconds between notes to a neighbour that is fetching the same pieces: longer where there are
-# many, since each note costs about a millisecond of CPU at both ends.
-_TICK, _TICK_EACH, _LONGEST_TICK = 0.12, 0.04, 0.3
+# Seconds between notes to a neighbour that is fetching the same pieces: longer where many all
+# talk to each other, since each note costs about a millisecond of CPU at both ends.
+_TICK, _TICK_EACH, _LONGEST_TICK = 0.15, 0.05, 0.35
 _CHECK, _GLANCE = 1.0, 5.0  # to one that has some of them, and to any other
 _LATE, _TIMES = (
     2.0,
@@ -161,7 +161,8 @@ class Schedule:
         for wish in self.wishes:
             if standing := wish.standings.get(neighbour.id):
                 if standing.wants & ~standing.has & wish.missing & ~wish.assigned:
-                    pause = min(max(_TICK, _TICK_EACH * len(self.around.neighbours)), _LONGEST_TICK)
+                    count = 0 if self.around.tier else len(self.around.neighbours)
+                    pause = min(max(_TICK, _TICK_EACH * count), _LONGEST_TICK)
                     break
                 if standing.has & wish.missing:
                     pause = _CHECK
@@ -199,7 +200,8 @@ class Schedule:
             if source is None:
                 is_late = bool(paces)
             else:
-                if self.around.tier == 0:  # one that is only as busy as the rest is not late
+                # One that is only as busy as the rest is not late.
+                if self.around.tier == 0 and seconds > self._patience(outlook):
                     paces.append(max(self._origin.pace, self._usual_pace(source)))
                 if is_late := seconds > _TIMES * it.size * min(paces, default=math.inf):
                     it.wish.standings[source.id].passed |= it.pieces
@@ -208,6 +210,14 @@ class Schedule:
             if is_late:
                 self._end(it)
                 steps.stop.append(it)
+
+    @staticmethod
+    def _patience(outlook: Outlook) -> float:
+        """Before a piece is read from the origin again. TCP can starve a connection for seconds,
+        and that holds no one up while the origin has other pieces to give."""
+        wish = outlook.wish
+        has_more = wish.missing & ~(wish.assigned | outlook.held | outlook.claimed)
+        return _PATIENCE if has_more else 1.5 * _LATE
 
     def _usual_pace(self, besides: Neighbour) -> float:
         paces = (it.flow.pace for it in self.around.neighbours.values() if it is not besides)
@@ -221,7 +231,9 @@ class Schedule:
             for index in indexes(standing.claims & wish.missing & ~standing.passed):
                 start, end = wish.spans[index]
                 limit = _PATIENCE if pace == math.inf else _TIMES * pace * (end - start)
-                if (seconds := now - standing.claimed_at[index]) > max(limit, _LATE):
+                if (seconds := now - standing.claimed_at[index]) > max(
+                    limit, self._patience(outlook)
+                ):
                     own = (now - it.since for it in self.assignments if it.source is None)
                     if seconds > 2 * max(own, default=0.0):
                         standing.passed |= 1 << index
