@@ -24,6 +24,7 @@ _REFERRALS = 32  # named in one reply
 _TRIED = 3  # of those, before climbing on
 _MOST = 96  # neighbours, past which the one that was heard from longest ago is forgotten
 _WINDOW_SECONDS = 0.25
+_TIMED = 256 << 10  # a smaller request times the round trip, and not the link
 
 
 class Flow:
@@ -42,8 +43,9 @@ class Flow:
 
     def measure(self, size: int, seconds: float, now: float) -> None:
         self._lately, self._at = self.window(now) + size, now
-        self._seconds, self._size = self._seconds * 0.7 + seconds, self._size * 0.7 + size
-        self.pace = self._seconds / self._size
+        if size >= _TIMED:
+            self._seconds, self._size = self._seconds * 0.7 + seconds, self._size * 0.7 + size
+            self.pace = self._seconds / self._size
 
 
 class Neighbour:
