@@ -22,6 +22,7 @@ from preheat._llama import protocol
 from preheat._manifest import BLOCK_SIZE, Block, Header, is_safe_path
 from preheat._origins import parse_destination, parse_source, push_messages
 from preheat._origins.group import Announcement
+from preheat._peers import parse_blocks, parse_note
 from preheat._plans.planfile import read_plan
 from preheat._run.exchange import read_body
 from preheat._server import incoming
@@ -265,6 +266,8 @@ TARGETS = {
     "frames": Target(frames, FRAMES),
     "announcement": Target(announcement, [b"\x05id=00\x09port=7070\x08mac=abcd\x04name"]),
     "codec": Target(coded, CODED),
+    "note": Target(parse_note, [b'{"id":"a","files":{"k":{"has":[[0,9]]}},"others":[["b",1]]}']),
+    "blocks": Target(lambda data: parse_blocks(data.decode("latin-1")), [b'[[0,9,"AAAA",1,"a"]]']),
     "ledger": Target(ledger, [LEDGER]),
     "chunks": Target(
         lambda data: read_body(io.BytesIO(data), "", chunked=True), [b"2;a\r\nab\r\n0\r\n\r\n"]

@@ -13,6 +13,7 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
+from importlib import import_module
 from importlib.resources import files
 
 import msgspec
@@ -55,7 +56,10 @@ _IDLE = 75.0  # longer than clients keep an idle connection, so that they are th
 _TICK = 1.0
 _BACKLOG = 1024
 _DESCRIPTORS = 65536
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
+# Frames, and a member's pieces, are smaller: fresh pages for each cost half as much as making it.
+_MALLOC = {_M_MMAP_THRESHOLD: 320 << 10, _M_TRIM_THRESHOLD: 2 << 20}
+_MEMBER_MALLOC = {_M_MMAP_THRESHOLD: 4 << 20, _M_TRIM_THRESHOLD: 16 << 20, _M_ARENA_MAX: 2}
 
 
 class App:
@@ -164,7 +168,11 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
 def serve(options: ServerOptions, on_ready: Callable[[Service, str], object]) -> None:
     """Until SIGTERM or SIGINT. `on_ready` is given the URL once the server listens."""
     _raise_descriptor_limit()
-    _return_freed_memory()
+    _return_freed_memory(is_member=bool(options.peers))
+    if options.peers:
+        for name in ("_codec", "_http.connections"):  # or the first pieces would wait for these
+            import_module(f"preheat.{name}")
+        gc.freeze()  # each collection would walk all those modules
     # A client that does not speak HTTP is told so, and is not worth a traceback here.
     logging.getLogger("aiohttp.server").addFilter(lambda record: not _is_bad_http(record))
     asyncio.run(_serve(options, on_ready))
@@ -277,12 +285,11 @@ def _raise_descriptor_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _return_freed_memory() -> None:
+def _return_freed_memory(*, is_member: bool) -> None:
     """Left to adapt its threshold, glibc keeps the large buffers that each thread has freed."""
     if platform.libc_ver()[0] == "glibc":
-        # Frames are smaller: fresh pages for each would cost half as much as making it.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 320 << 10)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2 << 20)
+        for option, value in (_MEMBER_MALLOC if is_member else _MALLOC).items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _is_bad_http(record: logging.LogRecord) -> bool:

@@ -143,7 +143,7 @@ class PassingBody:
         self._next = self._at
         self._polled_at, self._small_until = time.monotonic(), 0
         self._windows: deque[SharedFetch] = deque()
-        self._queue = fetches.window_queues[content.readers.peers is not None]
+        self._queue = fetches.window_queue
         self._truth, self._seen = truth, dict[int, bytes]()
         self._accepted: SharedFetch | None = None
         self._mismatches = 0

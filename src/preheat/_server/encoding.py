@@ -27,6 +27,7 @@ from preheat._spans import Span
 from preheat._system.machine import cores
 
 _BATCH = 1 << 20  # raw bytes in one turn on a thread
+_PIECE_BATCH = 5 << 20  # a whole piece, which then goes in one write. Few ask for those at once
 _MOST_THREADS = 16  # more would only queue for the GIL
 _REMEMBERED = 32 << 20  # bytes of frames
 _REMEMBER_FOR = 10.0  # the peers that want a piece ask for it within seconds of each other
@@ -92,6 +93,8 @@ class FrameEncoder:
         if offer is None or span is None or request.method != "GET":
             return None
         reply = ReplyEncoder(self, file, span, compresses=offer.compresses)
+        if request.query.get("cached"):
+            reply.batch = _PIECE_BATCH
         if offer.bases:
             # A difference gives its base away, so that has to be one which this client may read.
             may_read = self._may_read[self._access.is_trusted(request)]
@@ -116,6 +119,7 @@ class ReplyEncoder:
 
     def __init__(self, shared: FrameEncoder, file: File, span: Span, *, compresses: bool) -> None:
         self._shared, self._file, self.span, self._compresses = shared, file, span, compresses
+        self.batch = _BATCH
         self.bases: list[tuple[int, BaseBlock]] = []
         """Each with the offset of the block that it is a base for."""
         self._reader: BaseReader = shared.finder.reader()
@@ -179,7 +183,7 @@ class ReplyEncoder:
         They are cut every `step` from a tensor's own start, so none lies in two blocks, and
         replies to different ranges have frames in common.
         """
-        file, last = self._file, min(end, start + _BATCH)
+        file, last = self._file, min(end, start + self.batch)
         tensors = self._shared.finder.tensors(file, start, last + step)
         # Most of a weights file in another format is floats, and four planes do for two as well.
         unknown = 4 if _formats.is_weights(file.path) and not _formats.has_header(file.path) else 1
