@@ -1,7 +1,12 @@
+import contextlib
+import zlib
+
 import pytest
+from blake3 import blake3
 
 from preheat._errors import CancelledError, DiscardedError, TransientError
-from preheat._manifest import Level
+from preheat._manifest import Block, Level
+from preheat._transfer.filehash import Crc
 from preheat._transfer.receiver import MismatchError, Receiver
 from preheat._transfer.transfer import Guard
 from tests.transfer.parts import BLOCKS, DATA, Body, present, wanted
@@ -79,3 +84,20 @@ def test_a_second_digest_for_a_block_condemns_the_file():
     with pytest.raises(DiscardedError):
         receiver(file, Body(0, 100, flip=5)).take(0, 0, 100)
     assert present(file) == [(0, 100)]
+
+
+def test_a_whole_part_leaves_its_crc():
+    (file := wanted()).crc = Crc("crc32")
+    receiver(file, Body(0, 400)).take(100, 100, 300)
+    assert list(file.part_crcs) == [100]
+    assert file.part_crcs[100].hexdigest() == f"{zlib.crc32(DATA[100:300]):08x}"
+
+
+@pytest.mark.parametrize(("offset", "size"), [(300, 100), (150, 50)], ids=["same cut", "another"])
+def test_a_parts_crc_never_stands_for_another_writers_bytes(offset, size):
+    (file := wanted()).crc = Crc("crc32")
+    file.mirror.put([Block(offset, size, blake3(bytes(size)).digest())], bytes(size))
+    with contextlib.suppress(DiscardedError):
+        receiver(file, Body(0, 400)).take(0, 0, 400)
+    assert file.mirror.read(offset, offset + size) == bytes(size)
+    assert not file.part_crcs

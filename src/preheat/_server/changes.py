@@ -50,7 +50,7 @@ T = TypeVar("T")
 MAX_UPLOAD = 100 * 10**9  # twice the largest file that the hub's own client will download
 _STAGED_FOR = 3600.0  # after this, a file that no model has named is removed
 _STALL = 60.0
-_PIECE = 1 << 20
+_CHUNK = 1 << 20
 _RUNNING, _REMEMBERED = 64, 256  # preloads
 
 
@@ -70,22 +70,22 @@ def _length(request: web.Request) -> int:
     return request.content_length
 
 
-async def _pieces(request: web.Request) -> AsyncIterator[bytes]:
+async def _chunks(request: web.Request) -> AsyncIterator[bytes]:
     left = _length(request)
     while left:
         try:
             async with asyncio.timeout(_STALL):
-                piece = await request.content.readexactly(min(left, _PIECE))
+                chunk = await request.content.readexactly(min(left, _CHUNK))
         except asyncio.IncompleteReadError:
             raise Refusal(400, "The body is shorter than its Content-Length.", "request") from None
-        left -= len(piece)
-        yield piece
+        left -= len(chunk)
+        yield chunk
 
 
 async def _whole_body(request: web.Request, most: int) -> bytes:
     if _length(request) > most:
         raise Refusal(413, f"This route takes a body of {most:,} bytes at most.", "request")
-    return b"".join([piece async for piece in _pieces(request)])
+    return b"".join([chunk async for chunk in _chunks(request)])
 
 
 class WriteRoutes:
@@ -146,8 +146,8 @@ class WriteRoutes:
                 f"An upload needs twice its size for a moment; the server has {format_size(free)}."
             )
         with contextlib.closing(uploads.UploadSpool(self._core)) as spool:
-            async for piece in _pieces(request):
-                await in_thread(functools.partial(spool.write, piece))
+            async for chunk in _chunks(request):
+                await in_thread(functools.partial(spool.write, chunk))
             file = spool.describe(path, request.query.get("sha256", ""))
             self._hold([file])
             return await in_thread(lambda: spool.stage(file))

@@ -9,6 +9,7 @@ from preheat._errors import TransientError
 from preheat._manifest import Block
 from preheat._origins import Reply
 from preheat._system.forks import renewed_in_child
+from preheat._transfer.filehash import Crc
 from preheat._transfer.layout import BlockHasher
 from preheat._transfer.wanted_file import WantedFile
 
@@ -51,6 +52,7 @@ class Receiver:
         self._read_size = 4 * _SMALLEST_READ
         self._read_seconds = _READ_SECONDS * max(connections / _CROWD, 1)
         self._held: list[Block] = []
+        self._crc: Crc | None = None
         self.written = 0
         """The offset up to which the last span is written and may be resumed from."""
 
@@ -115,8 +117,8 @@ class Receiver:
             self._file.mirror.write(offset, chunk)
             if self._crc is not None:  # now, while it is in the CPU's cache
                 self._crc.update(chunk)
-                if offset + len(chunk) == self._span[1]:
-                    self._file.part_crcs[self._span[0]] = self._crc
+                if self._file.mirror.ledger.present.within(offset, offset + len(chunk)):
+                    self._crc = None  # the mirror has kept another writer's bytes, not these
             if self._reply.sized:
                 self.written = offset + len(chunk) if wrong is None else wrong.offset
                 self._mark(blocks)
@@ -139,4 +141,6 @@ class Receiver:
         if blocks:
             self._file.mirror.mark(blocks)
             self._file.raise_if_condemned()
+            if self._crc is not None and self.written == self._span[1]:
+                self._file.part_crcs[self._span[0]] = self._crc
             self._on_mark()
