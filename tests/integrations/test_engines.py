@@ -5,12 +5,13 @@ import json
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import preheat
-from preheat.integrations import _vllm_arguments
+from preheat.integrations import _sglang, _vllm_arguments
 from preheat.integrations._engines import (
     FOLDERS,
     EngineModel,
@@ -20,6 +21,7 @@ from preheat.integrations._engines import (
     stage_filter,
 )
 from preheat.integrations._vllm_follow import ServerFollower
+from preheat.integrations.vllm import reload
 from tests.integrations.common import python, tokenizer_files, with_config
 from tests.support import faults, models
 
@@ -109,6 +111,30 @@ def test_the_slowest_rank_counts():
     assert RankState.of(["loaded", "ready"]) is RankState.READY
     with pytest.raises(preheat.Error, match="No room"):
         RankState.of(["ready", "No room"])
+
+
+def test_a_reload_clears_all_that_the_old_weights_computed(hub):
+    hub.add("org/tiny", FILES)
+    engine = (llm := mock.Mock()).llm_engine
+    engine.vllm_config.load_config.model_loader_extra_config = {FOLDERS: {}}
+    engine.has_unfinished_requests.return_value, llm.collective_rpc.return_value = False, ["ready"]
+    reload(llm, SOURCE)
+    assert llm.mock_calls[-2:] == [
+        mock.call.reset_prefix_cache(reset_connector=True),
+        mock.call.llm_engine.reset_encoder_cache(),
+    ]
+
+
+def test_sglang_updates_from_the_folder_that_it_started_with(cache, tmp_path, monkeypatch):
+    loader = mock.Mock(_get_weights_iterator=lambda _, source: source.model_or_path)
+    module = types.SimpleNamespace(DefaultModelLoader=loader)
+    monkeypatch.setitem(sys.modules, "sglang.srt.model_loader.loader", module)
+    folder = str(models.write(FILES, tmp_path / "m"))
+    monkeypatch.setattr(_sglang, "_models", {folder: EngineModel.pin(folder, None, cache)})
+    _sglang._extend_loader.__wrapped__()
+    models.write(models.llama(seed=1, shards=2), tmp_path / "m")
+    loader.load_config.is_preheat_update = True
+    assert loader._get_weights_iterator(loader, mock.Mock(model_or_path=folder)) == folder
 
 
 class Server:

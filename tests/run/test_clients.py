@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import huggingface_hub
 import pytest
 
 import preheat
@@ -172,4 +173,16 @@ def test_what_preheat_has_cached_is_given_with_the_hub_down(cli, hub):
     preheat.pull(SOURCE)
     hub.down()
     cli("run", *python("hf.snapshot_download(REPO)"), check=True)
+    assert models.read(snapshot()) == files
+
+
+@pytest.mark.parametrize("is_preheats_later", [False, True])
+def test_with_the_hub_down_the_later_of_the_two_caches_counts(cli, hub, is_preheats_later):
+    ways = [lambda: preheat.pull(SOURCE), lambda: huggingface_hub.snapshot_download(REPO)]
+    for seed, download in enumerate(reversed(ways) if is_preheats_later else ways):
+        commit = hub.add(REPO, files := models.checkpoint(stack(seed=seed)))
+        download()
+    hub.down()
+    script = f"print(hf.hf_hub_download(REPO, '{WEIGHTS_FILE}'), hf.snapshot_download(REPO))"
+    assert cli("run", *python(script), check=True).stdout.count(commit) == 2
     assert models.read(snapshot()) == files

@@ -75,6 +75,15 @@ def test_a_listing_has_no_xet_names_and_other_replies_pass_as_they_come(cli, hub
             endpoint("/cut")
 
 
+@pytest.mark.parametrize("prefix", ["", "/mirror"])
+def test_a_relative_redirect_stays_relative(cli, hub, prefix):
+    """The hub gives one for a dataset's small files. huggingface_hub 0 and 1 follow no other."""
+    place = "/api/resolve-cache/datasets/org/data/1/rows?etag=e"
+    hub.fail(lambda *_: Reply(307, {"Location": prefix + place}), path="*/rows")
+    with running(cli, HF_ENDPOINT=hub.url + prefix) as endpoint:
+        assert endpoint("/datasets/org/data/resolve/main/rows").headers["Location"] == place
+
+
 def test_a_file_that_needs_xet_keeps_the_hubs_offer_of_it(cli, hub):
     add(hub, stack())
     rows = [{"type": "file", "path": WEIGHTS_FILE, "lfs": {"oid": "a" * 64, "size": 60 * 10**9}}]

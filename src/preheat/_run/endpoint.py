@@ -149,10 +149,19 @@ class _ProgramRequest(HttpExchange):
         with self._ask_hub() as reply:
             self.send_relayed(reply)
 
+    def _latest(self, source: Source) -> FoundModel:
+        """Told of an older commit, a client would load that, and turn its own cache back to it."""
+        found = self.server.models.find(source, self._token)
+        if not found.checked and self.server.blobs.has_later(found):
+            raise TransientError(
+                f"The hub is out of reach, and the Hugging Face cache has a later {source.repo}."
+            )
+        return found
+
     def _find(self, source: Source) -> FoundModel | None:
         """None where the hub is better at saying why not."""
         try:
-            return self.server.models.find(source, self._token)
+            return self._latest(source)
         except TransientError:
             raise
         except Error:
@@ -182,7 +191,7 @@ class _ProgramRequest(HttpExchange):
             is_hidden = reply and reply.status >= 400 and found is not None and found.checked
             if reply and not (can_answer and (reply.status >= 500 or is_hidden)):
                 return self.send_relayed(reply)
-        found = found or server.models.find(source, self._token)
+        found = found or self._latest(source)
         if kind != "tree":
             describe = descriptions.refs if kind == "refs" else descriptions.information
             return self.send_json(describe(found))

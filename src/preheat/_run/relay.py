@@ -84,7 +84,10 @@ class RelayedReply:
         for name, value in self._raw.getheaders():
             value = " ".join(value.splitlines())
             if name.lower() == "location":
+                is_relative = re.match(r"(\w+:)?//", value) is None
                 value = self._as_own(self._response.resolve(value) or value)
+                if is_relative and value.startswith(f"{self._own}/"):
+                    value = value.removeprefix(self._own)  # older clients follow no other kind
             elif name.lower() == "link":
                 value = re.sub(r"(?<=<)[^<>]*", lambda link: self._as_own(link[0]), value)
             is_stale = name.lower() in ("content-length", "content-encoding") and self._edited

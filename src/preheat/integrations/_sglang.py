@@ -85,6 +85,8 @@ def _extend_loader() -> None:
     def weights(self: Any, source: Any, **options: Any) -> Any:
         path, cache = source.model_or_path, Cache()
         is_update = getattr(self.load_config, "is_preheat_update", None)
+        if is_update and path in _models and _models[path].source.scheme == "local":
+            del _models[path]  # a trainer saves over its folder, so the first version is gone
         if is_update is None or (path not in _models and os.path.isdir(path)):
             return get_weights(self, source, **options)
         version = _models.get(path) or EngineModel.pin(path, source.revision, cache)

@@ -26,4 +26,5 @@ def reload(llm: Any, source: Location) -> None:
     version = EngineModel.pin(os.fspath(source), None, cache_for(config.model_config))
     if RankState.of(llm.collective_rpc("preheat_fetch", args=(*version, True))) is RankState.READY:
         llm.collective_rpc("preheat_reload", args=tuple(version))
-        llm.reset_prefix_cache()
+        llm.reset_prefix_cache(reset_connector=True)  # an offloaded prefix is the old weights' too
+        llm.llm_engine.reset_encoder_cache()  # the workers have dropped what the scheduler lists
