@@ -4,6 +4,7 @@ import base64
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from blake3 import blake3
 
 import preheat
 from preheat import _codec
+from preheat._origins import frames
 from preheat._origins.frames import BASES_HEADER, FRAMES_HEADER, KEYS_HEADER
 from preheat._origins.pace import CodingPace, is_this_machine
 from tests.server.helpers import MIB, ProxyNginx, add, serve, shared_server, size_of, together
@@ -198,6 +200,17 @@ def test_coding_goes_on_only_while_it_is_faster(rate, ratio, pays):
 def test_coding_comes_back_when_the_link_slows():
     run_link(pace := CodingPace(), 1 << 30, 3e9, 700e6, 0.67)
     assert run_link(pace, 2 << 30, 25e6, 700e6, 0.67) > 0.9
+
+
+def test_a_raw_trial_among_deltas_does_not_make_a_thin_link_look_fast(monkeypatch):
+    now, pace, running, size = [0.0], CodingPace(), set(), 2 << 20
+    monkeypatch.setattr(frames, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    for _ in range(15):
+        frames.RequestCoding(0, size, running, pace).offer([], None, compresses=True)
+    raw = frames.RequestCoding(0, size, running, pace)
+    now[0] += size / 25e6
+    raw.ended()
+    assert pace.codes
 
 
 def test_trials_of_the_other_way_leave_no_gap(hub, node, remote, monkeypatch):

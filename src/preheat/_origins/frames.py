@@ -106,7 +106,7 @@ class RequestCoding:
         running.add(self)
         self.headers: dict[str, str] = {}
         self._opened: OpenBases | None = None
-        self._began, self._began_among = time.monotonic(), len(running)
+        self._began, self._began_among = time.monotonic(), list(running)
 
     def offer(
         self, bases: Iterable[tuple[int, BaseBlock]], opened: OpenBases | None, *, compresses: bool
@@ -130,11 +130,14 @@ class RequestCoding:
         """All of the reply has been read."""
         if self._pace is not None:
             size, seconds = self.end - self.start, time.monotonic() - self._began
-            requests = (self._began_among + len(self._running)) / 2
+            # Frames may leave the link nearly idle, so a raw request shares it with raw ones alone.
+            beside = *self._began_among, *list(self._running)
+            requests = sum(bool(self.headers or not it.headers) for it in beside) / 2
             self._pace.record(bool(self.headers), size, seconds, requests=requests)
 
     def close(self) -> None:
         self._running.discard(self)
+        self._began_among = []
         if self._opened is not None:
             self._opened.close()
 

@@ -68,15 +68,15 @@ def requested_source(service: Service, request: web.Request) -> Source:
     return admitted(service, request, parameter(request, "source"))
 
 
-async def _snapshot(service: Service, request: web.Request) -> FoundSnapshot:
-    source = requested_source(service, request)
+async def _snapshot(service: Service, request: web.Request, source: Source) -> FoundSnapshot:
     if request.query.get("cached"):
         return FoundSnapshot(await service.snapshots.cached(source), False)
     return await service.snapshots.find(source, wait=WAIT)
 
 
 async def _file(service: Service, request: web.Request) -> tuple[ServedSnapshot, File]:
-    path, served = parameter(request, "path"), (await _snapshot(service, request)).served
+    source, path = requested_source(service, request), parameter(request, "path")
+    served = (await _snapshot(service, request, source)).served
     if (file := served.files.get(path)) is None:
         raise no_entry(f"{served.source} has no file {path}.", served.snapshot.revision)
     if request.query.get("key", file.key) != file.key:
@@ -97,7 +97,7 @@ async def _settled(service: Service, served: ServedSnapshot, file: File) -> None
 
 
 async def snapshot(service: Service, request: web.Request) -> web.Response:
-    served, checked = await _snapshot(service, request)
+    served, checked = await _snapshot(service, request, requested_source(service, request))
     found = served.snapshot
     # A client that names no version takes no other revision for a bucket's or a URL's files.
     if request.headers.get("User-Agent") == "preheat" and not served.source.is_repo:
