@@ -42,9 +42,11 @@ def test_so_does_the_fingerprint_of_all_files_that_earlier_releases_gave(minio, 
     assert pulled(pinned) == files
 
 
-@pytest.mark.parametrize("path", ["config.json", "merges.txt", "model-00002-of-00002.safetensors"])
+@pytest.mark.parametrize(
+    "path", ["config.json", "merges.txt", "optimizer.pt", "model-00002-of-00002.safetensors"]
+)
 def test_a_change_to_the_model_breaks_it(path, minio):
-    source = minio.put(files := version() | {"merges.txt": b"a b"}, "m")
+    source = minio.put(files := version() | {"merges.txt": b"a b", "optimizer.pt": b"1"}, "m")
     pinned = pin(source)
     minio.put({path: files[path][:-1] + b" "}, "m")
     with pytest.raises(preheat.ChangedError):

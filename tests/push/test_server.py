@@ -11,6 +11,7 @@ import pytest
 from blake3 import blake3
 
 import preheat
+from preheat._cache import core_of
 from preheat._cache.files.pushing.sending import ServerPush
 from preheat._origins.push_messages import BLOCK_HEAD
 from tests.conftest import set_env
@@ -138,8 +139,14 @@ def test_a_name_has_one_home_among_several(serve, tmp_path, monkeypatch):
         assert other.get("/v1/revisions", fields={"source": name}).status == 404
 
     use(monkeypatch, other)  # as for stock clients, who ask only one server
-    preheat.push({"w": np.ones(3)}, names[0])
+    preheat.push({"w": np.full(3, 2)}, names[0])
     use(monkeypatch, other, home)
+    for found, value in ((home, 2), (other, 1)):  # a listed home goes before one found on the LAN
+        node = new_node()
+        [member] = (it for it in core_of(node).servers.fleet.up() if it.server.url == found.url)
+        with monkeypatch.context() as patch:
+            patch.setattr(member.server, "is_discovered", True)
+            assert node.load(names[0], framework="numpy")["w"][0] == value
     both = preheat.push(folder := version(tmp_path), names[0])
     for server in servers:
         reply = server.get("/v1/snapshot", fields={"source": names[0]})

@@ -9,14 +9,14 @@ import re
 from collections.abc import Iterator
 
 from preheat._formats import names
-from preheat._formats.pulling import is_training_state
 from preheat._manifest import MANIFEST_SUFFIX, File, fingerprint
 
 _HALF = 16
-# In doubt a file is the model's: JSON, YAML, code, and text under any other name.
+# In doubt a file is the model's: JSON, YAML, code, an optimizer's state, and any other text.
 _ASIDE = re.compile(
     r".*\.(md|rst|log|out|err|html|pdf|png|jpe?g|gif|svg|ipynb|tmp|partial|lock|bak)|\..*|_success"
     r"|(readme|licen[cs]e|notice|notes?|changelog|todo|logs?)([-_][\w-]*)?(\.txt)?"
+    r"|events\.out\.tfevents\..*|run-\w+\.wandb"
     r"|(trainer_state|(all|eval|train)_results|results?|metrics)\.(jsonl?|csv|txt)",
     re.IGNORECASE | re.DOTALL,
 )
@@ -27,7 +27,7 @@ _MOST_HASHED = 1_000_000  # names, in a search: about a second
 def _is_the_models(file: File) -> bool:
     path = file.path
     is_aside = path.endswith(MANIFEST_SUFFIX) or _ASIDE.fullmatch(names.name_of(path))
-    return not (is_aside or (is_training_state(path) and not names.has_header(path)))
+    return names.is_weights(path) or not is_aside
 
 
 def revision_of(files: tuple[File, ...]) -> str:

@@ -6,17 +6,17 @@ import msgspec
 
 from preheat._manifest import Header
 
-_KEY = "preheat.ties"
+TIES_KEY = "preheat.ties"
 
 
 def tie_metadata(ties: dict[str, str]) -> dict[str, str]:
     """`ties` has, for each name that is left out, the one that the file holds."""
-    return {_KEY: msgspec.json.encode(ties).decode()} if ties else {}
+    return {TIES_KEY: msgspec.json.encode(ties).decode()} if ties else {}
 
 
 def ties_of(header: Header | None) -> dict[str, str]:
     """Tools copy metadata to files with other tensors: only the ties that still hold count."""
-    text = (header.metadata or {}).get(_KEY) if header else None
+    text = (header.metadata or {}).get(TIES_KEY) if header else None
     if header is not None and isinstance(text, str):
         with contextlib.suppress(msgspec.DecodeError, UnicodeError):
             ties = msgspec.json.decode(text, type=dict[str, str])

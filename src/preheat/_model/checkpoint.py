@@ -54,14 +54,21 @@ class Picked(NamedTuple):
             for name in self.ties.get(held, (held,)):
                 yield name, tensor
 
+    def located(self) -> list[tuple[Layout, TensorInfo]]:
+        """Where the bytes of each wanted name lie, file after file."""
+        held = ((info.name, (it, info)) for it, infos in self.files.items() for info in infos)
+        return [(layout, replace(info, name=name)) for name, (layout, info) in self.named(held)]
+
     @property
     def size(self) -> int:
         return sum(info.size for infos in self.files.values() for info in infos)
 
 
-def _ties(layouts: Iterable[Layout], is_wanted: Callable[[str], bool]) -> dict[str, list[str]]:
+def _ties(
+    by_file: Iterable[Mapping[str, str]], is_wanted: Callable[[str], bool]
+) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
-    for name, held in (tie for layout in layouts for tie in ties_of(layout.header).items()):
+    for name, held in (tie for ties in by_file for tie in ties.items()):
         found.setdefault(held, [held]).append(name)
     return {held: list(filter(is_wanted, names)) for held, names in found.items()}
 
@@ -144,7 +151,13 @@ class Checkpoint:
         return listed is not None and len(self._names_in(layout)) > len(listed[layout.file.path])
 
     def _names_in(self, layout: Layout) -> list[str]:
-        return [*(info.name for info in self.tensors_of(layout)), *ties_of(layout.header)]
+        return [*(info.name for info in self.tensors_of(layout)), *self._ties_in(layout)]
+
+    def _ties_in(self, layout: Layout) -> dict[str, str]:
+        """Tools copy metadata: a tie is void once an index gives its name to another file."""
+        ties, path = ties_of(layout.header), layout.file.path
+        homes = self.listed_homes(CallContext()) if ties and self.shards.listed is not None else {}
+        return {name: held for name, held in ties.items() if homes.get(name, path) == path}
 
     def _homes_in(self, layouts: Mapping[str, Layout]) -> dict[str, str]:
         homes: dict[str, str] = {}
@@ -173,7 +186,7 @@ class Checkpoint:
     def _by_name(self, layout: Layout) -> dict[str, TensorInfo]:
         if layout not in self._infos:
             infos = {info.name: info for info in layout.tensors}
-            tied = {name: infos[held] for name, held in ties_of(layout.header).items()}
+            tied = {name: infos[held] for name, held in self._ties_in(layout).items()}
             self._infos[layout] = infos | tied
         return self._infos[layout]
 
@@ -195,7 +208,7 @@ class Checkpoint:
                 self.homes(call)  # no name may be in two files
             if not ordered:
                 files = {it: self.tensors_of(it) for it in layouts.values()}
-                return Picked(files, None, None, _ties(files, lambda name: True))
+                return Picked(files, None, None, _ties(map(self._ties_in, files), lambda _: True))
         if selection.layers is not None or selection.stage is not None:
             self._refuse_lone_shard()
         if self.shards.listed is None or selection.is_all:
@@ -236,7 +249,7 @@ class Checkpoint:
         layouts = self.shards.layouts(list(dict.fromkeys(homes[name] for name in names)), call)
         files: dict[Layout, list[TensorInfo]] = {layout: [] for layout in layouts.values()}
         tables = {path: (files[it], self._by_name(it)) for path, it in layouts.items()}
-        if ties := _ties(files, set(names).__contains__):
+        if ties := _ties(map(self._ties_in, files), set(names).__contains__):
             names = list(dict.fromkeys(tables[homes[name]][1][name].name for name in names))
         for name in names:
             infos, by_name = tables[homes[name]]

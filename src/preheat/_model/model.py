@@ -97,8 +97,8 @@ class Model:
 
     def offset_keys(self) -> list[str]:
         """Every tensor's name, in the order of the files."""
-        files = self._checkpoint.pick(Selection(), CallContext()).files
-        return [info.name for infos in files.values() for info in infos]
+        picked = self._checkpoint.pick(Selection(), CallContext())
+        return [info.name for _, info in picked.located()]
 
     def metadata(self) -> dict[str, Any] | None:
         """The first weights file's metadata."""

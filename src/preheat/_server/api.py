@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import time
 from typing import Annotated
 
@@ -140,8 +141,8 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
 
     opened, picked = await in_thread(pick)
     tensors, runs = [], list[tuple[File, Span]]()
-    for layout, infos in picked.files.items():
-        for info in sorted(infos, key=lambda info: info.offset):
+    for layout, located in itertools.groupby(picked.located(), lambda pair: pair[0]):
+        for info in sorted((info for _, info in located), key=lambda info: info.offset):
             tensors.append(info)
             start = info.offset
             if runs and runs[-1][0] is layout.file and runs[-1][1][1] == start:
@@ -150,7 +151,7 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
     head = _formats.safetensors_header(tensors, None)
     reply = FileDownload(service, request, stock=False)
     response = reply.writer.response
-    response.content_length = len(head) + picked.size
+    response.content_length = len(head) + sum(info.size for info in tensors)
     response.headers["X-Repo-Commit"] = served.snapshot.revision
     if request.method == "GET":
         asked = str(source.at("") if source.is_pinned else source)

@@ -51,8 +51,7 @@ def load(
                 checkpoint = opened.checkpoint(call)
                 layers = checkpoint.architecture(call).layers_for(selection)
                 builder.layers = range(layers[0], layers[-1] + 1)
-                files = checkpoint.pick(Selection(), call).files
-                builder.infos = [info for infos in files.values() for info in infos]
+                builder.infos = [info for _, info in checkpoint.pick(Selection(), call).located()]
             return builder
 
         return _loading.load_beside(

@@ -12,6 +12,7 @@ from preheat._cache.files.destination import Destination
 from preheat._cache.opened import OpenedModel
 from preheat._errors import ChangedError, Error
 from preheat._formats.names import join
+from preheat._formats.ties import TIES_KEY, tie_metadata
 from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
 from preheat._origins import Source
 from preheat._spans import Spans
@@ -71,18 +72,32 @@ def companions(opened: OpenedModel, call: CallContext) -> list[Draft]:
     return originals(opened, [opened.content.files[path] for path in paths if is_kept(path)], call)
 
 
+def untied(
+    tensors: Sequence[tuple[Layout, TensorInfo]],
+) -> tuple[list[tuple[Layout, TensorInfo]], dict[str, str]]:
+    """Those that one file holds of these, and for each other name the one that it is tied to."""
+    first, ties = dict[object, str](), dict[str, str]()
+    for layout, info in tensors:
+        place = layout, info.offset, info.dtype, info.shape
+        if info.size and (kept := first.setdefault(place, info.name)) != info.name:
+            ties[info.name] = kept
+    return [pair for pair in tensors if pair[1].name not in ties], ties
+
+
 def safetensors(path: str, tensors: Sequence[tuple[Layout, TensorInfo]]) -> Draft:
     def place(pair: tuple[Layout, TensorInfo]) -> tuple[int, str, int, str]:
         """The widest elements go first, which leaves every tensor aligned."""
         layout, info = pair
         return -(_formats.dtype_bits(info.dtype) or 0), layout.file.path, info.offset, info.name
 
-    ordered = sorted(tensors, key=place)
+    held, ties = untied(tensors)
+    ordered = sorted(held, key=place)
     metadata = {"format": "pt"}  # older releases of transformers refuse a file without it
     for layout in dict.fromkeys(layout for layout, _ in ordered):
         if layout.header and _formats.names.suffix(layout.file.path) == ".safetensors":
             metadata |= {k: v for k, v in (layout.header.metadata or {}).items() if type(v) is str}
-    head = _formats.safetensors_header([info for _, info in ordered], metadata)
+    metadata.pop(TIES_KEY, None)
+    head = _formats.safetensors_header([info for _, info in ordered], metadata | tie_metadata(ties))
     return Draft(path, head, [(it, i.offset, i.offset + i.size) for it, i in ordered])
 
 
@@ -111,8 +126,11 @@ def write(
                 to.staged(draft.path).write_bytes(draft.head)
         for window in windows:
             queue, reach = queues[window.layout], max(end for _, end in window.spans)
+            due = []  # tied tensors are copied from the same bytes
             while queue and queue[0].start < reach:
-                start, end, path, at = copy = queue.popleft()
+                due.append(queue.popleft())
+            for copy in due:
+                start, end, path, at = copy
                 if end > reach:
                     queue.appendleft(_Copy(reach, end, path, at + reach - start))
                     copy = copy._replace(end=reach)

@@ -16,6 +16,7 @@ import msgspec
 
 from preheat import _formats
 from preheat._cache import filling
+from preheat._cache.files.drafts import untied
 from preheat._cache.files.export import export, weights_name
 from preheat._cache.opened import OpenedModel
 from preheat._errors import Error, FormatError, UsageError
@@ -71,7 +72,8 @@ def pull_for_exo(
         selection = Selection.of(layers=[*sorted(layers), "outside"])
     if verify:
         filling.fill_selection(opened, selection, call, verify=True)
-    files = checkpoint.pick(Selection(), call).files
+    whole = checkpoint.pick(Selection(), call)
+    files = whole.files
     is_plain = all(
         fnmatchcase(name_of(it.file.path), _WEIGHTS)
         and folder_of(it.file.path) == opened.choice.folder
@@ -92,8 +94,10 @@ def pull_for_exo(
             if selection.is_all:
                 homes = {info.name: name_of(it.file.path) for it, info in every}
             else:
-                homes = dict.fromkeys(checkpoint.pick(selection, call).names or (), _WRITTEN)
-                absent = [info for _, info in every if info.name not in homes]
+                held, ties = untied(checkpoint.pick(selection, call).located())
+                homes = {info.name: _WRITTEN for _, info in held}
+                written = homes.keys() | ties.keys()
+                absent = [info for _, info in whole.located() if info.name not in written]
                 homes |= _write_absent(draft, absent)
             (draft / _MARK).write_text(f"{opened.source}\n")
             _write_index(draft, homes, sum(info.size for _, info in every))

@@ -132,8 +132,7 @@ def _selected(
     opened: OpenedModel, selection: Selection, to: Destination, lone: str, call: CallContext
 ) -> list[str]:
     picked = opened.checkpoint(call).pick(selection, call)
-    tensors = [(layout, info) for layout, infos in picked.files.items() for info in infos]
-    new = [drafts.safetensors(lone or weights_name(opened), tensors)]
+    new = [drafts.safetensors(lone or weights_name(opened), picked.located())]
     _spare_source(opened, Path(to.place.base, new[0].path))
     if not lone:
         new += drafts.companions(opened, call)

@@ -47,8 +47,8 @@ def split(opened: OpenedModel, dest: Source, call: CallContext, *, force: bool =
         template = dest.path or weights_name(opened).replace(".", f"-{TEMPLATE}.")
         by_file = {template.replace(TEMPLATE, str(name)): found for name, found in groups.items()}
         new = [drafts.safetensors(path, tensors) for path, tensors in by_file.items()]
-        homes = {info.name: path for path, tensors in by_file.items() for _, info in tensors}
-        total = sum(info.size for tensors in by_file.values() for _, info in tensors)
+        held = [(path, info) for path, it in by_file.items() for _, info in drafts.untied(it)[0]]
+        homes, total = {info.name: path for path, info in held}, sum(info.size for _, info in held)
         new += drafts.originals(opened, _other_files(opened, call), call)
         new.append(Draft(f"{weights_name(opened)}.index.json", _formats.encode_index(homes, total)))
         sizes = {draft.path: draft.size for draft in new}
@@ -82,8 +82,7 @@ def _groups(
 ) -> dict[int | str, list[tuple[Layout, TensorInfo]]]:
     """The tensors by their file's id: a layer, or the side of the stack that they lie on."""
     checkpoint = opened.checkpoint(call)
-    picked = checkpoint.pick(Selection(), call, ordered=True)
-    found = {info.name: (it, info) for it, infos in picked.files.items() for info in infos}
+    found = {info.name: (it, info) for it, info in checkpoint.pick(Selection(), call).located()}
     architecture = checkpoint.architecture(call)
     if not architecture.layers:
         raise FormatError(f"{opened.asked} has no numbered layers, so there is nothing to split.")
@@ -94,7 +93,7 @@ def _groups(
         )
     groups: dict[int | str, list[tuple[Layout, TensorInfo]]] = {}
     side = "input"
-    for name in picked.names or ():
+    for name in architecture.select(Selection()):
         if (layer := architecture.layer_of(name)) is not None:
             side = "output"
         groups.setdefault(side if layer is None else layer, []).append(found[name])

@@ -196,7 +196,10 @@ class Servers:
         and for `hf://` with a name that one owns, or may own.
         """
         refusal, refusers, key = None, set(), file_key(source.name)
-        for watch in self.ranked(key, insist=alone and not brief) if self.serve(source) else ():
+        watches = self.ranked(key, insist=alone and not brief) if self.serve(source) else []
+        if alone:  # a name can be moved to a listed server while the member that had it is off
+            watches.sort(key=lambda watch: watch.server.is_discovered)
+        for watch in watches:
             server = watch.server
             try:
                 resolved = self._resolve(server, source, call, 0.0 if brief else PATIENCE)

@@ -54,7 +54,9 @@ class TensorPayload(Payload):
         if not tensors or not all(isinstance(name, str) for name in tensors):
             raise UsageError("Give a dict of tensors by name, such as model.state_dict().")
         self._call, self._made = call, dict[OutgoingFile, tuple[Layout, _VirtualFile]]()
-        kept, ties = _untied([tensor_bytes(name, tensor) for name, tensor in tensors.items()])
+        # All alive at once: a mapping may make each anew, at the address of one that was freed.
+        given = list(tensors.items())
+        kept, ties = _untied([tensor_bytes(name, tensor) for name, tensor in given])
         shards, homes = _sharded(kept), dict[str, str]()
         for number, shard in enumerate(shards, 1):
             path = f"model-{number:05}-of-{len(shards):05}.safetensors"
