@@ -2,6 +2,7 @@
 
 import json
 import urllib.request
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -71,7 +72,9 @@ def test_a_copied_tie_does_not_hide_a_tensor_of_another_shard(tmp_path):
 
 
 def test_tensors_that_are_made_one_after_another_are_not_tied(tmp_path):
-    arrays = {f"w{n}": np.full((30, 40), n).T for n in range(8)}
-    np.savez(tmp_path / "w.npz", **arrays)
-    with np.load(tmp_path / "w.npz") as lazy:
-        assert_same(load(preheat.push(lazy, tmp_path / "m")), arrays)
+    class Lazy(UserDict):
+        def __getitem__(self, name):
+            return self.data[name].copy().T
+
+    lazy = Lazy({f"w{n}": np.full((3, 4 + n % 2), n) for n in range(16)})
+    assert_same(load(preheat.push(lazy, tmp_path / "m")), dict(lazy))
