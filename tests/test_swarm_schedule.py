@@ -52,6 +52,31 @@ def test_a_slow_member_costs_little_more_than_its_last_piece():
     assert origin < 1.15
 
 
+@pytest.mark.parametrize("cold", [1, 4])
+@pytest.mark.parametrize("speed", [1, 0.1, 0.01])
+def test_the_origin_stands_in_for_a_slow_member_that_has_it_all(cold, speed):
+    warm, *others = group = nodes(cold + 1)
+    warm.has, warm.wants, warm.rate = Spans.first(SIZE), [], speed * LINK
+    _, origin = run(group)
+    assert max(it.ended for it in others) < 2 * UNIT + 8
+    assert origin < 1.2 if speed < 1 else origin == 0
+
+
+@pytest.mark.parametrize("cold", [4, 8])
+def test_one_member_that_has_it_all_sends_it_about_once(cold):
+    warm, *_ = group = nodes(cold + 1)
+    warm.has, warm.wants = Spans.first(SIZE), []
+    assert run(group, origin_rate=0)[0] < 2.2
+
+
+def test_a_slower_origin_is_tried_and_left():
+    warm, _ = group = nodes(2)
+    warm.has, warm.wants, warm.rate = Spans.first(SIZE), [], LINK / 10
+    time, origin = run(group, origin_rate=LINK / 100)
+    assert time < 10.5
+    assert origin < 0.05
+
+
 @pytest.mark.parametrize("fate", ["dies", "stalls"])
 def test_a_lost_member_costs_only_what_it_alone_had(fate):
     group = nodes(4)

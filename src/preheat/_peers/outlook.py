@@ -48,6 +48,22 @@ class Outlook:
                 self.held |= standing.has & ~standing.passed
                 self.claimed |= standing.claims & ~standing.passed
 
+    def discount(self, slow: list[Neighbour], least: int) -> None:
+        """What only these have is no longer `held`, if that is over `least` missing pieces."""
+        held = 0
+        for it, standing in self.standings:
+            if it not in slow or standing.wants & ~standing.has:
+                held |= standing.has & ~standing.passed
+        if (self.held & ~held & self.wish.missing).bit_count() > least:
+            self.held = held
+
+    def unspread(self, pieces: int) -> int:
+        """Those of these that only members who are not fetching have."""
+        for _, standing in self.standings:
+            if standing.wants & ~standing.has:
+                pieces &= ~standing.has | standing.passed
+        return pieces
+
     def holders(self, pieces: int) -> list[Neighbour]:
         return [it for it, s in self.standings if s.has & ~s.passed & pieces == pieces]
 

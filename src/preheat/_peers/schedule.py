@@ -9,7 +9,7 @@ the share of a slow member goes to the others.
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from preheat._peers.neighbours import GUEST, Flow, Neighbour, Neighbourhood
 from preheat._peers.notes import FileNote, Note
@@ -31,6 +31,7 @@ _UNDER_WAY = 1 / 16  # of what is wanted, from the origin to all members: no one
 _CHOICE = 12  # the rarest piece is sought among so many, so that they still come nearly in order
 _MOST_REQUESTS = 4  # to one neighbour
 _LARGEST = 32 << 20
+_STARVED = 4e6  # bytes a second. A member that gets less tries the origin beside those who have all
 
 
 class Schedule:
@@ -42,11 +43,13 @@ class Schedule:
         self.assignments: list[Assignment] = []
         self._origin = Flow()
         self._progress = 0.0  # when a piece last came from a neighbour, or a wish began
+        self._since, self._got, self._is_starved = 0.0, 0, False  # since it began to want
         self._serial = itertools.count(1)
 
     def add(self, wish: Wish, now: float) -> None:
         if not self.wishes:
             self.around.join(now)
+            self._since, self._got, self._is_starved = now, 0, False
         wish.began = self._progress = now
         self.wishes.append(wish)
         for it in self.around.neighbours.values():
@@ -135,6 +138,7 @@ class Schedule:
         steps, around = Steps(), self.around
         live = [it for it in around.neighbours.values() if not it.is_silent(now)]
         outlooks = {wish: Outlook(wish, live) for wish in self.wishes}
+        self._discount_slow(outlooks.values(), live, now)
         for assignment in list(self.assignments):
             self._review(assignment, outlooks[assignment.wish], steps, now)
         busy = [it for it in outlooks.values() if it.wish.missing]
@@ -153,6 +157,17 @@ class Schedule:
                 it.asking = now
                 steps.tell.append(it)
         return steps
+
+    def _discount_slow(
+        self, outlooks: Iterable[Outlook], live: list[Neighbour], now: float
+    ) -> None:
+        """Or one slow member that has a model already would set the pace for all."""
+        seconds, pace = now - self._since, self._origin.pace
+        self._is_starved |= seconds > 1.5 * _LATE and self._got < _STARVED * seconds
+        if self._is_starved and self.around.tier == 0:
+            slow = [it for it in live if pace == math.inf or 2 * pace < it.flow.pace]
+            for outlook in outlooks:
+                outlook.discount(slow, _CHOICE)
 
     def _is_due(self, neighbour: Neighbour, now: float) -> bool:
         if neighbour.told < max(self.around.joined, self.wishes[-1].began):
@@ -191,6 +206,7 @@ class Schedule:
         source, seconds, left = it.source, now - it.since, it.pieces & it.wish.missing
         if not left:
             self._end(it)
+            self._got += it.size
             if it.is_begun:
                 self._flow(it).measure(it.size, seconds, now)
             if source is not None:
@@ -199,6 +215,10 @@ class Schedule:
             paces = [other.flow.pace for other in outlook.holders(left) if other is not source]
             if source is None:
                 is_late = bool(paces)
+                if is_late and left & ~outlook.held:  # only a slow member has it
+                    is_late = seconds > it.size * min(paces)
+                    if is_late:
+                        self._origin.measure(it.size, 2 * seconds, now)
             else:
                 # One that is only as busy as the rest is not late.
                 if self.around.tier == 0 and seconds > self._patience(outlook):
@@ -272,6 +292,11 @@ class Schedule:
             return None
         *_, index, outlook, pieces = min(choices)
         wish, own = outlook.wish, self.around.own
+        rare = outlook.unspread(pieces) if self.around.tier == 0 and wish.is_kept else 0
+        if rare and (sharers := 1 + len(list(outlook.rivals(rare)))) > 1:
+            # It is as an origin to them, so each takes other pieces from it.
+            run = wish.run(self._next(outlook, rare, 2 * sharers)[2], rare, 0, is_told=True)
+            return self._assign(wish, run, source, now)
         if any(s.wants & ~s.has & pieces for _, s in outlook.standings):
             near = [it for _, it in itertools.islice(wish.in_order(pieces), _CHOICE)]
             costs = [

@@ -33,7 +33,7 @@ from preheat._transfer import MISMATCHES
 # How long the headers wait for a first byte or an error. An origin that refuses connections is
 # given up in about 2 s, and Preheat's own clients wait 6.
 _START = 2.5
-_PEERS = 3.0  # for their word on a resume
+_PEERS = 6.0  # for their word on a resume, after up to 3 s to find which are up
 _RANGE = re.compile(r"bytes=\s*([0-9]{0,19})-([0-9]{0,19})\s*", re.IGNORECASE)
 
 # What clients are known to do, by their User-Agent.

@@ -17,18 +17,19 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from preheat._cache import CacheCore
 from preheat._cache.servers.fleet import Fleet
 from preheat._errors import DiscardedError, Error, StoreError
 from preheat._manifest import BLOCK_SIZE, Block, File
 from preheat._origins import Source
 from preheat._server.body import Body, PassingBody, StoredBody, TrueDigests
+from preheat._server.core import ServerCore
 from preheat._server.fetches import LINGER, ServedFile, SharedFetches
 from preheat._server.options import ServerOptions
 from preheat._server.sender import BodyReader
 from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import finishes, in_thread, remember
 from preheat._spans import Span
+from preheat._system.threads import parallel, spawn
 from preheat._transfer import MISMATCHES, CallContext, SnapshotContent
 
 T = TypeVar("T")
@@ -36,6 +37,9 @@ T = TypeVar("T")
 _PREFIX = "sent/"  # no sweep takes these: a client may keep a partial file for any time
 _LINE = re.compile(r"^(\d{1,19}) ([0-9a-f]{64}) (\S+)\n", re.MULTILINE)
 _REMEMBERED = 256  # files: about 40 kB of memory for each GB of them
+_OTHERS_WAIT = 1.5  # for peers whose silence stops nothing
+_ASKS_AT_ONCE = 32
+_HANG_UP = {"Connection": "close"}  # peers are seldom asked, and may be many
 
 
 class SentBlock(NamedTuple):
@@ -60,7 +64,7 @@ class SentReply(msgspec.Struct):
 class SentBlocks:
     """Those that a server has sent, by file key. Any thread may use it; all but `has` may block."""
 
-    def __init__(self, core: CacheCore, options: ServerOptions) -> None:
+    def __init__(self, core: ServerCore, options: ServerOptions) -> None:
         self._store = store = core.store
         self._core, self._options = core, options
         self._lock = threading.Lock()
@@ -107,7 +111,7 @@ class SentBlocks:
                 records.delete(_PREFIX + key)
 
     def of_peers(self, source: Source, key: str) -> tuple[list[SentBlock], bool]:
-        """Their lists, and whether every one of them told."""
+        """Their lists, and whether each that could have had this client told."""
         query, decode = {"source": str(source), "key": key}, msgspec.json.Decoder(SentReply).decode
         replies, is_all = ask_peers(self._core, self._options, "sent", query, decode)
         all_told = is_all and all(it.confirmed or it.blocks for it in replies)
@@ -115,20 +119,35 @@ class SentBlocks:
 
 
 def ask_peers(
-    core: CacheCore,
+    core: ServerCore,
     options: ServerOptions,
     route: str,
     query: dict[str, str],
     decode: Callable[[bytes], T],
 ) -> tuple[list[T], bool]:
-    """The replies of a server's peers, and whether every one gave one. This blocks."""
+    """The replies of a server's peers, and whether all that share its stock clients gave one.
+
+    It blocks until those have replied or failed, and a short while for the rest.
+    """
     headers = {"Authorization": options.token and f"Bearer {options.token}"}
-    fleet, replies = Fleet.shared(options.peers, headers, core.store), []
-    for watch in (up := fleet.up()):
+    fleet, replies = Fleet.shared(options.peers, headers, core.store), dict[str, T]()
+    up = {watch.server.id: watch.server for watch in fleet.up()}
+    fronted = fleet.fronted_with(core.id)
+    needed = {server.id for server in fronted} - {""}
+    is_whole = set(fronted).isdisjoint(fleet.down())
+    deadline = time.monotonic() + _OTHERS_WAIT
+
+    def ask(member: str) -> None:
         with contextlib.suppress(Error):
-            response = watch.server.request("GET", route, query, what=f"its word on {route}")
-            replies.append(watch.server.decode(response, decode))
-    return replies, fleet.is_whole() and len(replies) == len(up)
+            if member in needed or time.monotonic() < deadline:
+                server, what = up[member], f"its word on {route}"
+                response = server.request("GET", route, query, what=what, headers=_HANG_UP)
+                replies[member] = server.decode(response, decode)
+
+    rest = spawn(lambda: parallel(ask, list(up.keys() - needed), _ASKS_AT_ONCE), "peers")
+    parallel(ask, list(up.keys() & needed), _ASKS_AT_ONCE)
+    rest.join(max(deadline - time.monotonic(), 0))
+    return list(replies.values()), is_whole and needed <= replies.keys()
 
 
 def _lines(blocks: Iterable[SentBlock]) -> bytes:

@@ -10,7 +10,6 @@ from preheat._errors import (
     DiscardedError,
     FormatError,
     NotCachedError,
-    OriginError,
     StoreError,
 )
 from preheat._manifest import MAX_HEADER_SIZE, Block, File, Header, Level, Snapshot
@@ -29,7 +28,7 @@ from preheat._transfer.layout import Layout, Want, batches, spans_by_key, spans_
 from preheat._transfer.linking import CopyLinker, FindCopy
 from preheat._transfer.manifests import ManifestFinder
 from preheat._transfer.open_files import FileBytes, FileState, OpenFiles
-from preheat._transfer.readers import Peers, Readers
+from preheat._transfer.readers import READER_ERRORS, Peers, Readers
 from preheat._transfer.wanted_file import WantedFile
 from preheat._units import format_size
 
@@ -315,7 +314,7 @@ class SnapshotContent:
         with contextlib.suppress(NotCachedError):
             for reader in self.readers.of(file):
                 # Where `Range` is ignored, they cost all that lies before them.
-                with contextlib.suppress(OriginError):
+                with contextlib.suppress(*READER_ERRORS):  # a member may have only the header
                     if file.key not in self.readers.sequential:
                         return self.readers.read(reader, file, start, end, call)
         return None

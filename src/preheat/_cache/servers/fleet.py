@@ -102,6 +102,19 @@ class Fleet:
         """Whether every known server is in use."""
         return not self.down()
 
+    def fronted_with(self, own_id: str) -> list[Server]:
+        """The servers, up or not, that stock clients may reach by the same name as this one.
+
+        They are those listed, but for the members of a name that has several and not this one.
+        """
+        listed, ids = [watch.server for watch in self._listed.values()], dict[str, set[str]]()
+        for server in (it for it in listed if it.last_id):
+            ids.setdefault(server.url, set()).add(server.last_id)
+        if not any(own_id in it for it in ids.values()):
+            return listed  # DNS may not have it yet
+        apart = {url for url, it in ids.items() if len(it) > 1 and own_id not in it}
+        return [server for server in listed if server.url not in apart]
+
     def _is_missing(self, server: Server) -> bool:
         # `localhost` has an IPv6 address too, on which a server seldom listens.
         return not server.id and not (
