@@ -197,7 +197,8 @@ def test_a_slow_link_outlasts_the_time_out_and_the_token(hub, serve, listed, tmp
 def test_over_tls_and_behind_a_proxy(hub, serve, client, listed, certificate, tmp_path):
     server, (repo, cache, data) = offering(serve, "--cert", certificate / "server.pem"), listed()
     assert client.download(server.url, repo, cache) == data
-    assert client.download(server.url, repo, tmp_path / "warm") == data
+    # hf_xet may not trust the certificate, so it is not brought in unasked.
+    assert client.download(server.url, repo, tmp_path / "warm", xet=False) == data
 
     server, (repo, cache, data) = offering(serve, PREHEAT_TOKEN=TOKEN), listed()
     below = f"{OWN_HOST} proxy_set_header X-Forwarded-Prefix /cache;"

@@ -35,6 +35,7 @@ def age(host, model, days):
         ([], ["blk", "output"]),
         (["--layers", "1:3"], ["blk.1", "blk.2"]),
         (["--layers", "3:"], ["blk.3"]),
+        (["--layers", "1,outside"], ["blk.1", "output"]),
         (["--stage", "3:4"], ["blk.3", "output"]),
         (["--stage", "0/2"], ["blk.0", "blk.1", "blk.2"]),
         (["--tensor-split", "1,3,1", "--place", "0,2"], ["blk.0", "output"]),

@@ -181,3 +181,35 @@ def test_a_server_does_not_download_what_was_imported_into_it(cli, hub, tmp_path
         assert_same(load("hf://org/ours", preheat.Cache(servers=server.url)), stack(seed=1))
         assert hub.sent(WEIGHTS) == 0
         assert disk_use(server.cache) < 2.1 * SIZE
+
+
+@pytest.mark.filterwarnings("ignore:Using the cached")
+@pytest.mark.parametrize("is_preheats_later", [False, True])
+def test_with_no_hub_a_branch_is_where_either_cache_saw_it_last(hub, cache, is_preheats_later):
+    ways = [lambda: load(cache=cache), lambda: huggingface_hub.snapshot_download(REPO)]
+    for seed, download in enumerate(reversed(ways) if is_preheats_later else ways):
+        commit = hub.add(REPO, models.checkpoint(stack(seed=seed)))
+        download()
+    hub.down()
+    assert_same(load(), stack(seed=1))
+    assert_same(load(cache=cache), stack(seed=1))
+    assert pull_to_hub_cache().name == snapshot().name == commit
+
+
+def test_a_later_config_alone_hides_no_model_and_is_not_turned_back(hub, cache):
+    add(hub, stack())
+    cache.pull(SOURCE)
+    commit = hub.add(REPO, models.checkpoint(stack(seed=1)) | {"config.json": b"{}"})
+    huggingface_hub.hf_hub_download(REPO, "config.json")
+    hub.down()
+    with pytest.warns(preheat.PreheatWarning, match=f"the later {commit}"):
+        assert_same(load(), stack())
+    with pytest.warns(preheat.PreheatWarning, match=f"the later {commit}"):
+        assert pull_to_hub_cache().name != snapshot().name == commit
+
+
+def test_the_hubs_word_counts_for_more_than_the_time_of_a_ref(hub):
+    commit = hub.add(REPO, models.checkpoint(stack()))
+    pull_to_hub_cache()
+    (snapshot().parents[1] / "refs" / "main").write_text("a" * 40)
+    assert pull_to_hub_cache().name == snapshot().name == commit

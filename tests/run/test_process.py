@@ -61,6 +61,18 @@ def test_nothing_outlives_it_and_what_it_had_fetched_stays(cli, hub, cache, numb
     assert 0 < hub.sent(WEIGHTS) <= size_of(tensors) - 8 * MB
 
 
+def test_a_process_that_outlives_the_program_keeps_the_endpoint_until_it_ends(cli, hub):
+    add(hub, stack())
+    script = 'exec 3<&0; echo "$HF_ENDPOINT"; setsid sh -c "read _" <&3 >/dev/null 2>&1 &'
+    endpoint = RunningEndpoint(cli.start("run", "sh", "-c", script, stdin=subprocess.PIPE))
+    assert (endpoint.process.wait(60), endpoint.process.stderr.read()) == (0, "")
+    with endpoint.http:
+        assert endpoint.file().status == 200
+    helper = endpoint_process(endpoint.url)
+    endpoint.process.stdin.close()
+    until(lambda: has_ended(helper))
+
+
 def test_on_a_terminal_ctrl_c_is_the_programs_and_leaves_it_the_hub(hub):
     add(hub, stack())
     script = f"""

@@ -244,13 +244,15 @@ class Eviction:
         self._read.add(outline.id)
         self._files |= {file.key: file for file in model.files}
         own, whole, units = self._demand[1].get(outline.id, []), spans_of(model.files), []
-        if model.folder is None:
+        # What its folder has goes only with the folder, which may have just the small files.
+        pulled = spans_of(model.pulled_files())
+        if model.folder is None or any(key not in pulled for key in outline.weights):
             by_layers = {request.layers: request for request in own}
             for layer, spans in model.contents.layers.items():
                 asked = [request for runs, request in by_layers.items() if includes(runs, layer)]
                 # Of equals, the last layers go first: what stays is where a stream starts.
                 units.append(Unit(model, spans, (*self._rank(outline, asked), 0, -layer)))
-            whole = model.contents.heads
+            whole = model.contents.heads | pulled
         units.append(Unit(model, whole, (*self._rank(outline, own), 1, -OUTSIDE), is_whole=True))
         for unit in units:
             for key in unit.spans:

@@ -99,8 +99,11 @@ class CacheCore:
             raise owned_error(source)
         resolver = Resolver(source, origin, self.store, self.catalog, call, self.servers)
         others = hub_cache.snapshots(self.catalog, source) if self.takes_partial else ()
-        resolution = resolver.resolve(offline=offline, insist=insist, others=others)
+        later = hub_cache.later_snapshot(self.catalog, source) if self.takes_partial else None
+        resolution = resolver.resolve(offline=offline, insist=insist, others=others, later=later)
         if source.scheme != "local" and resolution.older is None and not source.is_pinned:
+            if later and later.revision != resolution.snapshot.revision:
+                self.catalog.remember(source, later)  # as one that the branch has left
             self.catalog.remember(source, resolution.snapshot)
         return resolution
 

@@ -5,16 +5,18 @@ people edit them.
 """
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from preheat._cache import filling, folders
-from preheat._cache.catalog import Catalog
+from preheat._cache.catalog import Catalog, ModelRecord
 from preheat._cache.inventory import held_model
 from preheat._cache.opened import CoreView, OpenedModel
 from preheat._errors import warn
+from preheat._formats import is_weights
 from preheat._formats.pulling import FileFilter
 from preheat._manifest import File, Snapshot
 from preheat._model import Use
@@ -31,13 +33,51 @@ def snapshots(catalog: Catalog, source: Source) -> Iterator[Snapshot]:
     repo = HubCacheRepo(source)
     listed = (source.revision,) if source.is_pinned else catalog.revisions(source)
     for commit in filter(None, dict.fromkeys((repo.commit(), *listed))):
-        known = catalog.snapshot(source.name, commit)
-        if known and not known.partial:
-            if commit not in listed:
-                yield known
-        elif files := {f.path: f for f in (*repo.files(commit), *(known.files if known else ()))}:
-            by_path = tuple(files[path] for path in sorted(files))
-            yield Snapshot(source.name, commit, by_path, partial=True)
+        found = _snapshot_at(catalog, source, commit)
+        if found.files if found.partial else commit not in listed:
+            yield found
+
+
+def _snapshot_at(catalog: Catalog, source: Source, commit: str) -> Snapshot:
+    known = catalog.snapshot(source.name, commit)
+    if known and not known.partial:
+        return known
+    files = {
+        f.path: f for f in (*HubCacheRepo(source).files(commit), *(known.files if known else ()))
+    }
+    return Snapshot(source.name, commit, tuple(files[it] for it in sorted(files)), partial=True)
+
+
+def later_snapshot(catalog: Catalog, source: Source) -> Snapshot | None:
+    """Where that cache has a branch, if it got there after the catalog's newest snapshot did."""
+    if source.scheme != "hf" or (ref := (repo := HubCacheRepo(source)).ref) is None:
+        return None
+    commit, listed = repo.commit(), catalog.revisions(source)
+    if not commit or (own := next(catalog.snapshots(source), None)) is None:
+        return None
+    if commit in listed:  # the order is known, whatever a copy has done to the files' times
+        is_later = commit in itertools.takewhile(lambda it: it != own.revision, listed)
+    else:
+        since = max((it.created for it in _models_of(catalog, own)), default=0.0)
+        try:
+            is_later = ref.stat().st_mtime > since
+        except OSError:
+            return None
+    return _snapshot_at(catalog, source, commit) if is_later else None
+
+
+def can_replace(catalog: Catalog, later: Snapshot, own: Snapshot) -> bool:
+    """Whether the same weights were downloaded again. A look at a config also moves a branch."""
+    wanted = {path for it in _models_of(catalog, own) for path in it.paths if is_weights(path)}
+    return bool(later.files) and wanted <= {file.path for file in later.files}
+
+
+def _models_of(catalog: Catalog, snapshot: Snapshot) -> list[ModelRecord]:
+    return [
+        it
+        for it in catalog.models()
+        if (it.name, it.revision) == (snapshot.name, snapshot.revision)
+    ]
 
 
 def linkable(source: Source, file: File) -> Path | None:
@@ -127,7 +167,8 @@ def pull(opened: OpenedModel, call: CallContext, wanted: FileFilter, *, verify: 
                     _put_blob(core, file, opened.content.path(file), repo.blob(file))
                 for file in files:
                     _point(folder / file.path, repo.blob(file))
-                if repo.ref is not None:  # last, so that a branch never leads to half a model
+                # Last, so that a branch never leads to half a model. It is never turned back.
+                if repo.ref is not None and not later_snapshot(core.catalog, opened.asked):
                     repo.ref.parent.mkdir(parents=True, exist_ok=True)
                     disk.replace(repo.ref, opened.snapshot.revision.encode())
         finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -101,10 +102,25 @@ class HeldModel:
                         found[file.path] = mirror.path
         return found
 
+    def pulled_files(self) -> list[File]:
+        """Those that its folder was given. With no list of them, those that it can be seen to."""
+        if (folder := self.folder) is None:
+            return []
+        listed = set(self.record.pulled)
+        sizes = {} if listed else self.core.store.sizes()
+
+        def was_pulled(file: File) -> bool:
+            if file.path in listed or os.path.lexists(folder / file.path):
+                return True
+            return not listed and (_formats.is_weights(file.path) or file.key in sizes)
+
+        return list(filter(was_pulled, self.files))
+
     def mend_folder(self) -> None:
         if self.folder is not None and isinstance(store := self.core.store, DiskStore):
             with contextlib.suppress(OSError):
-                folders.relink(store, self.folder, self.whole_files())
+                whole, paths = self.whole_files(), {file.path for file in self.pulled_files()}
+                folders.relink(store, self.folder, {it: whole[it] for it in whole if it in paths})
 
     def peek(self) -> OpenedModel:
         return OpenedModel(self.core, self.source, self.core.peek(self.snapshot))

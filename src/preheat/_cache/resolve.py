@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
+from preheat._cache import hub_cache
 from preheat._cache.catalog import Catalog
 from preheat._cache.discovery import Discovery
 from preheat._cache.revisions import Ask
@@ -60,10 +61,18 @@ class Resolver:
         self._store, self._catalog = store, catalog
 
     def resolve(
-        self, *, offline: bool, insist: bool = False, others: Iterable[Snapshot] = ()
+        self,
+        *,
+        offline: bool,
+        insist: bool = False,
+        others: Iterable[Snapshot] = (),
+        later: Snapshot | None = None,
     ) -> Resolution:
-        """With `insist`, what is cached is known to be out of date. `others` count as cached."""
-        source = self._source
+        """With `insist`, what is cached is known to be out of date. `others` count as cached.
+
+        `later` is where the Hugging Face cache has seen the branch since the catalog did.
+        """
+        source, failure = self._source, ""
         if source.scheme == "local":
             return Resolution(self._fresh(self._patiently))
         cached = itertools.chain(self._catalog.snapshots(source), others)
@@ -88,7 +97,15 @@ class Resolver:
                 may_hide = source.is_repo or source.scheme == "http" or newest.imported
                 if isinstance(error, NotFoundError) and not may_hide:
                     raise
-                warn(f"Using the cached {source.at(newest.revision)}. {_first_line(error)}")
+                failure = _first_line(error)
+        if later and hub_cache.can_replace(self._catalog, later, newest):
+            newest, cached = later, itertools.chain([newest], cached)
+        elif later:
+            failure += (
+                f" The Hugging Face cache has only other files of the later {later.revision}."
+            )
+        if failure:
+            warn(f"Using the cached {source.at(newest.revision)}. {failure.strip()}")
         return Resolution(newest, cached)
 
     def _first(self) -> Snapshot:

@@ -79,27 +79,13 @@ def verify(
     return results
 
 
-def _pulled_files(model: HeldModel) -> list[File]:
-    """Those that its folder was given. For a folder with no list, those that it can be seen to."""
-    folder, sizes, listed = model.folder, model.core.store.sizes(), set(model.record.pulled)
-
-    def was_pulled(file: File) -> bool:
-        if folder is not None and os.path.lexists(folder / file.path):
-            return True
-        return (
-            file.path in listed if listed else _formats.is_weights(file.path) or file.key in sizes
-        )
-
-    return list(filter(was_pulled, model.files))
-
-
 def _lost_from_folder(model: HeldModel) -> list[File]:
     """A pulled folder's files are the store's own, unless one was deleted or replaced."""
     if (folder := model.folder) is None:
         return []
     whole = model.whole_files()
     sound = whole.keys() - folders.stale_links(folder, whole, allow_copies=True)
-    return [file for file in _pulled_files(model) if file.path not in sound and folder.is_dir()]
+    return [file for file in model.pulled_files() if file.path not in sound and folder.is_dir()]
 
 
 def level_of(model: HeldModel) -> Level:
@@ -183,7 +169,7 @@ def _repair(
         content = core.content(source, model.snapshot)
         with OpenedModel(core, source, content) as opened:
             if model.folder is not None:
-                filling.pull_files(opened, pulled := _pulled_files(model), call, ahead=True)
+                filling.pull_files(opened, pulled := model.pulled_files(), call, ahead=True)
                 if rest := {file: bad for file, bad in spans.items() if file not in pulled}:
                     opened.restarting(lambda: _refetch(opened, rest, call))
             else:

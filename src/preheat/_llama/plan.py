@@ -13,6 +13,7 @@ from preheat._llama.placement import LlamaDevice, Placement
 from preheat._llama.stub import can_stub
 from preheat._llama.weights import GgufModel, Tensor
 from preheat._selection import Rank, Selection, Span
+from preheat._selection.selection import OUTSIDE_SPAN
 from preheat._units import shown
 
 _BUFFER = re.compile(r"(RPC[0-9]+)\[([^\]]*)\]")
@@ -219,5 +220,8 @@ def _layers(spans: Sequence[Span], count: int) -> set[int]:
     for span in spans:
         if (span.start or 0) >= count or (span.stop or 0) > count:
             raise UsageError(f"The model has the layers 0:{count}, and {span} is not among them.")
-        layers.update(range(count)[span.start : span.stop : span.step])
+        if span == OUTSIDE_SPAN:  # of which only the output is ever sent to a worker
+            layers.add(count)
+        else:
+            layers.update(range(count)[span.start : span.stop : span.step])
     return layers

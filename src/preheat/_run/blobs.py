@@ -52,17 +52,6 @@ class ProgramBlobs:
                 for listing in repo.folder.glob("trees/*.json"):
                     _forget_xet(listing)
 
-    def has_later(self, found: FoundModel) -> bool:
-        """Whether the branch has moved there since Preheat got the commit that it knows."""
-        repo, own = HubCacheRepo(found.source, self._cache), found.snapshot.revision
-        if repo.ref is None or repo.commit() in ("", own):
-            return False
-        records = (it for it in found.core.catalog.models() if it.name == found.snapshot.name)
-        since = max((it.created for it in records if it.revision == own), default=0.0)
-        with contextlib.suppress(OSError):
-            return repo.ref.stat().st_mtime > since
-        return False
-
     def offer(self, found: FoundModel, file: File) -> None:
         """The client is about to be given a file's headers."""
         repo = HubCacheRepo(found.source, self._cache)

@@ -61,8 +61,8 @@ class Endpoint(socketserver.ThreadingTCPServer):
         self.socket.close()
         self.socket, self.settings = listener, settings
         self.url = "http://{}:{}".format(*listener.getsockname())
-        self._progress = SharedProgress(quiet=quiet)
-        self.models = HubModels(settings, self._progress)
+        self.progress = SharedProgress(quiet=quiet)
+        self.models = HubModels(settings, self.progress)
         self.blobs = ProgramBlobs(self.models, program)
         self.hub_rests_until = 0.0
 
@@ -71,7 +71,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._progress.stop()
+        self.progress.stop()
         self.blobs.finish()
 
 
@@ -149,19 +149,10 @@ class _ProgramRequest(HttpExchange):
         with self._ask_hub() as reply:
             self.send_relayed(reply)
 
-    def _latest(self, source: Source) -> FoundModel:
-        """Told of an older commit, a client would load that, and turn its own cache back to it."""
-        found = self.server.models.find(source, self._token)
-        if not found.checked and self.server.blobs.has_later(found):
-            raise TransientError(
-                f"The hub is out of reach, and the Hugging Face cache has a later {source.repo}."
-            )
-        return found
-
     def _find(self, source: Source) -> FoundModel | None:
         """None where the hub is better at saying why not."""
         try:
-            return self._latest(source)
+            return self.server.models.find(source, self._token)
         except TransientError:
             raise
         except Error:
@@ -191,7 +182,7 @@ class _ProgramRequest(HttpExchange):
             is_hidden = reply and reply.status >= 400 and found is not None and found.checked
             if reply and not (can_answer and (reply.status >= 500 or is_hidden)):
                 return self.send_relayed(reply)
-        found = found or self._latest(source)
+        found = found or server.models.find(source, self._token)
         if kind != "tree":
             describe = descriptions.refs if kind == "refs" else descriptions.information
             return self.send_json(describe(found))

@@ -1,10 +1,11 @@
-"""Starting the endpoint beside a program, and ending it with that program.
+"""Starting the endpoint beside a program, and ending it with the last process that uses it.
 
 This process *becomes* the program, so its signals, terminal and exit status need no passing on.
 """
 
 import contextlib
 import os
+import re
 import select
 import signal
 import socket
@@ -23,6 +24,7 @@ from preheat._system.settings import setting
 _HOST = "127.0.0.1"
 _BACKLOG = 1024
 _POLL = 0.05
+_BETWEEN_LOOKS = 0.01  # one look can miss a process that is amid its fork or exec
 # A scheduler signals every process of a job, and the program may want the hub while it winds up.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -72,14 +74,35 @@ def _serve_apart(listener: socket.socket, program: int, settings: Settings, quie
         if not os.fork():
             from preheat._run.endpoint import Endpoint
 
-            with Endpoint(listener, program, settings, quiet=quiet):
+            with Endpoint(listener, program, settings, quiet=quiet) as endpoint:
                 watch.wait()
+                # Were the port given up, another account could take it, and be sent their tokens.
+                while (heir := _process_with(endpoint.url)) is not None:
+                    endpoint.progress.hide()
+                    os.dup2(nothing, 2)  # a reader of the program's output waits for its end
+                    heir.wait()
     except BaseException:
         traceback.print_exc()
     finally:
         with contextlib.suppress(OSError, ValueError):
             sys.stderr.flush()
         os._exit(0)
+
+
+def _process_with(url: str) -> "_ProgramWatch | None":
+    """One of this account's that was started with the URL in its environment."""
+    import psutil
+
+    named = re.compile(rf"{re.escape(url)}(?![0-9])")
+    for pause in (0, _BETWEEN_LOOKS, _BETWEEN_LOOKS):
+        time.sleep(pause)
+        for pid in set(psutil.pids()) - {os.getpid()}:
+            with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                is_own = process.uids().effective == os.geteuid()
+                if is_own and any(map(named.search, process.environ().values())):
+                    return _ProgramWatch(pid)
+    return None
 
 
 class _ProgramWatch:
@@ -95,7 +118,10 @@ class _ProgramWatch:
 
     def wait(self) -> None:
         if self._fd is not None:
-            select.select([self._fd], [], [])
+            ended = select.poll()  # the endpoint may have too many files open for `select`
+            ended.register(self._fd, select.POLLIN)
+            ended.poll()
+            os.close(self._fd)
             return
         import psutil
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from preheat import _formats
-from preheat._cache import CacheCore, OpenedModel, filling
+from preheat._cache import CacheCore, OpenedModel, filling, hub_cache
 from preheat._cache.settings import Settings
 from preheat._errors import (
     FormatError,
@@ -108,6 +108,10 @@ class HubModels:
         snapshot, older = core.resolve(source, core.origin(source), _BriefCall(), insist=insist)
         if snapshot.is_masked:
             raise GatedError(f"{source.repo} is gated.")
+        if older is not None and hub_cache.later_snapshot(core.catalog, source):
+            raise TransientError(  # the program then turns to that cache by itself
+                f"The hub is out of reach, and the Hugging Face cache has a later {source.repo}."
+            )
         files = {file.path: file for file in snapshot.files}
         return FoundModel(core, source, snapshot, files, older is None)
 

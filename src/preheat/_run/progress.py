@@ -51,10 +51,16 @@ class SharedProgress:
             with contextlib.suppress(OSError):  # the terminal may be gone
                 bar.end()
 
-    def stop(self) -> None:
-        """Cancel what is running, and give the terminal its cursor back."""
+    def hide(self) -> None:
+        """Draw no more, and give the terminal its cursor back."""
         with self._lock:
-            self._quiet, running = True, list(self._running)
+            self._quiet = True
             self._end()
+
+    def stop(self) -> None:
+        """Hide, and cancel what is running."""
+        self.hide()
+        with self._lock:
+            running = list(self._running)
         for call in running:
             call.cancel()

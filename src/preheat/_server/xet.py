@@ -54,7 +54,8 @@ async def offer(
     if file.size <= _MOST_PLAIN:
         # Among peers, each server that a connection reached would want all of the file first.
         may_gain = file.size >= _LEAST_OFFERED and not service.options.peers
-        if not (may_gain and links.is_own_url_certain(request)):
+        # hf_xet has a TLS of its own, which may not trust the authority that its caller does.
+        if not may_gain or request.secure or not links.is_own_url_certain(request):
             return {}
         if not await in_thread(lambda: served.state(file, checked=False).has()):
             return {}
