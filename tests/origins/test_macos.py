@@ -60,7 +60,7 @@ def test_a_full_sync_falls_back_only_where_the_mount_lacks_it(monkeypatch, tmp_p
                 upload(folder, NAME, [b"1"])
         else:
             upload(folder, NAME, [b"1"])
-            assert calls == ["full", "plain"]
+            assert calls == ["full", "plain"] * 2  # the file, then its folder
 
 
 @pytest.mark.parametrize("free", [0, 1 << 40])

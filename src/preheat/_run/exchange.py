@@ -26,7 +26,7 @@ def read_body(stream: BinaryIO, length: str, *, chunked: bool) -> bytes:
     def take(text: str, base: int, before: int) -> bytes:
         if not re.fullmatch(r"[0-9a-fA-F]{1,16}" if base == 16 else r"[0-9]{1,19}", text.strip()):
             raise UsageError("Cannot read the length of the request's body.")
-        if before + (size := int(text, base)) > _MAX_BODY:
+        if before + (size := int(text.strip(), base)) > _MAX_BODY:
             raise UsageError(f"`preheat run` passes on bodies of {format_size(_MAX_BODY)} at most.")
         if len(data := stream.read(size)) < size:
             raise UsageError("The request's body ended early.")
