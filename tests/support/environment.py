@@ -35,6 +35,7 @@ def isolated(environ, folder, nowhere, *, real_hub=False):
         "PREHEAT_CACHE": str(folder / "preheat-cache"),
         "HF_HOME": str(home / "huggingface"),
         "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_XET_TELEMETRY_ENABLED": "0",
         "HF_HUB_DISABLE_UPDATE_CHECK": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "DISABLE_SAFETENSORS_CONVERSION": "1",
