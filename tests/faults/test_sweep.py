@@ -101,7 +101,7 @@ class Scene:
         inject()
         assert models.read(self.cache().pull(SOURCE)) == FILES
 
-    def check(self):
+    def check(self, *, lost_power):
         """What is there is right or refused, and the next pull succeeds."""
         for folder in self.root.glob("pulled/[!.]*"):
             assert models.read(folder) == FILES
@@ -114,6 +114,10 @@ class Scene:
                 assert_same(got, models.layers_of(models.reference(files), [layer]))
         assert_same(self.cache().load(SOURCE, framework="numpy"), TENSORS)
         assert models.read(self.cache().pull(SOURCE)) == FILES
+        if lost_power and self.budget:
+            # The other model was never synced, and stays damaged until it is loaded again.
+            assert all(result.ok for result in self.cache().verify(SOURCE))
+            assert_same(self.cache().load("org/other", framework="numpy"), models.reference(OTHER))
         assert all(result.ok for result in self.cache().verify())
 
 
@@ -171,7 +175,7 @@ def sweep(scene, kind, mode, monkeypatch, sample):
             if mode == "power cut":
                 injection.cut_power(scene.root, scene.shadow, chance)
                 patch.setattr(machine, "boot_id", lambda: b"next one")
-            scene.check()
+            scene.check(lost_power=mode == "power cut")
 
 
 @pytest.mark.parametrize("seed", range(4))
