@@ -2,6 +2,7 @@ import ctypes
 import json
 import mmap
 import os
+import resource
 import sys
 import time
 import urllib.error
@@ -91,10 +92,13 @@ def test_ram_fills_the_page_cache(cli, zoo, cache):
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    if pages_in_memory(path) > 0.5:
+    if (kept := pages_in_memory(path)) > 0.5:
         pytest.skip("this file system keeps its pages")
+    # The kernel may take any page back at once, so count what was read, not what is still there.
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
     cli("preload", A, "--ram", check=True)
-    assert pages_in_memory(path) == 1
+    sectors = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - before
+    assert sectors * 512 >= (1 - kept) * path.stat().st_size - mmap.PAGESIZE
 
 
 def profiled(cache, source):
