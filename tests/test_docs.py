@@ -1,7 +1,6 @@
 """The manual's examples run, its commands exist, and its links lead somewhere."""
 
 import re
-import shlex
 import subprocess
 import sys
 
@@ -11,7 +10,14 @@ import typer.main
 from preheat._cli import COMMANDS, build
 from tests.support import docs
 
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in docs.ROOT.glob("docs/*.md"))]
+
+def pages(*patterns):
+    found = (path for pattern in patterns for path in docs.ROOT.glob(pattern))
+    return sorted(path.relative_to(docs.ROOT).as_posix() for path in found)
+
+
+PAGES = pages("README.md", "docs/**/*.md")
+REFERENCE = pages("docs/reference/*.md", "docs/internals/*.md")  # tests/guides runs the others
 RUN_ELSEWHERE = ("# Not run by the tests:", "# Run by tests/")
 
 
@@ -19,34 +25,27 @@ def runnable(page):
     return [code for code in docs.examples(page) if not code.startswith(RUN_ELSEWHERE)]
 
 
-@pytest.fixture(scope="module")
-def shared_cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("docs")
-
-
 @pytest.mark.real_hub
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable(page)])
-def test_a_pages_python_runs(page, shared_cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("PREHEAT_CACHE", str(shared_cache))
-    script = "\n".join(f"exec({code!r}, {{'__name__': '__main__'}})" for code in runnable(page))
+def test_the_references_python_runs(tmp_path, monkeypatch):
+    """In one process, since importing the frameworks takes longer than all the examples."""
+    monkeypatch.setenv("PREHEAT_CACHE", str(tmp_path / "cache"))
+    script = "\n".join(
+        f"exec(compile({code!r}, {page!r}, 'exec'), {{'__name__': '__main__'}})"
+        for page in REFERENCE
+        for code in runnable(page)
+    )
+    assert script
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
 
 
-@pytest.mark.real_hub
-def test_the_readmes_commands_run(cli, shared_cache):
-    lines = docs.examples("README.md", "sh")[1].splitlines()
-    outputs = [
-        cli(*shlex.split(line, comments=True)[1:], env={"PREHEAT_CACHE": shared_cache}, check=True)
-        for line in lines
-    ]
-    assert "269 MB" in outputs[0].stdout
-    assert "bart-large-mnli" in outputs[-1].stdout
+@pytest.fixture(scope="module")
+def root():
+    return typer.main.get_command(build(list(COMMANDS)))
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_every_command_and_flag_shown_exists(page):
-    root = typer.main.get_command(build(list(COMMANDS)))
+def test_every_command_and_flag_shown_exists(page, root):
     text = (docs.ROOT / page).read_text().replace("\\\n", " ")
     for words in re.findall(r"(?:^ *|`|&& |\$\()preheat ([a-z][^`|#\n)]*)", text, re.MULTILINE):
         command, words = root, words.partition(" -- ")[0].split()
@@ -56,7 +55,7 @@ def test_every_command_and_flag_shown_exists(page):
         assert flags <= {flag for param in command.params for flag in param.opts} | {"--help"}
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_every_link_leads_somewhere(page):
     path = docs.ROOT / page
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", path.read_text()):
@@ -65,3 +64,10 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             heads = re.findall(r"^#+ (.*)", there.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in heads}
+
+
+def test_the_pages_that_the_code_names_exist():
+    paths = (docs.ROOT / it for it in pages("src/**/*.py", "src/**/*.js", "deploy/**/*.*"))
+    named = {page for it in paths for page in re.findall(r"docs/[\w/-]+\.md", it.read_text())}
+    assert named
+    assert named <= set(PAGES)

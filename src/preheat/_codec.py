@@ -1,8 +1,22 @@
 """Frames: weights made smaller for the wire, alone or as the difference from a base block.
 
 The values' first bytes make one *plane*, their second bytes the next, and so on, and zstd takes
-each plane that it can shrink. docs/server-api.md has the format. Nothing here does I/O, and any
-thread may call it. It imports numpy, so import it only when there is something to code.
+each plane that it can shrink. Frames follow one another in file order. Each is, little-endian:
+
+    4       the raw size: 1 to `FRAME_SIZE`
+    4       the length of what follows the checksum: at most the raw size plus 68
+    1       the *width* of a value: 1, 2, 4 or 8, which divides the raw size
+    1       1 for a delta, else 0
+    8       XXH3-64 of the raw bytes, which does not replace a block's digest
+    32, 4   only in a delta: its base block's digest, and the offset in that block
+    4, n    for each of the `width` planes: its length, and its bytes
+
+A plane is as it is if its length is the number of values, and else one zstd frame that states that
+size. A delta's values are `new - base`, as integers that wrap round, zigzagged so that 0, -1, 1, -2
+become 0, 1, 2, 3.
+
+Nothing here does I/O, and any thread may call it. It imports numpy, so import it only when there is
+something to code.
 """
 
 import contextlib

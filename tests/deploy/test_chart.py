@@ -214,7 +214,8 @@ def test_bad_values_are_named(values, message):
 
 
 def test_the_values_in_the_manual_render():
-    blocks = [it for it in docs.examples("docs/clusters.md", "yaml") if it.startswith("# values")]
+    blocks = docs.examples("docs/reference/kubernetes.md", "yaml")
+    blocks = [it for it in blocks if it.startswith("# values")]
     assert blocks
     for block in blocks:
         done = helm(

@@ -37,7 +37,7 @@ def with_peers(serve, lists, **env):
 
 
 def owner(servers, key):
-    """As docs/server-api.md says."""
+    """As docs/internals/protocols.md says."""
 
     def score(server):
         return hashlib.sha256(f"{server.get('/healthz').json()['id']}\n{key}".encode()).digest()

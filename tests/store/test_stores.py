@@ -18,7 +18,7 @@ def store(request, tmp_path):
         yield preheat.MemoryStore() if request.param == "memory" else None
         return
     names = {}
-    exec(docs.examples("docs/cache.md")[0].partition("\ncache = ")[0], names)
+    exec(docs.examples("docs/reference/cache.md")[0].partition("\ncache = ")[0], names)
     store = names["SqliteStore"](tmp_path / "weights.db")
     yield store
     store.db.close()

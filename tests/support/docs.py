@@ -7,6 +7,6 @@ ROOT = Path(__file__).parents[2]
 
 
 def examples(page, language="python"):
-    """The fenced blocks of one language in a page, such as `docs/cache.md`."""
+    """The fenced blocks of one language in a page, such as `docs/reference/cache.md`."""
     text = (ROOT / page).read_text()
     return re.findall(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)

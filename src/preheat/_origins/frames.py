@@ -1,4 +1,16 @@
-"""Asking a server for frames in place of raw bytes, and reading them. See docs/server-api.md."""
+"""Asking a server for frames in place of raw bytes, and reading them.
+
+A `GET /v1/file` with a `Range` may have these headers:
+
+    X-Preheat-Frames      `all`: compress what shrinks. `deltas`: code only against a base
+    X-Preheat-Bases       `OFFSET:DIGEST`, with spaces between: for the block at that offset, the
+                          client has one with this digest, in base64. Up to 4 are tried for a block
+    X-Preheat-Base-Keys   the keys of the files in which it has them. The server looks there, and
+                          in the likeliest related models
+
+A reply of frames has status 200 and `X-Preheat-Frames: bytes FIRST-LAST/SIZE`; any other is the raw
+range. If a delta fails its checksum, a base is damaged, and the rest is asked for with no bases.
+"""
 
 import base64
 import itertools

@@ -1,4 +1,12 @@
-"""What a pusher and a server say to each other. docs/server-api.md has the routes."""
+"""What a pusher and a server say to each other.
+
+POST /v1/missing                `ModelRequest` -> `MissingReply`
+PUT /v1/offers?source=&path=    `FileOffer` of 256 MB at most, whose manifest has the file's
+                                `sha256` and every block -> `WantedReply`
+PUT /v1/blocks?sha256=          blocks, each after a `BLOCK_HEAD` -> `WantedReply` for those
+                                whose base was amiss, or 412 if the file must be offered again
+POST /v1/models                 `ModelRequest` -> `PublishedReply`
+"""
 
 import struct
 from collections.abc import Iterator

@@ -1,6 +1,6 @@
 """The revisions that `push` makes: their names, and where a bucket or a folder has each part.
 
-docs/push.md has the layout.
+docs/internals/formats.md has the layout.
 """
 
 import re

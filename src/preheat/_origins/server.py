@@ -1,4 +1,4 @@
-"""One Preheat server, as its clients see it. docs/server-api.md has the routes."""
+"""One Preheat server, as its clients see it. docs/reference/server-api.md has the routes."""
 
 import hashlib
 import re

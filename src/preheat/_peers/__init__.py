@@ -1,6 +1,6 @@
 """Who fetches which piece, and from whom. Nothing here reads a clock or does I/O.
 
-docs/swarm.md has the rules.
+docs/internals/protocols.md has the outline.
 """
 
 from preheat._peers.neighbours import CLIQUE, GUEST, Neighbour, Neighbourhood

@@ -1,4 +1,4 @@
-"""The disk store: a folder of sparse mirrors. docs/cache.md has its format and write order."""
+"""The disk store: a folder of sparse mirrors. docs/internals/formats.md has its format."""
 
 import contextlib
 import functools

@@ -1,4 +1,9 @@
-"""A ledger on disk: a head, then frames that writers append. docs/cache.md has the format."""
+"""A ledger on disk: a head, then frames that writers append.
+
+A frame is `_FRAME`, its rows, and a CRC-32 of both. It has the boot's id and the mirror's mtime in
+ns, so that a reader can tell what to hash again. A row is a block's offset, length and digest.
+A torn frame is skipped by looking for the next generation id.
+"""
 
 import contextlib
 import enum

@@ -1,4 +1,23 @@
-"""A store's small records: their kinds, the sweep of them, and the disk store's file for each."""
+"""A store's small records: their kinds, the sweep of them, and the disk store's file for each.
+
+    snapshots, refs, models   a snapshot's files; the revisions that a branch has had; a model's
+                              files. These are MessagePack
+    pins, only                the ids of pinned models, and of only copies
+    pushes                    for a name that was pushed from here: the servers that it went to,
+                              and the revision that is kept for the next deltas
+    followed                  the revisions that followers have brought
+    imports, uploads          imported files that wait to be compared with their origin; the names
+                              of models that were uploaded to a server
+    stale, learnt, llama      what was found out about a file: that its manifest is stale, or its
+                              other hashes
+    replies, publishers       the hub's replies about a snapshot, and about a kernel's publisher
+    ollama                    the layers that ollama was told of
+    server                    a server's id, and the names that servers own
+    sent                      the digests of blocks that a server sent unconfirmed
+    servers                   the servers that a client is leaving alone
+
+The folder of only copies has `files/` and `records/` as a store does, and is searched first.
+"""
 
 import builtins
 import contextlib

@@ -1,4 +1,4 @@
-// Fills WebLLM's own cache with checked files. The manual is docs/browsers.md.
+// Fills WebLLM's own cache with checked files. The manual is docs/reference/browser.md.
 //
 // WebLLM takes a model as present once its index and its shards are, and checks none of them. So a
 // file is stored only after its check, and the index goes first out and last in. The update of a
