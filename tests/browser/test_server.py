@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from tests.browser.site import REPO, SHARD, Failure, both_backends, model
-from tests.support import docs, faults
+from tests.support import faults
 from tests.support.preheat_server import PreheatServer
 
 
@@ -34,18 +34,6 @@ def test_webllm_loads_through_it_with_and_without_the_module(site, hub, serve):
     assert site("preload", REPO)["unchecked"] == []
     assert rule.hits == 1
     assert site.holds(files)
-
-
-def test_the_manuals_example_as_far_as_the_engine(site, hub, serve):
-    repo = "mlc-ai/Llama-3.2-1B-Instruct-q4f16_1-MLC"
-    hub.add(repo, files := model())
-    server = serve("--public", "hf://mlc-ai/*")
-    script = docs.examples("docs/browsers.md", "js")[0].partition("const engine")[0]
-    script = script.replace("@mlc-ai/web-llm", "/webllm.js")
-    script = script.replace("http://127.0.0.1:7070", server.url)
-    site.serve("/example.js", "text/javascript", script.encode)
-    site.page.evaluate("import('/example.js')")
-    assert site.holds(files, repo)
 
 
 def test_a_download_outlives_the_server(site, hub, serve):

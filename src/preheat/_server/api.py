@@ -1,4 +1,4 @@
-"""The reading half of Preheat's own API. docs/server-api.md describes it."""
+"""The reading half of Preheat's own API. docs/reference/server-api.md describes it."""
 
 import contextlib
 import functools
