@@ -61,7 +61,8 @@ def main():
         importlib.import_module(f"{suites.__name__}.{module.name}")
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers and mounts go too
-    # As pip does for every package that it installs, though not for a checkout.
+    # No trial is to compile what it imports: an installed package comes with its bytecode.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     arguments.folder.mkdir(parents=True, exist_ok=True)
     closed, port = wire.reserve()

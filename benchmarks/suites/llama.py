@@ -62,8 +62,6 @@ def cluster(bench, model, main=(), far=()):
         hub = stack.enter_context(runners.nginx_hub(bench))
         source = f"hf://{REPO}@{hub.add(REPO, model.parent)}"
         env = hub.env | {"PREHEAT_CACHE": str(scratch / "main")}
-        # As installed, with its bytecode compiled.
-        env |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(scratch / "bytecode")}
         place = {"host": "10.0.0.2", "prefix": far} if far else {}
         workers = [stack.enter_context(Worker(scratch / f"worker{n}", **place)) for n in (0, 1)]
         hashes = []
