@@ -28,7 +28,7 @@ from preheat._server.options import ServerOptions
 from preheat._server.sender import BodyReader
 from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import finishes, in_thread, remember
-from preheat._spans import Span
+from preheat._spans import Span, Spans
 from preheat._system.threads import parallel, spawn
 from preheat._transfer import MISMATCHES, CallContext, SnapshotContent
 
@@ -193,6 +193,8 @@ class FileProver:
         """By file key. The store knows those of the files that it holds."""
         self._running: dict[str, tuple[asyncio.Task[TrueDigests], float]] = {}
         """By file key, with when each was last waited for."""
+        self._unsent: OrderedDict[str, Spans] = OrderedDict()
+        """By file key: what `confirm` had to fetch, and no client has asked for since."""
 
     async def confirm(self, served: ServedSnapshot, file: File) -> TrueDigests | None:
         """Wait until a file has passed its hash, whatever is here of it. None if it has none."""
@@ -201,10 +203,19 @@ class FileProver:
             return await in_thread(view.digests)
         if not await has_hash(served, file, is_cached=view is not None and view.data.has()):
             return None
+        lacking = Spans.first(file.size) - (view.data.present if view else Spans())
+        remember(self._unsent, file.key, self._unsent.get(file.key, Spans()) | lacking, _REMEMBERED)
         for _ in range(MISMATCHES - 1):
             with contextlib.suppress(DiscardedError):
                 return await self.prove(served, served.peered, file)
         return await self.prove(served, served.peered, file)
+
+    def take_misses(self, file: File, span: Span) -> Spans:
+        """What was fetched ahead of a client's requests is a miss for the first of them."""
+        if not (unsent := self._unsent.get(file.key)):
+            return Spans()
+        self._unsent[file.key] = unsent - Spans([span])
+        return unsent & Spans([span])
 
     async def read(
         self, served: ServedSnapshot, file: File, span: Span, take: Callable[[bytes], object]
