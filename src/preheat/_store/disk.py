@@ -169,12 +169,14 @@ class DiskStore(FileStore):
             writable=writable and self.writable,
         )
         try:
-            if mirror.size == size:
-                with contextlib.suppress(FileNotFoundError):
-                    mirror.open(check=check)
+            with contextlib.suppress(FileNotFoundError):
+                mirror.open(check=check)
+                if mirror.size == size:
                     return mirror
-            if check:
-                mirror.discard()  # a power cut or a user left half an entry
+            # A power cut or a user has left half an entry, or one of the two sizes is wrong: a
+            # blob of the Hugging Face cache keeps its name, and so its key, when it is cut short.
+            if check and not mirror.is_confirmed:
+                mirror.discard()
         except BaseException:
             mirror.close()
             raise

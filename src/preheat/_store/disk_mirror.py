@@ -96,6 +96,12 @@ class DiskMirror(Mirror):
         """Whether this is still the store's generation of the file."""
         return os.fstat(self._ledger_fd).st_nlink > 0
 
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether all of it is here and sound, and has passed a published hash."""
+        is_sound = self.size > 0 and not (self.bad or self.ledger.condemned)
+        return is_sound and self.ledger.level(0, self.size) >= Level.FILE
+
     def is_current(self) -> bool:
         try:
             self.refresh()
