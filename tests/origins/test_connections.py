@@ -61,6 +61,15 @@ def test_only_a_dead_idle_connection_is_retried(tiny):
     assert len(dead.requests) == 1
 
 
+@pytest.mark.parametrize("value", ["SECRET\nX: y", "SECRET\u20ac"])
+def test_a_header_that_http_cannot_carry_is_refused_and_not_quoted(tiny, value):
+    server = tiny(serve_data)
+    with pytest.raises(OriginError, match="header") as caught:
+        Client().request("GET", server.url, what=NAME, timeout=WAIT, headers={"If-Match": value})
+    assert "SECRET" not in everything_in(caught.value)
+    assert not server.requests
+
+
 def test_late_bytes_of_one_reply_do_not_spoil_the_next(tiny):
     def answer(request):
         if len(server.requests) == 2:  # too late for the pool to see them

@@ -13,8 +13,9 @@ import pytest
 import trustme
 
 import preheat
+from preheat._origins import clouds
 from tests.origins.helpers import NAME, everything_in, in_child, serve_data, write_aws
-from tests.support import models
+from tests.support import models, wire
 
 WEIGHTS = models.llama()[NAME]
 SOON = (datetime.now(UTC) + timedelta(hours=2)).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -257,6 +258,29 @@ def test_a_machines_token_is_renewed_once_it_is_refused(store, tiny, env, scheme
     for token in ("first", "second"):
         store.allows = only(f"Bearer {token}")
         assert loads(f"{scheme}://{token}")
+
+
+@pytest.mark.parametrize("scheme", ["gs", "az"])
+def test_a_machines_token_is_not_asked_of_a_proxy(store, tiny, env, scheme):
+    service = tiny(lambda request: as_json(access_token="own"))
+    proxy = tiny(lambda request: as_json(access_token="the proxy's"))
+    env(GCE_METADATA_HOST=service.url.removeprefix("http://"), IDENTITY_ENDPOINT=service.url)
+    env(AWS_EC2_METADATA_DISABLED="false", IDENTITY_HEADER="SECRET")
+    bypassed = store.url.removeprefix("http://")
+    env(http_proxy=proxy.url, no_proxy=bypassed)
+    store.allows = only("Bearer own")
+    assert loads(f"{scheme}://b")
+    assert not proxy.requests
+
+
+def test_a_metadata_service_that_was_late_is_found(env, monkeypatch):
+    env(AWS_EC2_METADATA_DISABLED="false")
+    with wire.bind(0) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        assert not clouds.has_metadata_service(url)
+        listener.listen()
+        monkeypatch.setattr(clouds, "_METADATA_MEMORY", 1e-9)
+        assert clouds.has_metadata_service(url)
 
 
 @pytest.mark.parametrize("proof", ["client_secret", "client_assertion"])

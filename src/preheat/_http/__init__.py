@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from preheat._errors import OriginError
-from preheat._http.handshake import Handshake
+from preheat._http.handshake import USUAL_WAY, Handshake, Way
 from preheat._http.response import Response
 from preheat._http.urls import Place, place_of
 
@@ -16,7 +16,7 @@ class Client:
     """Makes requests. `credentials` are headers, sent to the host and port of `home` only.
 
     `address` picks one of the addresses of that host. With a `handshake`, each new connection to
-    it begins with that, and goes through no proxy.
+    it begins with that. Such a host, and one that is `direct`, is reached through no proxy.
     """
 
     def __init__(
@@ -26,12 +26,14 @@ class Client:
         *,
         address: str = "",
         handshake: Handshake | None = None,
+        direct: bool = False,
     ) -> None:
-        self._core, self._address, self._handshake = place_of(home), address, handshake
+        self._home = place_of(home)
+        self._way_home = Way(address, handshake, direct or handshake is not None)
         self._credentials = {name: value for name, value in (credentials or {}).items() if value}
 
     def is_home(self, place: Place) -> bool:
-        return self._core is not None and self._core.shares_credentials_with(place)
+        return self._home is not None and self._home.shares_credentials_with(place)
 
     def request(
         self,
@@ -60,9 +62,9 @@ class Client:
             sent = {**_HEADERS, **(headers or {})}
             if self.is_home(place):
                 sent.update(self._credentials)
-            way = (self._address, self._handshake) if place == self._core else ("", None)
+            way = self._way_home if place == self._home else USUAL_WAY
             connection, raw = connections.exchange(
-                method, url, place, sent, body, *way, what=what, timeout=timeout
+                method, url, place, sent, body, way, what=what, timeout=timeout
             )
             response = Response(connection, raw, url, place, what)
             if (link := response.redirect) is None or body is not None:

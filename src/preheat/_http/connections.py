@@ -25,7 +25,7 @@ from urllib3.exceptions import HTTPError
 from urllib3.util import Url
 
 from preheat._errors import AccessError, Error, OriginError, TransientError, UsageError
-from preheat._http.handshake import Handshake, Sign
+from preheat._http.handshake import USUAL_WAY, Sign, Way
 from preheat._http.urls import URL_SAFE, Place, basic_auth, may_misread_password, place_of
 from preheat._system.forks import delays_forks, renewed_in_child
 from preheat._system.settings import ca_bundles, path_setting, setting
@@ -51,10 +51,9 @@ class _PoolKey(NamedTuple):
     place: Place
     proxy: Place | None
     proxy_auth: str
-    bundles: tuple[str, ...]
-    extra_bundle: str
-    address: str = ""
-    handshake: Handshake | None = None
+    way: Way
+    bundles: tuple[str, ...] = ()
+    extra_bundle: str = ""
 
 
 _lock = threading.Lock()
@@ -157,10 +156,10 @@ class Connection:
                 http.connect()
                 # TLS inside a proxy's TLS wraps the socket. `sock` is unset by a closing reply.
                 self._socket = getattr(http.sock, "socket", http.sock)
-                if route.handshake is not None:
+                if route.way.handshake is not None:
                     http.auto_open = 0  # a connection that opened itself again would skip it
                     place = cast(socket.socket, self._socket).getpeername()[:2]
-                    self._sign = route.handshake(self._greet, place)
+                    self._sign = route.way.handshake(self._greet, place)
             if self._sign is not None:
                 headers["Authorization"] = self._sign(method, target)
             # urllib3 sends any buffer as it is, though its annotation names only bytes.
@@ -183,8 +182,7 @@ def exchange(
     place: Place,
     headers: dict[str, str],
     body: bytes | memoryview | None,
-    address: str = "",
-    handshake: Handshake | None = None,
+    way: Way = USUAL_WAY,
     *,
     what: str,
     timeout: float,
@@ -193,7 +191,7 @@ def exchange(
     parts = urlsplit(url)
     target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
     target = quote(target, safe=URL_SAFE, errors="surrogateescape")
-    route = _route_to(place, direct=bool(handshake))._replace(address=address, handshake=handshake)
+    route = _route_to(place, way)
     try:
         if connection := _take_idle(route):
             try:
@@ -211,6 +209,13 @@ def exchange(
         return connection, connection._ask(method, target, headers, body, timeout)
     except FAILURES as error:
         failure = _explain(error, route, what)
+    except UsageError:
+        raise
+    except ValueError:
+        failure = OriginError(
+            f"Cannot ask {place.authority} for {what}: a header would hold a character that HTTP "
+            "cannot carry. Check the credentials, and the ETag that the origin lists."
+        )
     raise failure  # Out here it has no context, which could quote the request.
 
 
@@ -257,11 +262,11 @@ def _take_idle(route: _PoolKey) -> Connection | None:
         connection.close()
 
 
-def _route_to(place: Place, *, direct: bool) -> _PoolKey:
+def _route_to(place: Place, way: Way) -> _PoolKey:
     proxy, auth = None, ""
     name = f"{place.scheme}_proxy"
     url = setting(name, name.upper(), "all_proxy", "ALL_PROXY")
-    if url and not direct and not _bypasses_proxy(place):
+    if url and not way.skips_proxy and not _bypasses_proxy(place):
         url = url if "://" in url else f"http://{url}"
         if (proxy := place_of(url)) is None or may_misread_password(url):
             raise UsageError(
@@ -272,8 +277,8 @@ def _route_to(place: Place, *, direct: bool) -> _PoolKey:
         if userinfo := urlsplit(url).netloc.rpartition("@")[0]:
             auth = basic_auth(userinfo)
     if "https" not in (place.scheme, proxy and proxy.scheme):
-        return _PoolKey(place, proxy, auth, (), "")
-    return _PoolKey(place, proxy, auth, ca_bundles(), path_setting("AWS_CA_BUNDLE"))
+        return _PoolKey(place, proxy, auth, way)
+    return _PoolKey(place, proxy, auth, way, ca_bundles(), path_setting("AWS_CA_BUNDLE"))
 
 
 def _bypasses_proxy(place: Place) -> bool:
@@ -292,11 +297,13 @@ def _bypasses_proxy(place: Place) -> bool:
 def _unopened(route: _PoolKey) -> HTTPConnection:
     place, proxy = route.place, route.proxy
     first = proxy or place
-    host = proxy.host if proxy else route.address or place.host
+    host = proxy.host if proxy else route.way.address or place.host
     if "https" not in (place.scheme, first.scheme):
         return HTTPConnection(host, first.port)
-    is_keyed = route in _by_keychain
-    context = keychain_context() if is_keyed else tls_context(route.bundles, route.extra_bundle)
+    if route in _by_keychain:
+        context = keychain_context()
+    else:
+        context = tls_context(route.bundles, route.extra_bundle)
     if proxy is None or place.scheme == "http":
         return HTTPSConnection(host, first.port, ssl_context=context, server_hostname=first.host)
     connection = HTTPSConnection(

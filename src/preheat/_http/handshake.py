@@ -1,7 +1,7 @@
-"""What a client may do on each new connection, before its first request."""
+"""How a client makes each new connection, and what it does there before its first request."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 Ask = Callable[[str], Callable[[str], str]]
 """GETs a target on the new connection, and returns a way to read the reply's headers."""
@@ -14,3 +14,14 @@ class Handshake(Protocol):
 
     def __call__(self, ask: Ask, place: tuple[str, int]) -> Sign:
         """`place` is the far end's address and port."""
+
+
+class Way(NamedTuple):
+    """How a host is reached, where that is not by its name and the usual proxy."""
+
+    address: str = ""
+    handshake: Handshake | None = None
+    skips_proxy: bool = False
+
+
+USUAL_WAY = Way()
