@@ -23,6 +23,7 @@ METADATA_URL = "http://169.254.169.254"
 MAX_TOKEN_REPLY = 1 << 20
 # The service is on the same machine. Off a cloud, this wait comes before the first request.
 _METADATA_TIMEOUT = 1.0
+_METADATA_MEMORY = 60.0  # seconds that its answer holds: a pod can be up before the service is
 # Seconds. A metadata service hands out its old token until five minutes before that expires.
 _RENEW_AHEAD = 200.0
 UNDATED = 600.0
@@ -117,11 +118,14 @@ class _Token(msgspec.Struct):
 def ask_token(
     url: str, headers: dict[str, str], form: dict[str, str] | None, timeout: float
 ) -> tuple[str, float]:
-    """An OAuth token, and its seconds of life. A refusal is an `AccessError`."""
+    """An OAuth token, and its seconds of life. A refusal is an `AccessError`.
+
+    With no `form` it is this machine's own, for which no proxy is asked: it would give its own.
+    """
     body = None if form is None else urlencode(form).encode()
     if body is not None:
         headers = headers | {"Content-Type": "application/x-www-form-urlencoded"}
-    with Client(url, headers).request(
+    with Client(url, headers, direct=form is None).request(
         "GET" if body is None else "POST", url, what="a token", body=body, timeout=timeout
     ) as response:
         if response.status in (408, 429) or response.status >= 500:
@@ -150,11 +154,12 @@ def bearer(token: str) -> dict[str, str]:
 
 
 def has_metadata_service(url: str) -> bool:
-    return not flag("AWS_EC2_METADATA_DISABLED") and _answers(url)
+    period = time.monotonic() // _METADATA_MEMORY
+    return not flag("AWS_EC2_METADATA_DISABLED") and _answers(url, period)
 
 
-@functools.cache
-def _answers(url: str) -> bool:
+@functools.lru_cache(16)
+def _answers(url: str, period: float) -> bool:
     import socket
 
     if (place := place_of(url)) is None:
