@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import socket
 import subprocess
@@ -61,9 +62,13 @@ def test_nothing_outlives_it_and_what_it_had_fetched_stays(cli, hub, cache, numb
     assert 0 < hub.sent(WEIGHTS) <= size_of(tensors) - 8 * MB
 
 
-def test_a_process_that_outlives_the_program_keeps_the_endpoint_until_it_ends(cli, hub):
+# The first has no environment to be seen, as after `setproctitle`. The second is as one that tmux
+# starts for the program: it has its environment, and nothing else of it.
+@pytest.mark.parametrize("through", ["env -i", "prlimit --locks=unlimited"])
+def test_a_process_that_outlives_the_program_keeps_the_endpoint_until_it_ends(cli, hub, through):
     add(hub, stack())
-    script = 'exec 3<&0; echo "$HF_ENDPOINT"; setsid sh -c "read _" <&3 >/dev/null 2>&1 &'
+    left = 'setsid sh -c "read _" <&3 >/dev/null 2>&1 &'
+    script = f"""exec 3<&0; echo "$HF_ENDPOINT"; exec {through} sh -c '{left}'"""
     endpoint = RunningEndpoint(cli.start("run", "sh", "-c", script, stdin=subprocess.PIPE))
     assert (endpoint.process.wait(60), endpoint.process.stderr.read()) == (0, "")
     with endpoint.http:
@@ -99,6 +104,12 @@ def test_a_missing_program_has_the_shells_status(cli, tmp_path):
     assert (done.returncode, "Cannot run 'no-such-program'" in done.stderr) == (127, True)
     assert cli("run", "--", tmp_path).returncode == 126
     assert cli("run").returncode == 2
+
+
+def test_a_schedulers_job_is_not_handed_the_port(cli, tmp_path):
+    (sbatch := tmp_path / "sbatch").symlink_to(shutil.which("env"))
+    done = cli("run", "--", sbatch)
+    assert (done.returncode, done.stdout, "in the job's script" in done.stderr) == (2, "", True)
 
 
 def test_the_environment_leads_every_client_to_it_and_past_a_proxy(cli, nowhere):

@@ -6,6 +6,7 @@ This process *becomes* the program, so its signals, terminal and exit status nee
 import contextlib
 import os
 import re
+import resource
 import select
 import signal
 import socket
@@ -27,23 +28,41 @@ _POLL = 0.05
 _BETWEEN_LOOKS = 0.01  # one look can miss a process that is amid its fork or exec
 # A scheduler signals every process of a job, and the program may want the hub while it winds up.
 _IGNORED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_SCHEDULERS = ("sbatch", "srun", "qsub", "qrsh", "bsub", "condor_submit")
+_RLIMIT_LOCKS = 10  # Linux hands it down to every descendant, and has not enforced it since 2.4
 
 
 def launch(command: Sequence[str], settings: Settings, *, quiet: bool) -> NoReturn:
     """Raises `OSError` if the program cannot be run."""
     if not hub_settings.endpoint_root():
         raise UsageError("HF_ENDPOINT is not a valid URL. Write it as https://host[:port].")
+    if (name := os.path.basename(command[0])) in _SCHEDULERS:
+        raise UsageError(
+            f"{name} starts its job later or elsewhere, where this run cannot be reached. Put "
+            f"`preheat run --` before the program itself: in the job's script, or after {name}."
+        )
     # It listens from now on, so the program starts while the endpoint is still importing.
     with socket.create_server((_HOST, 0), backlog=_BACKLOG) as listener:
-        environment = _environment(f"http://{_HOST}:{listener.getsockname()[1]}")
-        program = os.getpid()
+        port, program = listener.getsockname()[1], os.getpid()
         if not (between := os.fork()):
             _serve_apart(listener, program, settings, quiet)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(between, 0)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which would be inherited
         signal.signal(number, signal.SIG_DFL)
-    os.execvpe(command[0], list(command), environment)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(_RLIMIT_LOCKS, (_mark(port), resource.RLIM_INFINITY))
+    os.execvpe(command[0], list(command), _environment(_url(port)))
+
+
+def _url(port: int) -> str:
+    return f"http://{_HOST}:{port}"
+
+
+def _mark(port: int) -> int:
+    """The program's `_RLIMIT_LOCKS`. A process may overwrite its environment, but keeps this."""
+    return (1 << 30) + port
 
 
 def _environment(url: str) -> dict[str, str]:
@@ -77,7 +96,7 @@ def _serve_apart(listener: socket.socket, program: int, settings: Settings, quie
             with Endpoint(listener, program, settings, quiet=quiet) as endpoint:
                 watch.wait()
                 # Were the port given up, another account could take it, and be sent their tokens.
-                while (heir := _process_with(endpoint.url)) is not None:
+                while (heir := _process_using(listener.getsockname()[1])) is not None:
                     endpoint.progress.hide()
                     os.dup2(nothing, 2)  # a reader of the program's output waits for its end
                     heir.wait()
@@ -89,18 +108,23 @@ def _serve_apart(listener: socket.socket, program: int, settings: Settings, quie
         os._exit(0)
 
 
-def _process_with(url: str) -> "_ProgramWatch | None":
-    """One of this account's that was started with the URL in its environment."""
+def _process_using(port: int) -> "_ProgramWatch | None":
+    """One of this account's that descends from the program, or was handed its environment."""
     import psutil
 
-    named = re.compile(rf"{re.escape(url)}(?![0-9])")
+    named = re.compile(rf"{re.escape(_url(port))}(?![0-9])")
+
+    def may_use(process: psutil.Process) -> bool:
+        if process.uids().effective != os.geteuid() or process.status() == psutil.STATUS_ZOMBIE:
+            return False
+        is_marked = sys.platform == "linux" and process.rlimit(_RLIMIT_LOCKS)[0] == _mark(port)
+        return is_marked or any(map(named.search, process.environ().values()))
+
     for pause in (0, _BETWEEN_LOOKS, _BETWEEN_LOOKS):
         time.sleep(pause)
         for pid in set(psutil.pids()) - {os.getpid()}:
             with contextlib.suppress(psutil.Error, OSError):
-                process = psutil.Process(pid)
-                is_own = process.uids().effective == os.geteuid()
-                if is_own and any(map(named.search, process.environ().values())):
+                if may_use(psutil.Process(pid)):
                     return _ProgramWatch(pid)
     return None
 
