@@ -13,6 +13,7 @@ import torch
 
 import preheat
 from preheat._frameworks import torch as adapter
+from preheat._pool.loading import PoolLoad
 from preheat._system import disk
 from tests.frameworks.common import framework_named
 from tests.support import faults, models
@@ -160,6 +161,36 @@ def test_requests_do_not_wait_for_the_new_revision(zoo):
     zoo.hub.release()
     finish_checks()
     assert pool.stats().size == 0
+
+
+@pytest.mark.parametrize("first_done", [0, 1])
+def test_two_selections_that_race_never_take_the_pool_back(zoo, monkeypatch, first_done):
+    """Layer 0's request has resolved the old revision, and layer 1's the new one."""
+
+    def held(load, opened):
+        resolved.release()
+        assert go[threading.current_thread()].wait(60)
+        return real(load, opened)
+
+    def request(layer):
+        with pool.use(A, layers=layer):
+            pass
+
+    pool, real = preheat.Pool("1GB", framework="numpy"), PoolLoad._load
+    threads = [threading.Thread(target=request, args=(layer,)) for layer in range(2)]
+    resolved, go = threading.Semaphore(0), {thread: threading.Event() for thread in threads}
+    with monkeypatch.context() as patch:
+        patch.setattr(PoolLoad, "_load", held)
+        for seed, thread in enumerate(threads, 7):
+            zoo.add("a", seed=seed)
+            thread.start()
+            assert resolved.acquire(timeout=60)
+        for thread in (threads[first_done], threads[1 - first_done]):
+            go[thread].set()
+            thread.join()
+    for layer in range(2):
+        with pool.use(A, layers=layer) as tensors:
+            models.assert_same(tensors, models.layers_of(zoo.tensors("a"), [layer]))
 
 
 def test_one_check_serves_many_requests_and_a_pinned_source_needs_none(zoo, minutes_pass):

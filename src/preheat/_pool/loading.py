@@ -25,7 +25,7 @@ from preheat._pool.residents import (
     ResolvedSelection,
     StoredAs,
 )
-from preheat._pool.tier import MemoryTier
+from preheat._pool.tier import MemoryTier, OvertakenError, SourceHead
 from preheat._selection import Selection
 from preheat._transfer import CallContext, FileBytes, Lag, Layout, Want, batches, spans_by_key
 from preheat._units import format_size
@@ -63,17 +63,22 @@ class PoolLoad:
     call: CallContext
     ahead: PreloadState | None = None
     """For a preload, which takes the first layers that fit and waits for no room."""
+    _seen: SourceHead | None = None
+    """Where the source led before this load resolved it."""
 
     def claim(self) -> LayerClaim:
         tier, turn = self.tier, self.tier.turn((self.source, self.selection, not self.ahead))
         while not turn.acquire(timeout=_TICK):
             self.call.check()
         try:
-            if claim := tier.find(self.source, self.selection, self.user):
-                claim.is_hit = False  # it waited for the request before it
-                return claim
-            claim = self._among_residents() or self._from_check()
-            return claim or tier.core.run(self.source, self.call, self._load)
+            while True:
+                if claim := tier.find(self.source, self.selection, self.user):
+                    claim.is_hit = False  # it waited for the request before it
+                    return claim
+                self._seen = tier.heads.get(self.source)
+                with contextlib.suppress(OvertakenError):  # only the origin knows which is newer
+                    claim = self._among_residents() or self._from_check()
+                    return claim or tier.core.run(self.source, self.call, self._load)
         finally:
             turn.release()
 
@@ -192,7 +197,7 @@ class PoolLoad:
     ) -> Iterator[tuple[ResidentModel, dict[ResidentLayer, Layer]]]:
         """Yields what has to be brought in, with room for it, while the rest cannot be evicted."""
         tier, residents = self.tier, self.tier.residents
-        tier.supersede(self.source, opened)
+        tier.supersede(self.source, opened, self._seen)
         with tier.changed:
             model, lacking, victims = self._wait_for_room(opened, layers, wanted)
             names = [name for layer in lacking for name in layer.names]
@@ -223,6 +228,8 @@ class PoolLoad:
         residents, deadline = self.tier.residents, time.monotonic() + self.tier.timeout
         while True:
             self.call.check()
+            if self.tier.heads[self.source].model_id != opened.id:
+                raise OvertakenError
             model = residents.model(opened)
             lacking, kept = _without(layers, set(model.layers)), model.layers_with(wanted.names)
             need = sum(layer.size for layer in lacking)

@@ -7,6 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
 
 from preheat._cache import CacheCore, OpenedModel
 from preheat._cache.following import SourceWatch, is_told, mark_followed, remove_superseded
@@ -27,6 +28,17 @@ _SHORTEST_WAIT = 1.0  # of a check that goes on
 _LATELY = 1.0  # at least
 
 
+@dataclass(eq=False)
+class SourceHead:
+    """The revision that a source leads to. Each move makes a new one, a move back too."""
+
+    model_id: str
+
+
+class OvertakenError(Exception):
+    """The source has moved to another revision since this one was resolved. Either may be newer."""
+
+
 class MemoryTier:
     """A pool's residents, and the lock on them, which is never held over I/O."""
 
@@ -44,6 +56,7 @@ class MemoryTier:
         self._turns: weakref.WeakValueDictionary[Hashable, threading.Semaphore]
         self._turns = weakref.WeakValueDictionary()
         self._fetched: dict[Source, tuple[OpenedModel, float]] = {}
+        self.heads: dict[Source, SourceHead] = {}
         self._is_closed = False
         for request in counted(core.history.read()):
             residents.record(request, request.time, request.weight)
@@ -107,9 +120,26 @@ class MemoryTier:
             now[file] = state.generation, {block.offset: block.digest for block in state.blocks()}
         self.retire([layer for layer, was in parts if _differs(was, *now[was.file])])
 
-    def supersede(self, source: Source, opened: OpenedModel) -> None:
-        """Requests for `source` get `opened` from now on. Those under way keep what they have."""
-        self._let_go(lambda: self.residents.supersede(source, opened))
+    def supersede(
+        self, source: Source, opened: OpenedModel, seen: SourceHead | None, *, ahead: bool = False
+    ) -> None:
+        """Requests for `source` get `opened` from now on. Those under way keep what they have.
+
+        `seen` is its head from before `opened` was resolved. A check has fetched it `ahead`.
+        """
+
+        def move() -> list[ResidentLayer]:
+            head = self.heads.get(source)
+            if head is None or head.model_id != opened.id:
+                if head is not seen:
+                    raise OvertakenError
+                self.heads[source] = SourceHead(opened.id)
+                self._fetched.pop(source, None)
+                if ahead:
+                    self._fetched[source] = opened, time.monotonic()
+            return self.residents.supersede(source, opened)
+
+        self._let_go(move)
 
     def _let_go(self, change: Callable[[], Collection[ResidentLayer]]) -> None:
         """Change the accounts under the lock, and free the layers that this leaves to no one."""
@@ -163,12 +193,11 @@ class MemoryTier:
             if source.is_pinned:
                 return
             if source not in model.watches:
-                model.watches[source] = SourceWatch(
-                    self.core, source, model.opened, call, copies=False, has_watched=True
-                )
+                watch = SourceWatch(self.core, source, model.opened, call, copies=False)
+                model.watches[source] = watch
             watch = model.watches[source]
             while not self._move(source, model, watch, call):
-                if not (is_told(self.core, source) or 0 < watch.rest_needed < math.inf):
+                if not is_told(self.core, source):
                     return
                 watch.wait(max(self._check_every, _SHORTEST_WAIT), is_resident)
                 if not is_resident():
@@ -192,6 +221,7 @@ class MemoryTier:
             opened.content.fill(wants, call)
             opened.settle(spans_by_key(wants))
 
+        seen = self.heads.get(source)
         try:
             if not (offered := watch.look()):
                 return False
@@ -205,11 +235,9 @@ class MemoryTier:
             return False
         mark_followed(model.opened)  # which a request may have brought
         remove_superseded(self.core, opened)  # while the one before it is still in use
-        with self.changed:
-            if source not in model.checked:  # it was evicted, or a request has moved further
-                return True
-            self._fetched[source] = opened, time.monotonic()
-        self.supersede(source, opened)
+        if source in model.checked:  # or it was evicted, or a request has moved further
+            with contextlib.suppress(OvertakenError):
+                self.supersede(source, opened, seen, ahead=True)
         return True
 
 
