@@ -13,14 +13,26 @@ from tests.support import models
 NAME = "preheat://team/policy"
 
 
-def test_a_name_gets_no_second_home_while_its_first_is_switched_off(tmp_path):
+def test_a_name_whose_home_is_switched_off(tmp_path):
+    def push(name, folder, **options):
+        lan.preheat(client, "push", folder, name, **options, **writer)
+
+    def pulled(name, cache):
+        return models.read(Path(lan.preheat(client, "pull", name, cache=cache).stdout.strip()))
+
     with ExitStack() as stack:
-        lan, folder = Lan(stack, tmp_path), version(tmp_path)
-        home, reader = meet(lan.member(PREHEAT_WRITE_TOKEN=WRITE_TOKEN), lan.member())
-        lan.preheat(lan.host(), "push", folder, NAME, PREHEAT_WRITE_TOKEN=WRITE_TOKEN)
-        pulled = lan.preheat(reader.host, "pull", NAME).stdout.strip()
-        assert models.read(Path(pulled)) == models.read(folder)
-        home.kill()
-        lan.member(PREHEAT_WRITE_TOKEN=WRITE_TOKEN).ready()
+        lan, old, new = Lan(stack, tmp_path), version(tmp_path), version(tmp_path)
+        writer, client, reader = {"PREHEAT_WRITE_TOKEN": WRITE_TOKEN}, lan.host(), tmp_path / "r"
+        first = lan.member(**writer).ready()
+        push(NAME, old)
+        first.kill()
+        second = lan.member(**writer).ready()
         with pytest.raises(subprocess.SubprocessError, match="does not answer now"):
-            lan.preheat(lan.host(), "push", folder, NAME, PREHEAT_WRITE_TOKEN=WRITE_TOKEN)
+            push(NAME, new)
+        push(NAME, new, cache=tmp_path / "knows nothing")
+        meet(first := lan.member(first.host, **writer), second)
+        assert pulled(NAME, reader) == models.read(new)
+        second.kill()
+        assert pulled(NAME, reader) == models.read(new)
+        push(NAME, newest := version(tmp_path))
+        assert pulled(NAME, reader) == models.read(newest)

@@ -4,15 +4,17 @@ import base64
 import hashlib
 import json
 import os
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from blake3 import blake3
 
 import preheat
-from preheat._cache import core_of
 from preheat._cache.files.pushing.sending import ServerPush
+from preheat._cache.servers import Servers, stamps
 from preheat._origins.push_messages import BLOCK_HEAD
 from tests.conftest import set_env
 from tests.push.helpers import WRITE_TOKEN, listed, new_node, pulled, version
@@ -89,6 +91,19 @@ def test_a_pusher_that_shares_the_servers_cache_removes_nothing(server, name, tm
     assert [pulled(pin) for pin in pins] == [models.read(folder) for folder in folders]
 
 
+def test_a_client_of_the_servers_cache_does_not_undo_a_push(server, name, tmp_path, monkeypatch):
+    def overtaken(*arguments, **options):
+        monkeypatch.setattr(Servers, "resolve", real)
+        resolved = real(*arguments, **options)
+        pins.append(preheat.push(version(tmp_path), name))
+        return resolved
+
+    pins, real = [preheat.push(version(tmp_path), name)], Servers.resolve
+    monkeypatch.setattr(Servers, "resolve", overtaken)
+    preheat.Cache(server.cache).open(name, "numpy").close()
+    assert listed(name) == pins[::-1]
+
+
 def test_a_push_goes_on_after_a_cut_and_through_a_restart(serve, tmp_path, run, monkeypatch):
     use(monkeypatch, server := serve(PREHEAT_WRITE_TOKEN=WRITE_TOKEN))
     folder = models.write(models.checkpoint(tensors := noise(6)), tmp_path / "m")
@@ -141,16 +156,26 @@ def test_a_name_has_one_home_among_several(serve, tmp_path, monkeypatch):
     use(monkeypatch, other)  # as for stock clients, who ask only one server
     preheat.push({"w": np.full(3, 2)}, names[0])
     use(monkeypatch, other, home)
-    for found, value in ((home, 2), (other, 1)):  # a listed home goes before one found on the LAN
-        node = new_node()
-        [member] = (it for it in core_of(node).servers.fleet.up() if it.server.url == found.url)
-        with monkeypatch.context() as patch:
-            patch.setattr(member.server, "is_discovered", True)
-            assert node.load(names[0], framework="numpy")["w"][0] == value
+    assert new_node().load(names[0], framework="numpy")["w"][0] == 2
     both = preheat.push(folder := version(tmp_path), names[0])
     for server in servers:
         reply = server.get("/v1/snapshot", fields={"source": names[0]})
         assert both.endswith(reply.json()["snapshot"]["revision"])
+
+    # Whichever is asked first, the later push wins. A clock counts only if nothing else can tell.
+    for name, (early, late) in zip(names[2:4], (servers, servers[::-1]), strict=True):
+        pins = []
+        for value, (reached, ahead) in enumerate([([early], 3600), (servers, 0), ([late], 7200)]):
+            use(monkeypatch, *reached)
+            with monkeypatch.context() as patch:
+                now = time.time_ns() + ahead * 10**9
+                patch.setattr(stamps, "time", SimpleNamespace(time_ns=lambda now=now: now))
+                pins.append(new_node().push({"w": np.full(3, value)}, name, tag="best"))
+            use(monkeypatch, *servers)
+            for source in (name, f"{name}@best"):
+                assert new_node().load(source, framework="numpy")["w"][0] == value
+            assert listed(name)[0] == pins[-1]
+        assert set(pins) <= set(listed(name))
 
     other.kill()
     use(monkeypatch, home, other)

@@ -56,13 +56,15 @@ class Outline(msgspec.Struct, frozen=True, array_like=True, gc=False):
     is_only_copy: bool
 
 
-class _Ref(msgspec.Struct, frozen=True):
+class _Ref(msgspec.Struct, frozen=True, omit_defaults=True):
     """The revisions that a branch has been seen at."""
 
     name: str
     branch: str
     revisions: tuple[str, ...]
     """Newest first."""
+    stamp: int = 0
+    """Of the push to this cache's server that moved it last."""
 
 
 class Catalog:
@@ -137,8 +139,22 @@ class Catalog:
         refs = (ref for _, ref in self._all("refs/", _Ref) if ref.name == name)
         return {ref.branch or "main": ref.revisions[0] for ref in refs if ref.revisions}
 
-    def remember(self, source: Source, snapshot: Snapshot) -> None:
-        """Record that `source` resolves to `snapshot`. An import of that revision stays."""
+    def _is_upload(self, name: str) -> bool:
+        return any(self._store.records.get(key) is not None for key in _upload_keys(name))
+
+    def stamp(self, source: Source) -> int:
+        """Of the last push of a name or a tag to this cache's server. 0 if it has had none."""
+        if source.is_pinned or not self._is_upload(source.name):
+            return 0
+        ref = self._get(_ref_key(source), _Ref)
+        return max(ref.stamp if ref else 0, 1)
+
+    def remember(self, source: Source, snapshot: Snapshot, *, stamp: int = 0) -> None:
+        """Record that `source` resolves to `snapshot`. An import of that revision stays.
+
+        Only a push, which has a `stamp`, moves an upload's branches. The server's clients may share
+        this catalog, and what they have resolved may be out of date, or another home's.
+        """
         with self._if_possible():
             key = _snapshot_key(snapshot.name, snapshot.revision)
             is_new = self._store.records.get(key) != msgspec.msgpack.encode(snapshot)
@@ -146,9 +162,9 @@ class Catalog:
             is_weaker = snapshot.partial and known is not None and not known.partial
             if is_new and not is_weaker and (snapshot.imported or not (known and known.imported)):
                 self._put(key, snapshot)
-            if not source.is_pinned:
+            if not source.is_pinned and (stamp or not self._is_upload(source.name)):
                 revisions = tuple(dict.fromkeys((snapshot.revision, *self.revisions(source))))
-                ref = _Ref(source.name, source.revision, revisions[:_REMEMBERED])
+                ref = _Ref(source.name, source.revision, revisions[:_REMEMBERED], stamp)
                 self._put(_ref_key(source), ref)
 
     def model(self, model_id: str) -> ModelRecord | None:

@@ -56,12 +56,13 @@ class RevisionRoutes:
     def _reply(self, source: Source, is_brief: bool) -> RevisionsReply:
         core = self._core
         if core.is_upload(source):
-            return RevisionsReply([] if is_brief else uploads.revisions(core, source), True)
+            found = [] if is_brief else uploads.revisions(core, source)
+            return RevisionsReply(found, True, core.catalog.stamp(source.at("")))
         if folder := aliased(core.aliases, source):
             prefix = PushedPrefix(folder, lambda request: retrying(request, CallContext()))
             found = [] if is_brief else prefix.revisions()
             named = [replace(it, revision=as_commit(it.revision)) for it in found]
             return RevisionsReply(named, False)
         if source.scheme == "preheat" and any(core.catalog.snapshots(source.at(""))):
-            return RevisionsReply([], False)
+            return RevisionsReply([], False, core.peers.seen_pushes.last(source.at("")).stamp)
         raise Refusal(404, f"{source.name} has not been pushed to this server.", "not_found")

@@ -50,7 +50,7 @@ class Hashes(Protocol):
 H = TypeVar("H", bound=Hashes)
 
 
-class Lender(Protocol):
+class BorrowableBytes(Protocol):
     """A file's bytes, wherever they lie."""
 
     def borrow(self, start: int, end: int, /) -> memoryview:
@@ -60,7 +60,7 @@ class Lender(Protocol):
 class FileRange:
     """The bytes `start:end` of a file."""
 
-    def __init__(self, layout: Layout, data: Lender, start: int, end: int) -> None:
+    def __init__(self, layout: Layout, data: BorrowableBytes, start: int, end: int) -> None:
         self._data, self.start, self.end = data, start, end
         first, last = (bisect_left(layout.tensors, at, key=_offset) for at in (start, end))
         self.tensors = [info for info in layout.tensors[first:last] if info.size]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from preheat import _formats
-from preheat._cache.servers.home import Delegation
+from preheat._cache.servers.delegation import Delegation
 from preheat._cache.servers.swarm import Swarm, shun
 from preheat._errors import Error, FormatError, warn
 from preheat._http.response import Response
@@ -32,11 +32,12 @@ class ServerPeers:
         ranked: Callable[[str], list[SpeedWatchdog]],
         bases: BaseSource,
         swarm: Callable[[], Swarm | None] = lambda: None,
-        home: Callable[[], Server | None] = lambda: None,
+        own_member: Callable[[], Server | None] = lambda: None,
     ) -> None:
         """`ranked` gives those that fetch a file for whoever asks. A member has none: it takes
-        from its `swarm` only what the others have. `home` has this client's own cache."""
-        self._source, self._ranked, self._swarm, self._home = source, ranked, swarm, home
+        from its `swarm` only what the others have. `own_member` has this client's cache."""
+        self._source, self._ranked, self._swarm = source, ranked, swarm
+        self._own_member = own_member
         self._bases = ModelBases(bases, source.name)
         self._known: dict[str, Digests | None] = {}
         self._proved: dict[str, Digests | None] = {}
@@ -58,7 +59,7 @@ class ServerPeers:
         return readers
 
     def _holders(self, file: File, *, afresh: bool = False) -> list[tuple[SpeedWatchdog, FileNote]]:
-        swarm = None if self._home() else self._swarm()
+        swarm = None if self._own_member() else self._swarm()
         if swarm is None:
             return []
         when, found = self._surveys.get(file.key, (0.0, []))
@@ -90,13 +91,13 @@ class ServerPeers:
     # Pieces.
 
     def swarm(self) -> Callable[[Sequence[SharedFile]], None] | None:
-        return self._take if self._home() or self._swarm() else None
+        return self._take if self._own_member() or self._swarm() else None
 
     def _take(self, files: Sequence[SharedFile]) -> None:
-        if (home := self._home()) is None:
+        if (own_member := self._own_member()) is None:
             return self._share(files)
         if kept := [file for file in files if file.is_kept]:
-            Delegation(home, self._source, kept, self._share).start()
+            Delegation(own_member, self._source, kept, self._share).start()
         for file in files:
             if not file.is_kept:
                 file.release()
@@ -165,7 +166,7 @@ class ServerPeers:
     def proved(self, file: File, *, afresh: bool = False) -> Digests | None:
         holders = self._holders(file, afresh=afresh)
         if afresh or file.key not in self._proved:
-            if self._home() or not self._swarm():
+            if self._own_member() or not self._swarm():
                 answers = (
                     self._ask(it.server, file, proved="1") for it in self._ranked(file.key)[:1]
                 )

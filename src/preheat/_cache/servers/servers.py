@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from preheat._cache.history import Request
 from preheat._cache.servers.fleet import Fleet
 from preheat._cache.servers.owned import ServerOrigin, owned_error, rightly_named
 from preheat._cache.servers.route import ServerPeers
+from preheat._cache.servers.stamps import SeenPush, SeenPushes
 from preheat._cache.servers.swarm import Swarm, received
 from preheat._cache.servers.usage import reporter
 from preheat._errors import (
@@ -42,7 +44,7 @@ from preheat._origins.source import FINGERPRINT
 from preheat._peers import CLIQUE
 from preheat._store import FileStore
 from preheat._system.threads import parallel, within
-from preheat._transfer import CallContext
+from preheat._transfer import SMALL_READS, CallContext
 
 Runs = tuple[tuple[int, int], ...]
 
@@ -68,12 +70,14 @@ class DemandReply(msgspec.Struct):
     demand: list[DemandEntry]
 
 
-class Resolved(msgspec.Struct):
+class Resolved(msgspec.Struct, omit_defaults=True):
     """A server's reply to `/v1/snapshot`."""
 
     snapshot: Snapshot
     checked: bool
     """False if the server could not ask its origin, and gives what it saw last."""
+    stamp: int = 0
+    """Of the push that put it there, if the source is a name or a tag that this server has."""
 
 
 class Servers:
@@ -90,10 +94,16 @@ class Servers:
         self._headers = {"Authorization": token and f"Bearer {token}", "User-Agent": "preheat/1"}
         self._refusers: defaultdict[str, set[Server]] = defaultdict(set)
         """By snapshot name: who could not resolve it last time."""
+        self._homes: dict[Source, Server] = {}
+        """Who had the newest push of it last time."""
 
     @property
     def fleet(self) -> Fleet:
         return Fleet.shared(self._urls, self._headers, self._store)
+
+    @property
+    def seen_pushes(self) -> SeenPushes:
+        return SeenPushes(self._store, self.fleet.roster)
 
     def serve(self, source: Source) -> bool:
         """A URL with a password or a query is never sent to a server."""
@@ -102,12 +112,17 @@ class Servers:
 
     def ranked(self, key: str, *, insist: bool = False) -> list[SpeedWatchdog]:
         """Whom to ask, in order: first the member that has this very cache."""
-        home, up = self._home_id, self.fleet.up(quiet=insist, insist=insist)
-        order = {watch: (watch.server.id == home, rank(watch.server.id, key)) for watch in up}
+        own, up = self._own_member_id, self.fleet.up(quiet=insist, insist=insist)
+        order = {watch: (watch.server.id == own, rank(watch.server.id, key)) for watch in up}
         return sorted(order, key=order.__getitem__, reverse=True)
 
+    def home_first(self, source: Source) -> list[Server]:
+        """Whom to ask about a `preheat://` name, in order."""
+        servers = (watch.server for watch in self.ranked(file_key(source.name), insist=True))
+        return sorted(servers, key=lambda server: server is not self._homes.get(source))
+
     @property
-    def _home_id(self) -> str:
+    def _own_member_id(self) -> str:
         return (self._store.records.get(SERVER_ID) or b"-").decode(errors="replace")
 
     def swarm(self, source: Source) -> Swarm:
@@ -124,15 +139,15 @@ class Servers:
         def swarm() -> Swarm | None:
             return self.swarm(source) if self._own_id or len(self.fleet.up()) > 1 else None
 
-        def home() -> Server | None:
-            home = self._home_id
-            return next((it.server for it in self.fleet.up() if it.server.id == home), None)
+        def own_member() -> Server | None:
+            own = self._own_member_id
+            return next((it.server for it in self.fleet.up() if it.server.id == own), None)
 
         if not self.serve(source):
             return None
         if self._own_id:  # it asks no one to fetch for it, so no request waits for another
             return ServerPeers(source, lambda key: [], self._bases, swarm)
-        return ServerPeers(source, ranked, self._bases, swarm, home)
+        return ServerPeers(source, ranked, self._bases, swarm, own_member)
 
     def cached_snapshot(self, source: Source, *, few: bool) -> Snapshot | None:
         """The one that most other members have. It asks a `few`, or on until one has any."""
@@ -197,10 +212,10 @@ class Servers:
         """
         refusal, refusers, key = None, set(), file_key(source.name)
         watches = self.ranked(key, insist=alone and not brief) if self.serve(source) else []
-        if alone:  # a name can be moved to a listed server while the member that had it is off
+        if alone:  # a listed server's alias goes before a member's
             watches.sort(key=lambda watch: watch.server.is_discovered)
-        for watch in watches:
-            server = watch.server
+        servers = [watch.server for watch in watches]
+        for place, server in enumerate(servers):
             try:
                 resolved = self._resolve(server, source, call, 0.0 if brief else PATIENCE)
             except ServerOwnedError:
@@ -220,6 +235,8 @@ class Servers:
             else:
                 self._refusers[source.name] = refusers
                 self._note_owner(source, alone)
+                if alone and resolved.stamp and not source.is_pinned:
+                    return self._newest(source, {server: resolved}, servers[place + 1 :], call)
                 return resolved
         self._refusers[source.name] = refusers
         if alone:
@@ -227,6 +244,31 @@ class Servers:
         if refusal is not None and not isinstance(refusal, NotFoundError):
             warn(f"Going to the origin for {source}. {refusal}")
         return refusal
+
+    def _newest(
+        self, source: Source, homes: dict[Server, Resolved], rest: list[Server], call: CallContext
+    ) -> Resolved:
+        """Of a pushed name. One of the `rest` may have been given it while its home was off."""
+
+        def ask(server: Server) -> None:
+            with contextlib.suppress(Error):
+                homes[server] = self._resolve(server, source, call, 0.0)
+
+        parallel(ask, rest, SMALL_READS)
+        call.check()
+        pushes = {it: SeenPush(r.stamp, r.snapshot.revision) for it, r in homes.items()}
+        home = self._homes[source] = max(pushes, key=pushes.__getitem__)
+        if (seen := self.seen_pushes.last(source)).stamp <= pushes[home].stamp:
+            self.seen_pushes.note(source, pushes[home])
+            return homes[home]
+        with contextlib.suppress(Error):  # any member that has a copy can give it
+            pinned = self.resolve(source.at(seen.revision), call, brief=True, alone=True)
+            if isinstance(pinned, Resolved):
+                return pinned
+        raise OriginError(
+            f"{source} was last pushed to a member that does not answer now, and {home.host} has "
+            "only an earlier push. Start that member, or push again."
+        )
 
     def _resolve(
         self, server: Server, source: Source, call: CallContext, patience: float, **more: str
@@ -260,21 +302,21 @@ class Servers:
             call.check()
             try:
                 response = watch.server.request("GET", "demand", {}, what="the demand")
-                lists.append(watch.server.decode(response, _wishes.decode).demand)
+                lists.append(watch.server.decode(response, _demand.decode).demand)
             except Error as error:
                 why = str(error)
         if not lists:
             raise OriginError(f"Cannot get the demand from a Preheat server. {why}")
         merged: dict[tuple[str, Runs | None], DemandEntry] = {}
-        heard = [wishes for wishes in lists if wishes]
-        for wish in (wish for wishes in heard for wish in wishes):
-            before = merged.get((wish.source, wish.layers))
-            share = wish.share / len(heard) + (before.share if before else 0.0)
-            merged[wish.source, wish.layers] = msgspec.structs.replace(wish, share=share)
-        return sorted(merged.values(), key=lambda wish: -wish.share)
+        heard = [entries for entries in lists if entries]
+        for entry in itertools.chain.from_iterable(heard):
+            before = merged.get((entry.source, entry.layers))
+            share = entry.share / len(heard) + (before.share if before else 0.0)
+            merged[entry.source, entry.layers] = msgspec.structs.replace(entry, share=share)
+        return sorted(merged.values(), key=lambda entry: -entry.share)
 
 
-_wishes = msgspec.json.Decoder(DemandReply)
+_demand = msgspec.json.Decoder(DemandReply)
 
 
 def _owned_key(source: Source) -> str:
@@ -294,4 +336,4 @@ def _parse_resolved(source: Source, body: bytes) -> Resolved:
         or any(f.checksum.partition(":")[0] not in ("", "sha256", "git-sha1", "md5") for f in files)
     ):
         raise ValueError
-    return Resolved(Snapshot(source.name, revision, files), resolved.checked)
+    return Resolved(Snapshot(source.name, revision, files), resolved.checked, resolved.stamp)

@@ -11,7 +11,7 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from preheat._cache import filling
-from preheat._cache.files.digests import Lender, ManifestHashes, compute
+from preheat._cache.files.digests import BorrowableBytes, ManifestHashes, compute
 from preheat._cache.files.drafts import at_rest
 from preheat._cache.opened import OpenedModel
 from preheat._errors import ChangedError, IntegrityError, NoSpaceError
@@ -66,7 +66,7 @@ class Payload(ABC):
     @abstractmethod
     def opened(
         self, file: OutgoingFile, blocks: Sequence[Block]
-    ) -> contextlib.AbstractContextManager[Lender]:
+    ) -> contextlib.AbstractContextManager[BorrowableBytes]:
         """For reading these blocks, unchecked. Any thread may call it."""
 
     def checked(
@@ -74,9 +74,9 @@ class Payload(ABC):
     ) -> Iterator[tuple[Block, memoryview]]:
         """The blocks with the bytes that were hashed. Each is valid until the next."""
         for batch in batches_of(blocks, 4 * BATCH):
-            with self.opened(file, batch) as lender:
+            with self.opened(file, batch) as readable:
                 for block in batch:
-                    data = lender.borrow(block.offset, block.offset + block.size)
+                    data = readable.borrow(block.offset, block.offset + block.size)
                     if blake3(data).digest() != block.digest:
                         raise changed(file)
                     yield block, data
@@ -167,7 +167,7 @@ class FilePayload(Payload):
             )
 
     @contextlib.contextmanager
-    def opened(self, file: OutgoingFile, blocks: Sequence[Block]) -> Iterator[Lender]:
+    def opened(self, file: OutgoingFile, blocks: Sequence[Block]) -> Iterator[BorrowableBytes]:
         want = Want(file.layout, Spans((it.offset, it.offset + it.size) for it in blocks))
         here = self._content.read(file.layout.file)
         with contextlib.ExitStack() as stack:

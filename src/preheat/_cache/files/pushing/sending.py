@@ -174,14 +174,14 @@ class ServerPush:
 
         began, size, body = time.monotonic(), sum(it.size for it in blocks), bytearray()
         codes, has_deltas = self._pace is not None and self._pace.choose(size), False
-        with self._payload.opened(file, blocks) as lender, self._core.bases.reader() as reader:
+        with self._payload.opened(file, blocks) as readable, self._core.bases.reader() as reader:
             for block in blocks:
                 found = (self._related.find(it) for it in bases.get(block.offset, ()))
                 ours = (
                     it.digest for it in found if it and it.size == block.size and reader.add(it)
                 )
                 olds = {it: old for it in ours if (old := reader.read(it, 0, block.size))}
-                data: bytes | memoryview = lender.borrow(block.offset, block.offset + block.size)
+                data: bytes | memoryview = readable.borrow(block.offset, block.offset + block.size)
                 if is_coded := codes or bool(olds):
                     data = _codec.encode(data, _width(file, block), olds)
                 body += BLOCK_HEAD.pack(block.offset, len(data), is_coded)
@@ -198,8 +198,8 @@ class ServerPush:
         if again:
             self._send(file, [it for it in blocks if it.offset in again], {})
 
-    def publish(self, tag: str | None, keep: int | None) -> Source:
-        body = msgspec.json.encode(ModelRequest(str(self._place), self._files, tag, keep))
+    def publish(self, tag: str | None, keep: int | None, stamp: int) -> Source:
+        body = msgspec.json.encode(ModelRequest(str(self._place), self._files, tag, keep, stamp))
 
         def post() -> Source:
             reply = reporting(lambda: self._ask("POST", "models", PublishedReply, body), self._call)

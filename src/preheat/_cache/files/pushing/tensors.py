@@ -7,7 +7,7 @@ from typing import Any
 
 from preheat import _formats
 from preheat._cache.core import CacheCore
-from preheat._cache.files.digests import FileRange, Lender, ManifestHashes, run_jobs
+from preheat._cache.files.digests import BorrowableBytes, FileRange, ManifestHashes, run_jobs
 from preheat._cache.files.pushing.payload import OutgoingFile, Payload
 from preheat._errors import NotFoundError, UsageError
 from preheat._formats.listing import Listing
@@ -95,7 +95,7 @@ class TensorPayload(Payload):
 
     def opened(
         self, file: OutgoingFile, blocks: Sequence[Block]
-    ) -> contextlib.AbstractContextManager[Lender]:
+    ) -> contextlib.AbstractContextManager[BorrowableBytes]:
         return contextlib.nullcontext(self._made[file][1])
 
 

@@ -3,11 +3,14 @@
 import contextlib
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from preheat._cache import inventory, upkeep
 from preheat._cache.core import CacheCore
 from preheat._cache.files.pushing.payload import OutgoingFile, Payload
 from preheat._cache.files.pushing.sending import ServerPush, ask
 from preheat._cache.opened import OpenedModel
+from preheat._cache.servers.stamps import SeenPush, stamp_after
 from preheat._errors import AccessError, Error, NotFoundError, OriginError
 from preheat._manifest import Block, Level, Snapshot, file_key
 from preheat._origins import FileReader, Source
@@ -34,16 +37,20 @@ class ServersTarget:
         self.sent = list[int]()
 
     def _answers(self, *, to_write: bool) -> list[_Answer]:
-        """In the order in which a load asks them, which takes the first that has the name."""
+        """In the order in which a load asks them."""
         query = {"source": str(self._place)} | ({"brief": "1"} if to_write else {})
 
         def answer(server: Server) -> _Answer:
             writes = to_write and not server.is_discovered
-            # A member may be gone at any time, and is then like one that was not found.
-            with contextlib.suppress(Error if server.is_discovered else NotFoundError):
+            try:
                 reply = ask(server, "GET", "revisions", query, RevisionsReply, writes=writes)
-                return _Answer(server, reply)
-            return _Answer(server, None)
+            except Error as error:
+                # A member may be gone at any time, and is then like one that was not found.
+                is_gone = server.is_discovered or (to_write and not server.id)
+                if not (is_gone or isinstance(error, NotFoundError)):
+                    raise
+                reply = None
+            return _Answer(server, reply)
 
         if not (watches := self._core.servers.ranked(file_key(self._place.name), insist=True)):
             raise OriginError(
@@ -53,12 +60,21 @@ class ServersTarget:
         return parallel(answer, [watch.server for watch in watches], SMALL_READS)
 
     def revisions(self) -> list[PushedRevision]:
-        replies = (reply for _, reply in self._answers(to_write=False) if reply)
-        return next((reply.revisions for reply in replies if reply.revisions), [])
+        """Those of every home. Only the one that was pushed to last has the current one."""
+        replies = [reply for _, reply in self._answers(to_write=False) if reply and reply.revisions]
+        if not (replies and replies[0].home):
+            return replies[0].revisions if replies else []
+        found = dict[str, PushedRevision]()
+        for reply in sorted((it for it in replies if it.home), key=lambda it: -it.stamp):
+            taken = {tag for it in found.values() for tag in it.tags}
+            for it in reply.revisions:
+                tags = [tag for tag in it.tags if tag not in taken]
+                other = replace(it, current=it.current and not found, tags=tags)
+                found.setdefault(it.revision, other)
+        return list(found.values())
 
-    def _homes(self) -> tuple[list[Server], bool]:
+    def _homes(self, answers: list[_Answer]) -> tuple[list[Server], bool]:
         """The servers that have the name, or else those that may be given it, and which it is."""
-        answers = self._answers(to_write=True)
         homes = [server for server, reply in answers if reply and reply.home]
         down = [it.host for it in self._core.servers.fleet.down() if not it.is_discovered]
         if down and not (len(homes) == 1 and self._is_only(homes[0])):
@@ -90,7 +106,7 @@ class ServersTarget:
     def push(self, payload: Payload, tag: str | None, keep: int | None) -> str:
         if not token_setting("PREHEAT_WRITE_TOKEN"):
             raise AccessError(f"To push to {self._place}, set PREHEAT_WRITE_TOKEN to the server's.")
-        servers, have_it = self._homes()
+        servers, have_it = self._homes(answers := self._answers(to_write=True))
         payload.hash(file for file in payload.files if not file.sha256)
         pushes = [ServerPush(self._core, it, self._place, payload, self._call) for it in servers]
         if not have_it:
@@ -98,7 +114,11 @@ class ServersTarget:
         ids = " ".join(push.server.id for push in pushes)
         for push in pushes:
             push.stage()
-        [pinned, *_] = [push.publish(tag, keep) for push in pushes]
+        seen = self._core.servers.seen_pushes
+        stamp = stamp_after(seen.last(self._place).stamp, *(it.stamp for _, it in answers if it))
+        [pinned, *_] = [push.publish(tag, keep, stamp) for push in pushes]
+        for branch in {self._place, self._place.at(tag or "")}:
+            seen.note(branch, SeenPush(stamp, pinned.revision))
         self.sent += (size for push in pushes for size in push.sent)
         with contextlib.suppress(Error):  # the push is done, and this only saves time
             self._core.records.put(self._record("homes"), ids.encode())

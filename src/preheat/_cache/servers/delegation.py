@@ -47,21 +47,21 @@ class Delegation:
 
     def __init__(
         self,
-        home: Server,
+        member: Server,
         source: Source,
         files: Sequence[SharedFile],
         take_back: Callable[[Sequence[SharedFile]], object],
     ) -> None:
         """`take_back` is given what the member has not brought, for whatever reason."""
-        self._home, self._query = home, {"source": str(source)}
+        self._member, self._query = member, {"source": str(source)}
         self._files, self._take_back = files, take_back
         self._ended = threading.Event()
 
     def start(self) -> None:
         for file in self._files:
             file.delegate(True)
-        spawn(self._ask, "home")
-        spawn(self._watch, "home")
+        spawn(self._ask, "delegation")
+        spawn(self._watch, "delegation")
 
     def _ask(self) -> None:
         left = {
@@ -71,7 +71,7 @@ class Delegation:
         try:
             while left and not first.is_stopped:
                 body = msgspec.json.encode(FetchOrder(left, first.call.priority))
-                response = self._home.request(
+                response = self._member.request(
                     "POST", "fetches", self._query, what="a fetch", headers=JSON, body=body
                 )
                 if response.status == PENDING:
@@ -79,7 +79,7 @@ class Delegation:
                     continue
                 if response.status != 200:  # it has no peers, so there is nothing to gain
                     return response.discard()
-                for path in self._home.decode(response, decode).done:
+                for path in self._member.decode(response, decode).done:
                     left.pop(path, None)
         except Error:
             pass  # asking for the bytes will show what is wrong, and go on to the next resort
