@@ -1,26 +1,24 @@
 import pytest
 
-from preheat._cache.following import SourceWatch, follower, rewrites
+from preheat._cache.following import SourceWatch, follower
 from tests.follow.helpers import Waiting
 
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(rewrites, "_REST", 0.05)
-    monkeypatch.setattr(rewrites, "_REST_OUT_OF_ORDER", 0.05)
     monkeypatch.setattr(follower, "_FIRST_RETRY", 0.01)
 
 
 @pytest.fixture
 def looks(monkeypatch):
-    """For each look at a source, whether it was final: the files were not just resting."""
+    """The watch of each look at a source that has ended."""
     made, look = [], SourceWatch.look
 
     def counted(watch):
         try:
             return look(watch)
         finally:
-            made.append(not 0 < watch.rest_needed < 1e9)
+            made.append(watch)
 
     monkeypatch.setattr(SourceWatch, "look", counted)
     return made

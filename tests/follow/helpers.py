@@ -13,8 +13,8 @@ def files(number, shards=2):
     return models.llama(seed=number, shards=shards, width=32)
 
 
-def assert_is(version, number):
-    models.assert_same(version.load(), models.reference(files(number)))
+def assert_is(version, number, shards=2):
+    models.assert_same(version.load(), models.reference(files(number, shards)))
 
 
 def follow(source, cache=preheat, **options):
@@ -37,7 +37,7 @@ class Waiting:
         return self._future.result(60)
 
     def assert_goes_on(self):
-        """Though it has looked at the source as it is now, and gives that no more time to rest."""
+        """Though it has looked at the source as it is now."""
         before = len(self._looks)
-        until(lambda: self._future.done() or sum(self._looks[before + 1 :]) >= 2)
+        until(lambda: self._future.done() or len(self._looks) >= before + 3)
         assert not self._future.done(), self.result()

@@ -7,7 +7,11 @@ import sys
 import pytest
 
 import preheat
-from preheat._transfer import retry
+from preheat._cache import core_of, hub_cache
+from preheat._cache.following import Follower, move_on_to
+from preheat._formats.pulling import FileFilter
+from preheat._origins import parse_source
+from preheat._transfer import CallContext, retry
 from tests.follow.helpers import assert_is, cached, files, follow
 from tests.support import faults, models
 from tests.support.scene import MB, REPO, SOURCE, add, disk_use, stack, until
@@ -99,7 +103,7 @@ def test_a_damaged_version_is_passed_over(hub, waiting, fault):
         (step := waiting(follower)).assert_goes_on()
     assert sum("Staying on" in str(warning.message) for warning in caught) == 1
     hub.add(REPO, files(2, shards=1))
-    assert_is(step.result(), 2)
+    assert_is(step.result(), 2, shards=1)
 
 
 def test_what_waiting_cannot_mend_is_raised(hub):
@@ -208,6 +212,56 @@ def test_what_others_need_is_never_removed(hub, cache, cli, waiting):
     step.result()
     waiting(follower).assert_goes_on()
     assert opened not in cached(cache)
+
+
+def test_a_folder_that_is_pulled_after_the_follower_came_stays(hub, cache, waiting):
+    follower = follow(SOURCE, cache)
+    [pulled] = advance(hub, follower, [0])
+    folder = preheat.pull(SOURCE)
+    commits = advance(hub, follower, range(1, 4))
+    waiting(follower).assert_goes_on()
+    assert cached(cache) == {pulled, *commits[-2:]}
+    assert models.read(folder) == files(0)
+
+
+def test_the_hugging_face_cache_loses_only_snapshots_that_the_follower_made(hub, cache, waiting):
+    def pull(opened, call):
+        return hub_cache.pull(opened, call, FileFilter(), verify=False)
+
+    def users_pull():
+        return core.run(source, call := CallContext(), lambda opened: pull(opened, call))
+
+    core, source, folders = core_of(cache), parse_source(SOURCE), []
+    follower = Follower(core, source, pull, check_every=0)
+    for number in range(8):
+        commit = hub.add(REPO, files(number))
+        if number == 0:
+            repo = users_pull().parent.parent
+        folders.append(next(follower))
+        if number == 1:
+            users_pull()
+        elif number == 2:
+            (repo / "refs" / "stable").write_text(commit)
+        elif number == 3:
+            (folders[-1] / "notes.txt").write_text("mine")
+    waiting(follower).assert_goes_on()
+    assert set((repo / "snapshots").iterdir()) == {*folders[:4], *folders[6:]}
+    for number in (0, 1, 2, 3, 6, 7):
+        assert files(number).items() <= models.read(folders[number]).items()
+    linked = {it.resolve() for it in repo.glob("snapshots/*/*") if it.is_symlink()}
+    assert {it.resolve() for it in (repo / "blobs").iterdir()} == linked
+
+
+def test_one_who_is_told_of_each_revision_keeps_two(hub, cache):
+    core, commits, leases = core_of(cache), [], []
+    for number in range(4):
+        commits.append(hub.add(REPO, files(number)))
+        pinned = parse_source(f"{SOURCE}@{commits[-1]}")
+        leases.append(core.run(pinned, CallContext(), lambda opened: move_on_to(core, opened)))
+        cache.preload(str(pinned)).wait()
+        for lease in leases[:-1]:
+            lease.close()
+    assert cached(cache) == set(commits[-2:])
 
 
 @may_warn

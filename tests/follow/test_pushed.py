@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import preheat
-from preheat._cache.following import rewrites
 from tests.follow.helpers import assert_is, files, follow
 from tests.preload.test_pool_safety import finish_checks
 from tests.support import docs, models
@@ -70,10 +69,7 @@ def test_it_outlasts_a_restart_of_the_server(running, name, push, waiting, looks
 
 
 @pytest.mark.parametrize("kind", ["folder", "bucket"])
-def test_a_pointer_needs_no_rest_and_a_removed_version_stays_usable(
-    kind, request, push, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(rewrites, "_REST", NEVER)
+def test_a_removed_version_stays_usable(kind, request, push, tmp_path):
     dest = f"{request.getfixturevalue('minio').url}/m" if kind == "bucket" else tmp_path / "dest"
     push(0, dest)
     with follow(dest) as follower:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from preheat import _formats
 from preheat._cache import folders
+from preheat._cache.follower_marks import giving_out
 from preheat._cache.opened import OpenedModel
 from preheat._errors import (
     AccessError,
@@ -256,7 +257,7 @@ def pull_files(
 ) -> Path:
     """The model's folder, once it has these files."""
     folder, spare = opened.folder, spans_of(files)
-    with opened.core.lease(spare):
+    with opened.core.lease(spare), giving_out(opened):
         try:
             if opened.content.room is not None and opened.content.keeps_files:
                 copied = [file for file in files if folders.is_copied(file.path, file.size)]

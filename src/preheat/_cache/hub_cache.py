@@ -13,6 +13,7 @@ from pathlib import Path
 
 from preheat._cache import filling, folders
 from preheat._cache.catalog import Catalog, ModelRecord
+from preheat._cache.follower_marks import add_hub_snapshot, giving_out
 from preheat._cache.inventory import held_model
 from preheat._cache.opened import CoreView, OpenedModel
 from preheat._errors import warn
@@ -157,11 +158,12 @@ def pull(opened: OpenedModel, call: CallContext, wanted: FileFilter, *, verify: 
         repo.snapshot(opened.snapshot.revision),
         filling.whole_files(opened, call, wanted),
     )
-    with core.lease(spare := spans_of(files)):
+    with core.lease(spare := spans_of(files)), giving_out(opened):
         try:
             filling.fill_whole(opened, files, call, verify=verify)
             opened.used(Use(None, call.progress))
             core.catalog.sync(opened.record, opened.asked)
+            add_hub_snapshot(opened, folder)
             with disk.explained(repo.folder.parent):
                 for file in files:
                     _put_blob(core, file, opened.content.path(file), repo.blob(file))
@@ -174,6 +176,32 @@ def pull(opened: OpenedModel, call: CallContext, wanted: FileFilter, *, verify: 
         finally:
             opened.settle(spare)
     return folder / opened.choice.folder
+
+
+def remove_snapshot(folder: Path, record: ModelRecord) -> None:
+    """Remove a model's snapshot, and the blobs that no other has.
+
+    It stays if a branch or a tag leads to it, or if anyone has downloaded more files into it.
+    """
+    repo = folder.parent.parent
+
+    def files_in(top: Path) -> list[Path]:
+        return [path for path in top.rglob("*") if not path.is_dir()]
+
+    with contextlib.suppress(OSError):
+        own, commit = files_in(folder), record.revision.encode()
+        if (
+            (folder.parent.name, folder.name) != ("snapshots", record.revision)
+            or any(ref.read_bytes().strip() == commit for ref in files_in(repo / "refs"))
+            or not {path.relative_to(folder).as_posix() for path in own} <= set(record.paths)
+        ):
+            return
+        blobs = {path.readlink().name for path in own}
+        folder.rename(gone := disk.temporary_name(repo / folder.name))  # whole or not at all
+        shutil.rmtree(gone)
+        needed = {path.readlink().name for path in files_in(folder.parent) if path.is_symlink()}
+        for name in blobs - needed:
+            (repo / "blobs" / name).unlink(missing_ok=True)
 
 
 def _put_blob(core: CoreView, file: File, data: Path | None, blob: Path) -> None:

@@ -92,6 +92,8 @@ class OpenedModel:
         self.source = source.at(self.snapshot.revision)
         self.choice = choose(source, self.snapshot)
         self.id = model_id(self.snapshot, self.choice)
+        self.is_followed = False
+        """Whether it was opened for a follower, which removes what it has moved on from."""
         self._checkpoints: dict[tuple[object, ...], Checkpoint] = {}
         self._further: dict[str, None] = {}
         self._may_adopt = True

@@ -2,12 +2,11 @@
 
 import contextlib
 
-from preheat._cache import upkeep
+from preheat._cache import follower_marks, hub_cache, upkeep
 from preheat._cache.core import CacheCore
 from preheat._cache.inventory import HeldModel, held_models
 from preheat._cache.opened import OpenedModel
 from preheat._errors import StoreError
-from preheat._manifest import file_key
 from preheat._model.held_lease import HeldLease
 
 
@@ -19,17 +18,16 @@ def in_use(opened: OpenedModel) -> HeldLease:
     )
 
 
-def mark_followed(opened: OpenedModel) -> None:
-    """Let it go once it is superseded, unless someone has been given its folder already."""
-    store = opened.core.store
-    if not opened.is_local and opened.pulled_folder is None and store.writable:
-        opened.register()
-        with contextlib.suppress(StoreError):
-            store.records.put(_mark(opened.snapshot.name, opened.snapshot.revision), b"")
+def move_on_to(core: CacheCore, opened: OpenedModel) -> HeldLease:
+    """For one who is told of each revision: remove those that are superseded, and hold this one."""
+    lease = in_use(opened)
+    follower_marks.mark_followed(opened)
+    remove_superseded(core, opened)
+    return lease
 
 
 def remove_superseded(core: CacheCore, current: OpenedModel) -> None:
-    """Remove the model's other revisions that followers have marked.
+    """Remove the model's other revisions that only followers have been given.
 
     Pins, only copies, what is in use, and what a branch or a tag was last seen at all stay.
     """
@@ -37,26 +35,26 @@ def remove_superseded(core: CacheCore, current: OpenedModel) -> None:
     if current.is_local or not store.writable:
         return
     with contextlib.suppress(StoreError), store.exclusive():
-        models, marks = held_models(core), set(store.records.list("followed/"))
+        models = held_models(core)
         heads = {(name, revisions[0]) for name, revisions in core.catalog.branches()}
 
         def is_superseded(model: HeldModel) -> bool:
             record = model.record
-            revision = record.name, record.revision
             return (
                 record.source == source
                 and record.id != current.id
-                and _mark(*revision) in marks
-                and revision not in heads
+                and follower_marks.is_marked(core, record)
+                and (record.name, record.revision) not in heads
                 and not (model.is_kept or store.is_leased(_use(record.id)))
             )
 
-        upkeep.remove_idle(core, list(filter(is_superseded, models)), models)
+        old = list(filter(is_superseded, models))
+        snapshots = [follower_marks.hub_snapshot(core, model.record) for model in old]
+        upkeep.remove_idle(core, old, models)
+        for model, snapshot in zip(old, snapshots, strict=True):
+            if snapshot and core.catalog.model(model.record.id) is None:
+                hub_cache.remove_snapshot(snapshot, model.record)
 
 
 def _use(model_id: str) -> str:
     return f"in use {model_id}"
-
-
-def _mark(name: str, revision: str) -> str:
-    return f"followed/{file_key(name, revision)}"

@@ -1,5 +1,6 @@
 """Waiting for a source to move on from one revision to another that is whole."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -7,24 +8,26 @@ from collections.abc import Callable
 import msgspec
 
 from preheat._cache.core import CacheCore
-from preheat._cache.following.rewrites import (
-    HalfWrittenError,
-    ModelFiles,
-    RewriteWatch,
-    is_rewritten_in_place,
-)
-from preheat._cache.following.superseded import mark_followed
-from preheat._cache.opened import OpenedModel, components
+from preheat._cache.follower_marks import mark_followed
+from preheat._cache.following import plain
+from preheat._cache.opened import OpenedModel
 from preheat._cache.servers import Resolved
-from preheat._errors import ChangedError, Error, FormatError, NotFoundError, warn
-from preheat._manifest import File, Snapshot, file_key
+from preheat._errors import (
+    ChangedError,
+    Error,
+    FormatError,
+    NotCachedError,
+    NotFoundError,
+    UsageError,
+    warn,
+)
+from preheat._manifest import File, Snapshot
 from preheat._model import Use
 from preheat._origins import Reader, Reply, Source
 from preheat._origins.server import PENDING
 from preheat._transfer import CallContext
 
 _RECONNECT = 0.5  # between tries at a server that is down, which costs it nothing
-_PATIENCE = 30.0  # a folder that is half written for longer is worth a warning
 
 
 class NotYetError(NotFoundError):
@@ -64,58 +67,44 @@ class SourceWatch:
         call: CallContext,
         *,
         copies: bool = True,
-        has_watched: bool = False,
     ) -> None:
-        """Unless it `copies`, a local source's files stay where they are.
-
-        It `has_watched` if `current` is known to have been the origin's until lately.
-        """
+        """Unless it `copies`, a local source's files stay where they are."""
         self._core, self._source, self._call = core, source, call
         self._origin = core.origin(source)
         self._copies = copies and source.scheme == "local"
         self._revision = self._heard = current.snapshot.revision if current else ""
-        is_plain = current is not None and is_rewritten_in_place(current.snapshot)
-        self._rewrite = RewriteWatch(self._files_of(current) if current and is_plain else None)
-        if current is not None and has_watched:
-            self._rewrite.see(current.snapshot)
-        self._files: ModelFiles | None = None
+        self._weights = plain.listed_weights(current.snapshot) if current else set()
+        self._passed_over = self._weights
+        """The last plain listing's that were found to make no version."""
+        self._unfinished = ""
+        """The revision of the last one that was half written."""
         self._warned: set[str] = set()
-        self._changed_at = math.inf
-        self.rest_needed = math.inf
-        """After how many seconds the last look's files will count as whole, if they stay."""
 
     def look(self) -> list[OpenedModel]:
         """The revision to move to, if there is one.
 
         For a first version with the origin down, it is each that is cached, newest first.
         """
-        self.rest_needed = math.inf
         try:
             snapshot, older = self._core.resolve(self._source, self._origin, self._call)
-        except Error as error:
-            self._rewrite.pause()
-            if isinstance(error, NotFoundError):
-                raise NotYetError(str(error)) from None
-            raise
+        except NotFoundError as error:
+            raise NotYetError(str(error)) from None
         if older is not None:
-            self._rewrite.pause()
             cached = [] if self._revision else [snapshot, *older]
-            return [self._open(each, offline=True) for each in cached]
-        try:
-            is_whole = not is_rewritten_in_place(snapshot) or self._is_whole(snapshot)
-        except (FormatError, NotFoundError, ChangedError, HalfWrittenError) as error:
-            if not self._revision:
-                raise NotYetError(str(error)) from None
-            if time.monotonic() - self._changed_at >= _PATIENCE:
-                self.warn_once(
-                    f"{self._source} has changed, and is not whole. {error}\nWrite every weights "
-                    "file again, in order, or publish with `preheat push`."
-                )
+            return [self._open_cached(each) for each in cached]
+        if snapshot.revision == self._revision:
             return []
-        if not is_whole or snapshot.revision == self._revision:
+        if plain.is_plain(snapshot) and not self._is_new_and_whole(snapshot):
             return []
         mark_followed(opened := self._open(snapshot))
         return [opened]
+
+    def _open_cached(self, snapshot: Snapshot) -> OpenedModel:
+        with self._open(snapshot, offline=True) as opened, contextlib.suppress(NotCachedError):
+            opened.is_followed = True
+            if plain.is_plain(snapshot):
+                plain.require_whole(opened, self._call)
+        return opened
 
     def _open(self, snapshot: Snapshot, *, offline: bool = False) -> OpenedModel:
         core, source = self._core, self._source
@@ -124,29 +113,27 @@ class SourceWatch:
         content = core.content(source, snapshot, self._origin, offline=offline)
         return OpenedModel(core, source, content)
 
-    def _files_of(self, opened: OpenedModel) -> ModelFiles:
-        with opened:
-            checkpoints, files = opened.checkpoints(self._call), opened.content.files
-        paths = [path for checkpoint in checkpoints for path in checkpoint.shards.paths]
-        paths += [path for choice in components(opened.choice) for path in choice.plain]
-        indexes = filter(None, (checkpoint.choice.index for checkpoint in checkpoints))
-        return ModelFiles([files[path] for path in paths], [files[path] for path in indexes])
-
-    def _is_whole(self, snapshot: Snapshot) -> bool:
-        if self._rewrite.see(snapshot):
-            self._files, self._changed_at = None, time.monotonic()
-        if self._files is None:
-            mark_followed(opened := self._open(snapshot))
-            if not (files := self._files_of(opened)).weights:
-                raise NotFoundError(f"{self._source} holds no weights.")
-            self._files = files
-        self.rest_needed = self._rewrite.rest_needed(self._files)
-        if self.rest_needed > 0:
+    def _is_new_and_whole(self, snapshot: Snapshot) -> bool:
+        if (listed := plain.listed_weights(snapshot)) == self._passed_over:
             return False
-        with self._open(snapshot) as opened:  # a file that is still being written is too short
-            for checkpoint in opened.checkpoints(self._call):
-                checkpoint.shards.layouts(checkpoint.shards.paths, self._call)
-        self._rewrite.accept(self._files)
+        try:
+            with self._open(snapshot) as opened:
+                mark_followed(opened)
+                weights = plain.model_weights(opened, self._call)
+                if {(file.path, file.key) for file in weights} <= self._weights:
+                    self._passed_over = listed
+                    return False
+                plain.require_whole(opened, self._call)
+        except (FormatError, NotFoundError, ChangedError) as error:
+            if not self._revision:
+                raise NotYetError(str(error)) from None
+            if self._unfinished == snapshot.revision:  # its writer has stopped, which is news
+                raise
+            self._unfinished = snapshot.revision
+            return False
+        except UsageError:
+            self._passed_over = listed
+            raise
         return True
 
     def warn_once(self, message: str) -> None:
@@ -156,8 +143,6 @@ class SourceWatch:
 
     def wait(self, seconds: float, is_wanted: Callable[[], bool] = lambda: True) -> None:
         """For about that long, unless a server says that the source has moved."""
-        if self.rest_needed > 0:
-            seconds = min(seconds, self.rest_needed)
         deadline, heard = time.monotonic() + seconds, self._heard
         listen_at = 0.0 if is_told(self._core, self._source) else math.inf
         while (now := time.monotonic()) < deadline and self._heard == heard and is_wanted():
@@ -166,22 +151,20 @@ class SourceWatch:
                 listen_at = self._listen() + time.monotonic()
 
     def _listen(self) -> float:
-        """A request that the server holds until the source moves, or for a few seconds.
-
-        Returns how long to wait before the next.
-        """
+        """Returns how long to wait before listening again."""
         source, query = self._source, {"source": str(self._source), "after": self._heard}
         pause = _RECONNECT
-        for watch in self._core.servers.ranked(file_key(source.name), insist=True):
+        for server in self._core.servers.home_first(source):
             try:
-                response = watch.server.request("GET", "wait", query, what=f"news of {source}")
+                # The server holds this until the source moves, or for a few seconds.
+                response = server.request("GET", "wait", query, what=f"news of {source}")
                 if response.status == PENDING:
                     response.discard()
                     return 0.0
-                self._heard = watch.server.decode(response, _resolved.decode).snapshot.revision
+                self._heard = server.decode(response, _resolved.decode).snapshot.revision
                 return math.inf  # if it is the same, no one tells the server either: an alias
             except Error:  # another server may have it, and the next look says why not
-                pause = math.inf if watch.server.id else pause
+                pause = math.inf if server.id else pause
         return pause
 
 
