@@ -119,6 +119,29 @@ def test_plain_files_give_way_to_a_push_and_keep_their_pin(minio, tmp_path, run)
     assert files.items() <= pulled(before).items()
 
 
+@to("folder", "minio")
+def test_plain_files_beside_revisions_are_never_passed_over(dest, tmp_path, request):
+    def save(files):
+        if "://" in dest:
+            request.getfixturevalue("minio").put(files, "models/policy")
+        else:
+            models.write(files, tmp_path / "policy")
+        return files
+
+    first, other = preheat.push(version(tmp_path), dest), tmp_path / "other"
+    assert preheat.push(dest, dest, tag="v1") == first
+    save({"config.json": b"{}"})
+    with pytest.raises(preheat.UsageError, match="have no weights"):
+        preheat.push(dest, dest)
+    for _ in range(2):
+        files = save(version())
+        with pytest.raises(preheat.UsageError, match="differ from its current revision"):
+            preheat.push(dest, other)
+        assert pulled(preheat.push(dest, dest)) == pulled(dest) == files
+        assert pulled(preheat.push(dest, other)) == files
+    assert preheat.push(first, dest) == preheat.push(f"{dest}@v1", dest) == first
+
+
 def test_a_prefix_whose_real_name_has_an_at_sign(minio):
     assert pulled(minio.put(files := version(), "run@2")) == files
 

@@ -67,6 +67,11 @@ class Discovery:
             raise self._no_files(has_pointer)
         return self._of(files)
 
+    def plain_files(self) -> Snapshot | None:
+        """Those that lie beside what `push` has written."""
+        files = [file for file in self._files() if not belongs_to_push(file.path)]
+        return self._of(files) if files else None
+
     def _of(self, files: Iterable[File]) -> Snapshot:
         snapshot, pin = snapshot_of(self._source, files), self._source.revision
         if self._source.is_pinned and (pinned := pinned_files(pin, snapshot.files)):

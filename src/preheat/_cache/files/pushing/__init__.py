@@ -8,6 +8,7 @@ from preheat._cache import filling
 from preheat._cache.core import CacheCore
 from preheat._cache.files.drafts import copying
 from preheat._cache.files.pushing.payload import FilePayload, Payload
+from preheat._cache.files.pushing.plain_files import plain_source, require_same
 from preheat._cache.files.pushing.to_prefix import PrefixTarget
 from preheat._cache.files.pushing.to_servers import ServersTarget
 from preheat._cache.opened import OpenedModel
@@ -111,7 +112,9 @@ def push(
     source = parse_source(model)
     is_own = (source if source.is_repo else split_tag(source)[0]).base == place.base
 
-    def send(opened: OpenedModel) -> Pushed:
+    def send(opened: OpenedModel, current: OpenedModel | None = None) -> Pushed:
+        if plain := plain_source(core, opened, call, is_destination=is_own):
+            return copying(core, plain, call, lambda it: send(it, None if is_own else opened))
         # A rollback gives the very revision, whatever was taken when that was pushed.
         is_rollback = is_own and (source.is_repo or opened.snapshot.is_pushed)
         if is_rollback and not (source.path or source.variant or any(wanted)):
@@ -119,6 +122,8 @@ def push(
         else:
             payload = FilePayload(opened, filling.whole_files(opened, call, wanted), call)
         try:
+            if current is not None:
+                require_same(payload, current)
             return opened.restarting(lambda: publish(payload))
         finally:
             opened.settle({})
