@@ -45,6 +45,8 @@ class ModelRequest(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
     files: Annotated[list[StagedFile], msgspec.Meta(min_length=1, max_length=MAX_MODEL_FILES)]
     tag: str | None = None
     keep: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    stamp: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
+    """Its place among the name's pushes to any server. With none, the server's time gives it."""
 
 
 class MissingReply(msgspec.Struct):
@@ -85,6 +87,8 @@ class RevisionsReply(msgspec.Struct):
     revisions: list[PushedRevision]
     home: bool
     """Whether the name was pushed to this server. If not, it is an alias, or cached there."""
+    stamp: int = 0
+    """Of its own last push if it is a home, and else of the last that its cache has seen."""
 
 
 def blocks_in(body: bytes | bytearray) -> Iterator[tuple[int, bool, memoryview]]:

@@ -98,12 +98,14 @@ async def _settled(service: Service, served: ServedSnapshot, file: File) -> None
 
 
 async def snapshot(service: Service, request: web.Request) -> web.Response:
-    served, checked = await _snapshot(service, request, requested_source(service, request))
+    source = requested_source(service, request)
+    stamp = service.core.catalog.stamp(source)  # first: a push may come between the two
+    served, checked = await _snapshot(service, request, source)
     found = served.snapshot
     # A client that names no version takes no other revision for a bucket's or a URL's files.
     if request.headers.get("User-Agent") == "preheat" and not served.source.is_repo:
         found = msgspec.structs.replace(found, revision=fingerprint(found.files))
-    return json_reply(Resolved(found, checked))
+    return json_reply(Resolved(found, checked, stamp))
 
 
 async def file(service: Service, request: web.Request) -> web.StreamResponse:

@@ -226,7 +226,9 @@ class WriteRoutes:
     async def _post_model(self, request: web.Request) -> web.Response:
         model, source, files = await self._model(request)
         await in_thread(lambda: uploads.prove(self._core, files))
-        pinned = await self._change(lambda: uploads.publish(self._core, source, files, model.tag))
+        pinned = await self._change(
+            lambda: uploads.publish(self._core, source, files, model.tag, model.stamp)
+        )
         self._release(file.key for file in files)
         self._related.pop(source.name, None)
         if keep := model.keep:  # only now, so that followers do not wait for it

@@ -5,7 +5,7 @@ import asyncio
 import msgspec
 from aiohttp import web
 
-from preheat._cache.servers.home import FetchOrder, FetchReply
+from preheat._cache.servers.delegation import FetchOrder, FetchReply
 from preheat._errors import ChangedError, FormatError, UsageError
 from preheat._peers import Note, parse_note
 from preheat._server.api import WAIT, requested_source

@@ -14,6 +14,7 @@ import msgspec
 
 from preheat import _formats
 from preheat._cache import OpenedModel, inventory, upkeep
+from preheat._cache.servers.stamps import stamp_after
 from preheat._errors import DiscardedError, FormatError, NotFoundError, StoreError, UsageError
 from preheat._manifest import File, Level, Snapshot, fingerprint, is_safe_path
 from preheat._origins import FileReader, Source
@@ -105,7 +106,7 @@ def prove(core: ServerCore, files: Sequence[File]) -> None:
 
 
 def publish(
-    core: ServerCore, source: Source, files: Sequence[File], tag: str | None = None
+    core: ServerCore, source: Source, files: Sequence[File], tag: str | None = None, stamp: int = 0
 ) -> Source:
     """Check that staged files make a model, and only then make it the source's `main`."""
     content, call = _peek(core, source, files), CallContext()
@@ -126,12 +127,13 @@ def publish(
         record = msgspec.structs.replace(opened.record, paths=tuple(content.files))
         catalog = core.catalog
         with core.store.exclusive():
+            stamp = max(stamp or stamp_after(), catalog.stamp(source) + 1)
             catalog.add(record, opened.source, content.snapshot)
             catalog.pin(record, True)  # there is no origin to fetch it from again
             core.store.records.put(upload_key(source.name), b"")
             core.spellings[source.name.lower()] = source.name
             for branch in (source.at(tag), source) if tag else (source,):
-                catalog.remember(branch, content.snapshot)
+                catalog.remember(branch, content.snapshot, stamp=stamp)
                 if next(catalog.snapshots(branch), None) != content.snapshot:
                     raise StoreError(f"The server cannot record {branch}. Free some space there.")
                 catalog.sync(record, branch)
