@@ -12,6 +12,7 @@ from preheat._cache.catalog import Catalog
 from preheat._cache.discovery import Discovery
 from preheat._cache.history import History, Request
 from preheat._cache.inventory import held_models
+from preheat._cache.nearest import suggest
 from preheat._cache.opened import OpenedModel, imports_key
 from preheat._cache.resolve import Resolution, Resolver
 from preheat._cache.servers import Servers
@@ -159,11 +160,15 @@ class CacheCore:
         while True:
             try:
                 resolution = self.resolve(source, origin, call, insist=versions > 1)
-            except OriginError:
+            except NotFoundError as error:
+                suggest(error, source, self.catalog.models())
+                raise
+            except OriginError as error:
                 # The hub ignores case, but a mirror may not: so only as a last resort, and aloud.
                 twin = self.catalog.respelt(source)
                 cached = self.catalog.snapshots(twin)
                 if twin == source or (newest := next(cached, None)) is None:
+                    suggest(error, source, self.catalog.models())
                     raise
                 warn(f"Using the cached {twin.at(newest.revision)}: {source} cannot be looked up.")
                 source, resolution = twin, Resolution(newest, cached)

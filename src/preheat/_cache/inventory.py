@@ -11,6 +11,7 @@ import msgspec
 from preheat import _formats
 from preheat._cache import folders
 from preheat._cache.catalog import ModelRecord, is_only_copy, kept_ids
+from preheat._cache.nearest import suggest
 from preheat._cache.opened import CoreView, OpenedModel, choose, model_id
 from preheat._cache.servers.owned import owned_error
 from preheat._errors import Error, NotFoundError
@@ -37,7 +38,7 @@ class CachedModel(msgspec.Struct, frozen=True):
     """Seconds since the epoch."""
     pinned: bool
     path: str | None
-    """Its folder, if it was pulled."""
+    """Its folder, if it was pulled with its weights."""
     shared: int = 0
     """The part of `size` that is linked from outside the cache too, as from the Hugging Face cache.
     It counts against no budget, and removing the model does not free it."""
@@ -185,11 +186,15 @@ class HeldModel:
 
     @property
     def path(self) -> str | None:
-        """The folder that `pull` gave out."""
+        """The folder that `pull` gave out, unless that has only the small files."""
         if self.folder is None:
             return None
         with contextlib.suppress(Error):
-            return str(self.folder / choose(self.source, self.snapshot).folder)
+            choice = choose(self.source, self.snapshot)
+            own = {choice.index, *choice.weights, *choice.unindexed}
+            is_model = _formats.is_weights if choice.why_not else own.__contains__
+            has_model = any(is_model(file.path) for file in self.pulled_files())
+            return str(self.folder / choice.folder) if has_model else None
         return str(self.folder)
 
 
@@ -254,4 +259,6 @@ def matching(core: CoreView, source: Source, models: list[HeldModel]) -> list[He
         return found
     if core.is_misnamed(source):
         raise owned_error(source)
-    raise NotFoundError(f"{source} is not in the cache. `preheat ls` shows what is.")
+    error = NotFoundError(f"{source} is not in the cache. `preheat ls` shows what is.")
+    suggest(error, source, (model.record for model in models))
+    raise error
