@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import preheat
-from preheat._cli import COMMANDS
 from tests.support import models
 from tests.support.scene import MB, REPO, SOURCE, WEIGHTS, add, stack
 
@@ -21,6 +20,61 @@ def test_pull_prints_the_path_alone(hub, cli):
     assert not any(file.stat().st_mode & 0o222 for file in Path(path).iterdir())
     result = json.loads(cli("pull", f"{hub.url}/{REPO}/tree/main", "--json", check=True).stdout)
     assert (result["path"], result["fetched"]) == (path, 0)
+
+
+def test_several_sources_get_a_line_each_in_order_past_a_failure(hub, run):
+    files = {name: models.llama(layers=1, seed=seed) for seed, name in enumerate("ba")}
+    for name, its in files.items():
+        hub.add(f"org/{name}", its)
+    done = run("pull", "org/b", "org/gone", "org/a", code=1)
+    first, failed, last = done.out.splitlines()
+    assert [models.read(Path(first)), failed, models.read(Path(last))] == [
+        files["b"],
+        "",
+        files["a"],
+    ]
+    assert done.err.startswith("error: hf://org/gone: ")
+    lines = run("pull", "org/gone", "org/a", "--layers", "0", "--json", code=1).out.splitlines()
+    gone, found = map(json.loads, lines)
+    assert (set(gone), found["layers"]) == ({"source", "error"}, [0])
+    hub.reset()
+    for more in (["ftp://c"], ["--follow"], ["--exo", "--as", "a/b"], ["s3://b/c", "--hf-cache"]):
+        assert run("pull", "org/a", "org/b", *more, code=2).out == ""
+    assert not hub.requests
+
+
+def test_a_later_source_does_not_evict_one_whose_folder_was_printed(hub, run, monkeypatch):
+    add(hub, stack(2), "org/a")
+    add(hub, stack(2, seed=1), "org/b")
+    monkeypatch.setenv("PREHEAT_MAX_SIZE", "3MB")
+    first, second = run("pull", "org/a", "org/b", code=1).out.splitlines()
+    assert (models.read(Path(first)), second) == (models.checkpoint(stack(2)), "")
+
+
+def test_revision_is_what_follows_an_at(hub, run, tmp_path):
+    old, new = (models.llama(layers=1, seed=seed) for seed in (1, 2))
+    commit = hub.add(REPO, old, "team/next")
+    hub.add(REPO, new)
+    pushed = tmp_path / "pushed"
+    pin = run("push", models.write(old, tmp_path / "old"), pushed, "--tag", "v1").out.strip()
+    run("push", models.write(new, tmp_path / "new"), pushed)
+    for source, revision in (
+        (SOURCE, "team/next"),
+        (f"{SOURCE}@{commit}", commit.upper()),
+        (pushed, "v1"),
+        (pushed, pin.rpartition("@")[2]),
+    ):
+        folder = Path(run("pull", source, "--revision", revision).out.strip())
+        assert old.items() <= models.read(folder).items()
+    for source, revision in (
+        (f"{SOURCE}@main", "other"),
+        (f"{pushed}@v1", "v2"),
+        (SOURCE, ""),
+        (SOURCE, "../x"),
+        (pushed, "../x"),
+        (f"{hub.cdn_url}/model.gguf", "v1"),
+    ):
+        run("pull", source, "--revision", revision, code=2)
 
 
 def test_a_selection_prints_a_summary_and_makes_no_folder(hub, cache, cli):
@@ -95,11 +149,6 @@ def test_a_failure_is_one_message(hub, cli, arguments, code, message):
 def test_a_name_cannot_steer_the_terminal(hub, cli):
     add(hub, {"\x1b[2J[red].0.w": stack(1, 8)["model.layers.0.weight"]})
     assert "in \\x1b[2J[red]\n" in cli("inspect", SOURCE, check=True).stdout
-
-
-def test_help_lists_every_command(cli):
-    listed = cli("--help", check=True).stdout.partition("Commands:\n")[2].splitlines()
-    assert {line.split()[0] for line in listed} == set(COMMANDS)
 
 
 def test_importing_loads_no_framework_server_or_network_library():

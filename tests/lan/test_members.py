@@ -61,8 +61,8 @@ def test_members_share_a_model_and_say_what_they_have(lan, pair):
 
     first, second = (member.host for member in pair)
     table = lan.preheat(second, "peers").stdout
-    assert re.search(rf"{second.name} \(this machine\) .* hf://{repo} .* all\n", table)
-    assert re.search(rf"{first.name} +{first.address}:7070 +hf://{repo} .* all\n", table)
+    assert re.search(rf"{second.name} \(this machine\) .*\n  hf://{repo} .* all\n", table)
+    assert re.search(rf"{first.name} +{first.address}:7070\n  hf://{repo} .* all\n", table)
     page = pair[1].get("/", token=TOKEN).data.decode()
     assert re.search(rf"{first.name}<br>.*{first.address}:7070</td><td>up</td><td>[\d.]+ MB", page)
     assert f"Serving on http://{first.address}:7070 " in pair[0].log

@@ -4,7 +4,6 @@ import mmap
 import os
 import resource
 import sys
-import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -17,38 +16,34 @@ from preheat._selection import Selection
 from preheat._simulate.profile import PHASES, _split, _TimedRequest, profile
 from preheat._simulate.trace import trace_of
 from preheat._transfer import CallContext
+from tests.files.conftest import run
 from tests.preload.traces import skewed
 from tests.support import tools
+from tests.support.scene import until
+
+__all__ = ["run"]
 
 A, B, C = (f"hf://org/{name}" for name in "abc")
-
-
-def until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def complete(cache):
     return {model.source for model in cache.list() if model.complete}
 
 
-def test_preload_goes_on_past_a_failure_and_exits_1(cli, zoo, cache):
-    done = cli("preload", zoo.plan("hf://org/gone", A, B, max_size="80%"))
-    assert done.returncode == 1
-    assert done.stderr.startswith("error: hf://org/gone: org/gone was not found")
-    rows = [line.split()[2:4] for line in done.stdout.splitlines()[1:4]]
+def test_preload_goes_on_past_a_failure_and_exits_1(run, zoo, cache):
+    done = run("preload", zoo.plan("hf://org/gone", A, B, max_size="80%"), code=1)
+    assert done.err.startswith("error: hf://org/gone: org/gone was not found")
+    rows = [line.split()[2:4] for line in done.out.splitlines()[1:4]]
     assert rows == [["failed", "-"], ["ready", "0:4"], ["partial", "0:2"]]
     assert complete(cache) == {A}
 
 
-def test_preload_takes_plain_sources(cli, zoo, cache):
+def test_preload_takes_plain_sources(run, zoo, cache):
     arguments = ("preload", A, B, "--layers", "1:3", "--max-size", "50%", "--json")
-    report = json.loads(cli(*arguments, "--dry-run", check=True).stdout)
+    report = run(*arguments, "--dry-run").json
     assert [model["layers"] for model in report["models"]] == [[1, 2], []]
     assert (report["dry_run"], cache.list()) == (True, [])
-    cli(*arguments, check=True)
+    run(*arguments)
     assert [(model.source, model.layers) for model in cache.list()] == [(A, [1, 2])]
 
 
@@ -61,9 +56,8 @@ def test_preload_takes_plain_sources(cli, zoo, cache):
         (["--from-server"], "PREHEAT_SERVERS"),
     ],
 )
-def test_preload_usage(cli, arguments, cause):
-    done = cli("preload", *arguments)
-    assert (done.returncode, cause in done.stderr) == (2, True)
+def test_preload_usage(run, arguments, cause):
+    assert cause in run("preload", *arguments, code=2).err
 
 
 def test_watch_follows_the_plan_past_a_mistake_and_stops_cleanly(cli, zoo, cache):
@@ -76,6 +70,22 @@ def test_watch_follows_the_plan_past_a_mistake_and_stops_cleanly(cli, zoo, cache
     assert len(json.loads(process.stdout.readline())["models"]) == 2
     process.terminate()
     assert (process.wait(), complete(cache)) == (0, {A, B})
+
+
+def test_watch_tells_of_a_trouble_once_until_it_has_been_away(cli, zoo):
+    def rounds(count):
+        for _ in range(count):
+            zoo.hub.reset()
+            until(lambda: any(it.path.endswith("/org/a/revision/main") for it in zoo.hub.requests))
+
+    plan = zoo.plan(A, "hf://org/gone", max_size="1kB")
+    process = cli.start("preload", plan, "--watch", "--interval", "0.1")
+    for entries in ([A, "hf://org/gone"], [A], [A, "hf://org/gone"]):
+        zoo.plan(*entries, max_size="1kB")
+        rounds(4)
+    process.terminate()
+    told = [line[:20] for line in process.communicate()[1].splitlines() if ": " in line[:10]]
+    assert told == ["error: hf://org/gone", "warning: No model ha", "error: hf://org/gone"]
 
 
 def pages_in_memory(path):
@@ -127,16 +137,16 @@ def test_overlapping_requests_share_the_clock():
     )
 
 
-def test_profile_names_each_layers_tier(cli, zoo, cache):
+def test_profile_names_each_layers_tier(run, zoo, cache):
     cache.load(A, layers=1, framework="numpy")
-    result = json.loads(cli("profile", A, "--layers", "1:3", "--json", check=True).stdout)
+    result = run("profile", A, "--layers", "1:3", "--json").json
     rows = [(row["layer"], row["tier"], row["fetched"]) for row in result["layers"]]
     assert rows == [(1, "cache", 0), (2, "origin", zoo.layer_size)]
     costs = {phase: result["total"][phase] for phase in PHASES} | {"opening": result["opening"]}
     assert result["bottleneck"] == max(costs, key=costs.get)
     assert {row.tier for row in profiled(cache, cache.pull(B)).layers} == {"local"}
 
-    table = cli("profile", A, "--cold", check=True).stdout
+    table = run("profile", A, "--cold").out
     assert "cache " not in table.partition("Bottleneck: ")[0]
     assert [model.layers for model in cache.list() if model.source == A] == [[1, 2]]
     assert list(cache.path.parent.glob("preheat-profile-*")) == []
@@ -149,34 +159,33 @@ def trace(tmp_path):
     return path
 
 
-def test_simulate_at_one_size(cli, trace):
-    report = json.loads(cli("simulate", trace, "--max-size", "8", "--json", check=True).stdout)
+def test_simulate_at_one_size(run, trace):
+    report = run("simulate", trace, "--max-size", "8", "--json").json
     rates = {name: row["miss_rate"] for name, row in report["policies"].items()}
     assert list(rates) == ["lru", "lfu", "demand", "optimal"]
     assert 0 < rates["optimal"] < rates["demand"] < rates["lru"] < 1
     assert report["policies"]["lru"]["bytes_fetched"] == round(1200 * rates["lru"])
-    table = cli("simulate", trace, "--max-size", "8", check=True).stdout
+    table = run("simulate", trace, "--max-size", "8").out
     assert f"{rates['demand']:.2%}" in table
     assert "A new worker misses" in table
-    refused = cli("simulate", trace, "--max-size", "8GB")
-    assert (refused.returncode, "has no sizes" in refused.stderr) == (2, True)
+    assert "has no sizes" in run("simulate", trace, "--max-size", "8GB", code=2).err
 
 
-def test_simulate_finds_the_size_for_a_target(cli, tmp_path):
+def test_simulate_finds_the_size_for_a_target(run, tmp_path):
     trace = tmp_path / "loop.csv"
     trace.write_text("time,model,size\n" + "".join(f"{t},{t % 3},2GB\n" for t in range(30)))
-    assert "room for 6.00 GB reaches 85%" in cli("simulate", trace, check=True).stdout
-    assert "Is a unit missing?" in cli("simulate", trace, "--max-size", "2", check=True).stderr
-    assert "90.0% is the most" in cli("simulate", trace, "--target", "0.95", check=True).stdout
+    assert "room for 6.00 GB reaches 85%" in run("simulate", trace).out
+    assert "Is a unit missing?" in run("simulate", trace, "--max-size", "2").err
+    assert "90.0% is the most" in run("simulate", trace, "--target", "0.95").out
 
 
-def test_simulate_replays_the_caches_history(cli, zoo, cache):
-    assert "no history yet" in cli("simulate").stderr
+def test_simulate_replays_the_caches_history(run, zoo, cache):
+    assert "no history yet" in run("simulate", code=1).err
     cache.preload(C).wait()
     for source, layers in ((A, [0, 1]), (A, None), (A, [1]), (B, None)):
         cache.load(source, layers=layers, framework="numpy")
     assert sum(trace_of(cache._core.history.read()).sizes.values()) == 2 * zoo.size
-    report = json.loads(cli("simulate", "--max-size", "1GB", "--json", check=True).stdout)
+    report = run("simulate", "--max-size", "1GB", "--json").json
     row = report["policies"]["demand"]
     assert (row["miss_rate"], row["bytes_fetched"]) == (0.75, 2 * zoo.size)
 

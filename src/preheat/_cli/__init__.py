@@ -5,37 +5,58 @@ import importlib
 import os
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
+from typer.core import TyperGroup
 
 import preheat
-from preheat._cli.output import tell
+from preheat._cli.output import tell, tell_error
 from preheat._errors import Error, PreheatWarning, UsageError
 
-# Each command's module, and the function or group of commands in it.
-COMMANDS = {
-    "run": "run:run",
-    "pull": "pull:pull",
-    "push": "push:push",
-    "inspect": "inspect:inspect",
-    "ls": "manage:ls",
-    "rm": "manage:rm",
-    "prune": "manage:prune",
-    "pin": "manage:pin",
-    "unpin": "manage:unpin",
-    "verify": "manage:verify",
-    "export": "files:export",
-    "import": "files:import_",
-    "hash": "files:hash_",
-    "split": "files:split",
-    "serve": "serve:serve",
-    "peers": "peers:peers",
-    "llama": "llama:app",
-    "preload": "preload:preload",
-    "profile": "profile:profile",
-    "simulate": "simulate:simulate",
+
+class Command(NamedTuple):
+    """What is known of a command before its module is imported."""
+
+    place: str
+    """Its module, and the function or group of commands in it."""
+    summary: str
+
+
+GROUPS = {
+    "Get models": {
+        "run": Command("run:run", "Run a program, unchanged, with faster downloads from the hub"),
+        "pull": Command("pull:pull", "Fetch models, or some of their layers"),
+        "preload": Command("preload:preload", "Fetch the likeliest models ahead of time"),
+        "inspect": Command("inspect:inspect", "Show a model's layers, dtypes and stages"),
+    },
+    "Share them": {
+        "serve": Command("serve:serve", "Share this cache over HTTP"),
+        "peers": Command("peers:peers", "List the servers in reach, and what each has"),
+        "push": Command("push:push", "Publish a new revision of a model"),
+        "llama": Command("llama:app", "Run llama.cpp on RPC workers"),
+    },
+    "Manage the cache": {
+        "ls": Command("manage:ls", "List the cached models"),
+        "rm": Command("manage:rm", "Remove a model"),
+        "prune": Command("manage:prune", "Remove leftovers, or models by age or size"),
+        "pin": Command("manage:pin", "Keep a model from being evicted"),
+        "unpin": Command("manage:unpin", "Let a pinned model go again"),
+        "verify": Command("manage:verify", "Hash what is cached again, and repair it"),
+    },
+    "Move and prepare files": {
+        "export": Command("files:export", "Write a model's files to a folder"),
+        "import": Command("files:import_", "Copy files into the cache, for use with no network"),
+        "hash": Command("files:hash_", "Write a manifest of hashes beside weights"),
+        "split": Command("files:split", "Write a model with a layer a file"),
+    },
+    "Measure and set up": {
+        "profile": Command("profile:profile", "Time a load, layer by layer"),
+        "simulate": Command("simulate:simulate", "Find how large a cache your requests need"),
+        "completion": Command("completion:completion", "Print a shell's script for the Tab key"),
+    },
 }
+COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
 _LONG_LIVED = ("run", "serve", "preload")
 # The collector would walk a large model's tensors again and again, and a short command leaves it
 # little to find.
@@ -56,8 +77,19 @@ def _root(
     """Load just the model weights a node needs: in parallel, verified and cached."""
 
 
+class _GroupedCommands(TyperGroup):
+    """Lists the commands by the job that they do."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, COMMANDS))
+        for title, group in GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name.ljust(width), it.summary) for name, it in group.items()])
+
+
 def build(names: list[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=_GroupedCommands,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -66,7 +98,7 @@ def build(names: list[str]) -> typer.Typer:
     )
     app.callback()(_root)
     for name in names:
-        module, _, attribute = COMMANDS[name].partition(":")
+        module, _, attribute = COMMANDS[name].place.partition(":")
         command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
@@ -100,7 +132,7 @@ def main() -> None:
         finally:
             sys.stdout.flush()
     except Error as error:
-        tell(f"error: {error}")
+        tell_error(error)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         from preheat._transfer import abandon_writes

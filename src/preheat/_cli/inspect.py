@@ -8,7 +8,7 @@ import typer
 from preheat._cache import core_of
 from preheat._cache.survey import Share, Survey, survey
 from preheat._cli import options
-from preheat._cli.output import counted, say, say_json, say_table
+from preheat._cli.output import counted, say, say_json, say_table, say_wrapped
 from preheat._origins import parse_source
 from preheat._transfer import watched
 from preheat._units import format_ranges, format_size
@@ -36,7 +36,8 @@ def inspect(
     say(found.source)
     if found.note:
         rows = [(f.path, format_size(f.size), _percent(f.cached, f.size)) for f in found.files]
-        say(f"{found.note}\n")
+        say_wrapped(found.note)
+        say()
         say_table(("FILE", "SIZE", "CACHED"), rows, right="SIZE CACHED")
     else:
         _say_tensors(found)

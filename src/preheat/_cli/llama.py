@@ -41,7 +41,7 @@ def _read_options(words: list[str], split: str | None, *, program: bool) -> Llam
     return read
 
 
-@app.command()
+@app.command(short_help="On the main host: run a llama.cpp program")
 def run(
     source: options.Source,
     command: Annotated[
@@ -147,7 +147,7 @@ def _say_plan(plan: RunPlan) -> None:
         )
 
 
-@app.command()
+@app.command(short_help="On a worker: fetch its share into llama.cpp's cache")
 def seed(
     source: options.Source,
     arguments: Annotated[
@@ -222,5 +222,9 @@ def _places(place: str | None, selection: Selection, split: str | None) -> list[
     return [int(part) for part in parts]
 
 
-for _command in (llama_folder.ls, llama_folder.rm, llama_folder.prune, llama_folder.verify):
-    app.command()(_command)
+app.command(short_help="On a worker: list the models in that cache")(llama_folder.ls)
+app.command(short_help="On a worker: remove a model")(llama_folder.rm)
+app.command(short_help="On a worker: remove leftovers, or models by age or size")(
+    llama_folder.prune
+)
+app.command(short_help="On a worker: check the entries against their hashes")(llama_folder.verify)

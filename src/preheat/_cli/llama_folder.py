@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 from preheat._cache import core_of
+from preheat._cache.nearest import suggest
 from preheat._cli import options
-from preheat._cli.output import counted, say, say_json, say_table, tell
+from preheat._cli.output import ago, counted, layers_held, say, say_json, say_table, tell
 from preheat._errors import Error, NotFoundError
 from preheat._llama import placement
 from preheat._llama.folder import (
@@ -27,7 +27,7 @@ from preheat._llama.weights import GgufModel
 from preheat._manifest import Level
 from preheat._origins import Source, parse_source
 from preheat._transfer import CallContext, watched
-from preheat._units import format_age, format_ranges, format_size, parse_age, parse_size
+from preheat._units import format_size, parse_age, parse_size
 
 OptionalSource = Annotated[
     str | None,
@@ -57,12 +57,15 @@ def _claims(folder: EntryFolder, source: str | None) -> list[ModelClaim]:
             with open_weights(parsed, CallContext()) as weights:
                 Seeder(folder, weights).adopt()
                 keys.add(weights.key)
-        except Error:
+        except Error as error:
             if not keys:
+                suggest(error, parsed, (claim.record for claim in claims))
                 raise
     if found := [claim for claim in folder.claims(entries) if claim.record.key in keys]:
         return found
-    raise NotFoundError(f"{folder.path} has nothing of {parsed}. `preheat llama ls` lists it.")
+    missing = NotFoundError(f"{folder.path} has nothing of {parsed}. `preheat llama ls` lists it.")
+    suggest(missing, parsed, (claim.record for claim in claims))
+    raise missing
 
 
 def _described(claim: ModelClaim) -> dict[str, Any]:
@@ -90,10 +93,10 @@ def ls(source: OptionalSource = None, json: options.Json = False) -> None:
     rows = [
         (
             model["source"],
-            format_ranges(model["layers"]) or "none",
+            layers_held(model["layers"]),
             model["entries"],
             format_size(model["size"]),
-            f"{format_age(time.time() - model['last_used'])} ago",
+            ago(model["last_used"]),
         )
         for model in models
     ]
@@ -125,9 +128,7 @@ def prune(
         str | None,
         typer.Option(metavar="SIZE", help="Remove the least recently used models, down to this."),
     ] = None,
-    older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Remove models unused for this long: 30d.")
-    ] = None,
+    older_than: options.OlderThan = None,
     with_unclaimed: Annotated[
         bool, typer.Option("--unclaimed", help="Remove the entries that no model claims.")
     ] = False,

@@ -1,7 +1,6 @@
 """The commands that manage the cache: ls, rm, prune, pin, unpin and verify."""
 
 import sys
-import time
 from typing import Annotated
 
 import msgspec
@@ -11,20 +10,28 @@ from msgspec.structs import asdict
 from preheat._cache import Cache, CachedModel, Verification, core_of, inventory, upkeep
 from preheat._cache.settings import parse_budget
 from preheat._cli import options
-from preheat._cli.output import counted, say, say_json, say_table, tell
+from preheat._cli.output import (
+    ago,
+    counted,
+    layers_held,
+    say,
+    say_json,
+    say_table,
+    short_revision,
+    tell,
+)
 from preheat._errors import UsageError
 from preheat._origins import parse_source
 from preheat._transfer import CallContext
-from preheat._units import format_age, format_ranges, format_size, parse_age
+from preheat._units import format_size, parse_age
 
 OptionalSource = Annotated[
     str | None, typer.Argument(metavar="[SOURCE]", help="One model. By default, all.")
 ]
-_REVISION = 12  # hex digits shown
 
 
 def _label(model: CachedModel | Verification) -> str:
-    return f"{model.source} ({model.revision[:_REVISION]})"
+    return f"{model.source} ({short_revision(model.revision)})"
 
 
 def _ls_remote(source: str | None, json: bool) -> None:
@@ -40,7 +47,7 @@ def _ls_remote(source: str | None, json: bool) -> None:
         (
             place.at(it.revision),
             format_size(it.size),
-            f"{format_age(max(time.time() - it.pushed, 0))} ago",
+            ago(it.pushed),
             " ".join(["(current)"] * it.current + it.tags),
         )
         for it in found
@@ -68,10 +75,10 @@ def ls(
     rows = [
         (
             model.source,
-            model.revision[:_REVISION],
+            short_revision(model.revision),
             format_size(model.size),
-            "all" if model.complete else format_ranges(model.layers) or "none",
-            f"{format_age(time.time() - model.last_used)} ago",
+            layers_held(model.layers, complete=model.complete),
+            ago(model.last_used),
             " ".join(
                 ["pulled"] * bool(model.path)
                 + ["shared"] * bool(model.shared)
@@ -130,9 +137,7 @@ def prune(
         str | None,
         typer.Option(metavar="SIZE", help="Evict down to this (default: PREHEAT_MAX_SIZE)."),
     ] = None,
-    older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Remove models unused for this long: 30d.")
-    ] = None,
+    older_than: options.OlderThan = None,
     dry_run: options.DryRun = False,
     json: options.Json = False,
 ) -> None:

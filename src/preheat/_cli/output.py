@@ -1,14 +1,27 @@
 """Results go to stdout, all else to stderr. A name never steers the terminal."""
 
 import contextlib
+import itertools
 import os
 import re
+import shutil
+import signal
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from preheat._units import printable
+from preheat._errors import Error
+from preheat._units import format_age, format_ranges, printable
+
+_GAP = "  "
+_NARROWEST = 12  # a column of wrapped cells; a revision has as many digits
+
+
+def exit_0_on_sigterm() -> None:
+    """For a command that runs until it is stopped."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
 
 def say(text: object = "") -> None:
@@ -30,20 +43,89 @@ def tell(text: object) -> None:
     print(printable(str(text), lines=True), file=sys.stderr, flush=True)
 
 
-def say_json(value: object) -> None:
+def tell_error(error: Error, about: object = "") -> None:
+    """With its notes, which are for this machine's user alone."""
+    message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    tell(f"error: {about}: {message}" if about else f"error: {message}")
+
+
+def say_json(value: object, *, one_line: bool = False) -> None:
+    """With `one_line`, a script can read each of several as it comes."""
     import json
 
-    print(json.dumps(msgspec.to_builtins(value, enc_hook=str), indent=2))
+    print(json.dumps(msgspec.to_builtins(value, enc_hook=str), indent=None if one_line else 2))
+
+
+def say_wrapped(text: str, first: str = "") -> None:
+    """A paragraph that hangs from `first`. No word is broken, so a source can be copied."""
+    for line in _wrapped(printable(" ".join(text.split())), _columns() - len(first), " "):
+        print(first + line)
+        first = " " * len(first)
 
 
 def say_table(heads: Sequence[str], rows: Iterable[Sequence[object]], *, right: str = "") -> None:
-    """Aligned columns. `right` names those that hold numbers, with spaces between."""
+    """Aligned columns that fit the terminal. `right` names those that hold numbers.
+
+    A first cell is never broken: if it is too long, or is all of its row, it has a line to itself.
+    Other cells wrap after commas and spaces where they must.
+    """
     table = [list(heads), *([printable(str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    aligns = [str.rjust if head in right.split() else str.ljust for head in heads]
-    for row in table:
-        cells = zip(aligns, row, widths, strict=True)
-        print("  ".join(align(cell, width) for align, cell, width in cells).rstrip())
+    widths = _column_widths([row for row in table if len(row) > 1])
+    for first, *rest in table:
+        if not rest or _width(first) > widths[0]:
+            print(first)
+            first = ""
+        cells = [_wrapped(cell, width, ", ") for cell, width in zip(rest, widths[1:], strict=False)]
+        for line in itertools.zip_longest([first], *cells, fillvalue="") if rest else ():
+            padded = (
+                " " * (width - _width(cell)) + cell
+                if head in right.split()
+                else cell + " " * (width - _width(cell))
+                for head, cell, width in zip(heads, line, widths, strict=True)
+            )
+            print(_GAP.join(padded).rstrip())
+
+
+def _columns() -> int:
+    """The terminal's, or 80 in a pipe."""
+    return shutil.get_terminal_size().columns
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
+
+
+def _column_widths(table: list[list[str]]) -> list[int]:
+    firsts, *others = ([_width(cell) for cell in column] for column in zip(*table, strict=True))
+    room, widths = _columns() - len(_GAP) * len(others), [max(column) for column in others]
+    while firsts[0] + sum(widths) > room and max(widths) > _NARROWEST:
+        widths[widths.index(max(widths))] -= 1
+    return [max(it for it in firsts if it <= max(room - sum(widths), firsts[0])), *widths]
+
+
+def _wrapped(text: str, width: int, after: str) -> list[str]:
+    lines = [""]
+    for word in re.split(f"(?<=[{after}])", text):
+        if lines[-1] and _width((lines[-1] + word).rstrip()) > width:
+            lines.append("")
+        lines[-1] += word
+    return [line.rstrip() for line in lines]
+
+
+def short_revision(revision: str) -> str:
+    return revision[:12]
+
+
+def layers_held(layers: Iterable[int], *, complete: bool = False) -> str:
+    return "all" if complete else format_ranges(layers) or "none"
+
+
+def ago(when: float) -> str:
+    return f"{format_age(time.time() - when)} ago"
 
 
 def counted(number: int, noun: str) -> str:

@@ -4,13 +4,13 @@ import msgspec
 
 from preheat._cache import Cache, core_of
 from preheat._cli import options
-from preheat._cli.output import counted, say_json, say_table, tell
+from preheat._cli.output import counted, layers_held, say_json, say_table, short_revision, tell
 from preheat._errors import Error, UsageError
 from preheat._origins.group import LAN
 from preheat._origins.server import Server
 from preheat._system.settings import setting
 from preheat._system.threads import parallel
-from preheat._units import format_ranges, format_size
+from preheat._units import format_size
 
 _AT_ONCE = 32
 
@@ -55,7 +55,7 @@ def peers(json: options.Json = False) -> None:
     if json:
         say_json(reports)
     elif reports:
-        heads = ("PEER", "ADDRESS", "MODEL", "REVISION", "SIZE", "LAYERS")
+        heads = ("PEER AND MODELS", "REVISION", "SIZE", "LAYERS")
         say_table(heads, (row for it in reports for row in _rows(it)), right="SIZE")
     for report in reports:
         if report.error and not json:
@@ -77,14 +77,15 @@ def _report(server: Server) -> PeerReport:
 
 
 def _rows(report: PeerReport) -> list[tuple[str, ...]]:
-    rows = [
+    """A heading, and the peer's models under it."""
+    rows: list[tuple[str, ...]] = [
         (
-            model.source,
-            model.revision[:12],
+            f"  {model.source}",
+            short_revision(model.revision),
             format_size(model.size),
-            "all" if model.complete else format_ranges(model.layers) or "none",
+            layers_held(model.layers, complete=model.complete),
         )
         for model in report.models
-    ] or [("(no answer)" if report.error else "(nothing)", "", "", "")]
-    peer = report.name + " (this machine)" * report.local, report.address
-    return [(*(("", "") if number else peer), *row) for number, row in enumerate(rows)]
+    ]
+    heading = f"{report.name}{' (this machine)' * report.local}  {report.address}"
+    return [(heading,), *(rows or [("  (no answer)" if report.error else "  (nothing)",)])]

@@ -1,26 +1,27 @@
 """`preheat preload`."""
 
 import re
-import signal
 import sys
 import time
+import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 
 from preheat._cache import Cache, core_of
 from preheat._cli import options
-from preheat._cli.output import counted, say, say_json, say_table, tell
-from preheat._errors import Error, UsageError
+from preheat._cli.output import counted, exit_0_on_sigterm, say, say_json, say_table, tell
+from preheat._errors import Error, PreheatWarning, UsageError
 from preheat._selection import Selection
-from preheat._units import format_ranges, format_size, parse_age
+from preheat._units import format_ranges, format_size
 
 if TYPE_CHECKING:
-    from preheat._plans import ModelOutcome, PlanReport
+    from preheat._plans import PlanReport
     from preheat._plans.plan import Plan
 
 _SERVER = re.compile(r"https?://[^/]+/?")
+_COUNTS = re.compile(r"[\d.,]+ (?:s|attempts|[kMGT]?B)\b")  # they vary while the trouble stays
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 1e9  # `sleep` overflows not far past the latter
 
 
@@ -65,13 +66,13 @@ def preload(
     selection, typed = options.selection(layers, stage, names, stack, by_layer=True), sources or []
     servers = [text for text in typed if from_server and _SERVER.fullmatch(text)]
     typed, cache = [text for text in typed if text not in servers], Cache(servers=servers or None)
-    seconds = parse_age(interval + "s" if interval.replace(".", "").isdigit() else interval)
+    seconds = options.seconds(interval)
     if from_server and not core_of(cache).settings.servers:
         raise UsageError("--from-server needs a server. Set PREHEAT_SERVERS=http://host:port.")
     if not typed and not from_server:
         raise UsageError("Give a plan (PLAN.yaml), some sources, or --from-server.")
 
-    def run() -> "PlanReport":
+    def run(complain: Callable[[str], object]) -> "PlanReport":
         plan = _plan(typed, selection)
         return run_plan(
             cache,
@@ -80,27 +81,53 @@ def preload(
             from_server=from_server,
             ram=ram,
             progress=not quiet,
-            each=_tell_of_failure,
+            each=lambda it: it.error is None or complain(f"error: {it.source}: {it.error}"),
         )
 
     if not watch:
-        report = run()
+        report = run(tell)
         (say_json if json else _say)(report)
         raise typer.Exit(1 if report.failed else 0)
     _plan(typed, selection).sized(max_size or 0)  # a mistake at the start is worth stopping for
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    last = None
+    _watch(run, seconds, json=json)
+
+
+class _Complaints:
+    """Tells of each trouble once, and again only if a round has gone by without it."""
+
+    def __init__(self) -> None:
+        self._last, self._now = set[str](), set[str]()
+
+    def tell(self, text: str) -> None:
+        trouble = _COUNTS.sub("", text)
+        if trouble not in self._last and trouble not in self._now:
+            tell(text)
+        self._now.add(trouble)
+
+    def end_round(self) -> None:
+        self._last, self._now = self._now, set()
+
+
+def _watch(
+    run: Callable[[Callable[[str], object]], "PlanReport"], seconds: float, *, json: bool
+) -> None:
+    """Round after round, reporting only what changes."""
+    exit_0_on_sigterm()
+    complaints, last = _Complaints(), None
+    warnings.simplefilter("always", PreheatWarning)
+    warnings.showwarning = lambda message, *_, **__: complaints.tell(f"warning: {message}")
     while True:
         try:
-            report = run()
+            report = run(complaints.tell)
         except Error as error:
-            tell(f"warning: {error}")
+            complaints.tell(f"warning: {error}")
         else:
             state = {(it.source, it.status, it.size) for it in report.models}
-            if state != last or (report.fetched and not dry_run):
-                print(msgspec.json.encode(report).decode()) if json else _say(report)
+            if state != last or (report.fetched and not report.dry_run):
+                say_json(report, one_line=True) if json else _say(report)
                 sys.stdout.flush()
             last = state
+        complaints.end_round()
         time.sleep(min(max(seconds, _SHORTEST_INTERVAL), _LONGEST_INTERVAL))
 
 
@@ -115,11 +142,6 @@ def _plan(typed: list[str], selection: Selection) -> "Plan":
     if selection != Selection():
         raise UsageError("A plan selects for itself. Give its models their own `layers`.")
     return as_plan(typed[0])
-
-
-def _tell_of_failure(outcome: "ModelOutcome") -> None:
-    if outcome.error is not None:
-        tell(f"error: {outcome.source}: {outcome.error}")
 
 
 def _say(report: "PlanReport") -> None:

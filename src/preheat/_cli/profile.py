@@ -10,7 +10,7 @@ import typer
 
 from preheat._cache import Cache, core_of
 from preheat._cli import options
-from preheat._cli.output import say, say_json, say_table
+from preheat._cli.output import say, say_json, say_table, say_wrapped
 from preheat._frameworks import Target
 from preheat._origins import parse_source
 from preheat._transfer import watched
@@ -19,7 +19,7 @@ from preheat._units import format_size
 if TYPE_CHECKING:
     from preheat._simulate.profile import Profile, Timing
 
-_BAR = 24
+_BAR = 16
 _MARKS = {"waiting": ".", "transfer": "#", "checking": "+", "mapping": "="}
 _ADVICE = {
     "opening": "Resolving the source and reading headers. A pinned source is not resolved again.",
@@ -39,7 +39,7 @@ def profile(
     cold: Annotated[
         bool, typer.Option("--cold", help="Use an empty cache, which is removed afterwards.")
     ] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Hash cached bytes again.")] = False,
+    verify: options.Verify = False,
     device: Annotated[
         str, typer.Option(metavar="NAME", help="Also time the copy to this torch device.")
     ] = "cpu",
@@ -71,8 +71,8 @@ def _say(result: "Profile") -> None:
     longest = max((row.seconds for row in result.layers), default=0) or 1
 
     def cells(row: "Timing") -> list[str]:
-        times = (getattr(row, phase) for phase in (*_MARKS, "seconds"))
-        return [format_size(row.size), *(f"{1000 * seconds:,.1f}" for seconds in times)]
+        times = (getattr(row, phase) for phase in _MARKS)
+        return [format_size(row.size), *(_milliseconds(seconds) for seconds in times)]
 
     def bar(row: "Timing") -> str:
         text, seconds = "", 0.0
@@ -85,7 +85,7 @@ def _say(result: "Profile") -> None:
         ("other" if row.layer is None else row.layer, row.tier, *cells(row), bar(row))
         for row in result.layers
     ]
-    numbers = ("SIZE", *map(str.upper, _MARKS), "TOTAL")
+    numbers = ("SIZE", *map(str.upper, _MARKS))
     say(f"{result.source}\nOpened in {1000 * result.opening:,.1f} ms. Times are in ms.\n")
     say_table(
         ("LAYER", "TIER", *numbers, ""),
@@ -96,4 +96,8 @@ def _say(result: "Profile") -> None:
     seconds = result.opening if worst == "opening" else getattr(result.total, worst)
     say("\n" + "   ".join(f"{mark} {phase}" for phase, mark in _MARKS.items()))
     part = seconds / (result.opening + result.total.seconds)
-    say(f"Bottleneck: {worst}, {part:.0%} of the time. {_ADVICE[worst]}")
+    say_wrapped(f"Bottleneck: {worst}, {part:.0%} of the time. {_ADVICE[worst]}")
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1000 * seconds:,.{1 if seconds < 10 else 0}f}"

@@ -8,7 +8,7 @@ import typer
 
 from preheat._cache import core_of
 from preheat._cli import options
-from preheat._cli.output import counted, say, say_json, say_table
+from preheat._cli.output import counted, say, say_json, say_table, say_wrapped
 from preheat._errors import UsageError, warn
 from preheat._units import format_size, parse_part, shown
 
@@ -119,7 +119,7 @@ def _say_point(report: dict[str, Any], amount: Callable[[float], str]) -> None:
     say_table(("POLICY", "HITS", "MISSES", "FETCHED"), rows, right="HITS MISSES FETCHED")
     say()
     if workers := report.get("new_worker"):
-        say(
+        say_wrapped(
             f"A new worker misses {workers['empty']['miss_rate']:.1%} of its first "
             f"{FIRST_REQUESTS} requests if it starts empty, and "
             f"{workers['preloaded']['miss_rate']:.1%} if preloaded by demand."
@@ -127,25 +127,26 @@ def _say_point(report: dict[str, Any], amount: Callable[[float], str]) -> None:
 
 
 def _say_curve(report: dict[str, Any], amount: Callable[[float], str]) -> None:
-    say("Hit rate, and what is fetched, by size. The bar is demand's hit rate.\n")
-    rows = [
-        (
-            amount(point["max_size"]),
-            "#" * round(_BAR * point["policies"]["demand"]["hit_rate"]),
-            *(
-                f"{row['hit_rate']:.1%} ({amount(row['bytes_fetched']).split(' model')[0]})"
-                for row in point["policies"].values()
-            ),
-        )
-        for point in report["curve"]
-    ]
     names = [name.upper() for name in report["target"]["policies"]]
-    say_table(("SIZE", "", *names), rows, right=" ".join(["SIZE", *names]))
+    rates, fetched = [], []
+    for point in report["curve"]:
+        size, policies = amount(point["max_size"]), point["policies"]
+        bar = "#" * round(_BAR * policies["demand"]["hit_rate"])
+        rates.append((size, *(f"{row['hit_rate']:.1%}" for row in policies.values()), bar))
+        fetched.append((size, *(amount(row["bytes_fetched"]) for row in policies.values())))
+    numbers = " ".join(["SIZE", *names])
+    say("Hit rate by size. The bar is demand's.\n")
+    say_table(("SIZE", *names, ""), rates, right=numbers)
+    say("\nWhat is fetched.\n")
+    say_table(("SIZE", *names), fetched, right=numbers)
     target, reached = f"{100 * report['target']['hit_rate']:g}%", report["target"]["policies"]
+    say()
     if reached["demand"] is None:
         most = report["curve"][-1]["policies"]["demand"]["hit_rate"]
-        say(f"\nNo size reaches {target}: first requests always miss, so {most:.1%} is the most.")
+        say_wrapped(
+            f"No size reaches {target}: first requests always miss, so {most:.1%} is the most."
+        )
     else:
         sizes = {name: amount(row["max_size"]) for name, row in reached.items()}
         size, others = sizes.pop("demand"), ", ".join(f"{n} {size}" for n, size in sizes.items())
-        say(f"\nWith demand, room for {size} reaches {target} ({others}).")
+        say_wrapped(f"With demand, room for {size} reaches {target} ({others}).")

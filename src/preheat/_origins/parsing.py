@@ -9,9 +9,10 @@ from preheat._errors import NoSuchPathError, UsageError
 from preheat._http.urls import URL_SAFE, is_credential, may_misread_password, place_of
 from preheat._manifest import file_key, is_safe_path
 from preheat._origins import hub_settings
-from preheat._origins.revisions import POINTER, split_tag
+from preheat._origins.revisions import POINTER, check_tag, split_tag
 from preheat._origins.source import (
     COMMIT,
+    FINGERPRINT,
     REF,
     TEMPLATE,
     Scheme,
@@ -94,6 +95,24 @@ def parse_destination(text: str | os.PathLike[str]) -> Source:
     if os.path.exists(base) and not os.path.isdir(base):
         raise UsageError(f"{base} is a file. Give a folder to write to.")
     return Source("local", base, path)
+
+
+def at_revision(source: Source, revision: str) -> Source:
+    """The source as if `@revision` were written in it: a branch, a tag, a commit or a pin."""
+    if not revision.isprintable() or not revision.strip():
+        raise UsageError("The revision is empty, or holds a control character.")
+    if source.is_repo:
+        revised = source.at(_hub_source(source.repo, revision, "", "").revision)
+    elif FINGERPRINT.fullmatch(revision.lower()):
+        revised = source.at(revision.lower())
+    elif source.scheme == "http":
+        raise UsageError(f"{source} is on a web server, which has no branches or tags.")
+    else:
+        check_tag(revision)
+        revised = replace(source, base=f"{split_tag(source)[0].base}@{revision}", revision="")
+    if revised != source and (source.revision or (not source.is_repo and split_tag(source)[1])):
+        raise UsageError(f"{source} names a revision already. Leave out one of the two.")
+    return revised
 
 
 def _clean(text: str | os.PathLike[str]) -> str:

@@ -1,0 +1,3 @@
+from tests.files.conftest import run
+
+__all__ = ["run"]
