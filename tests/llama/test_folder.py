@@ -112,7 +112,7 @@ def test_a_model_is_listed_and_removed_with_its_origin_down(llama, hub, model, h
     source = model.publish(hub)
     llama.on(host, "seed", source, "--layers", "1:3")
     hub.down()
-    row = llama.on(host, "ls").out.decode().splitlines()[1].split()
+    row = llama.on(host, "ls").out.decode().partition("\n")[2].split()
     assert (row[0].partition("@")[0], row[1:3]) == (source, ["1:3", "18"])
     llama.on(host, "rm", source)
     assert not held(host)
