@@ -13,14 +13,14 @@ _ALIKE = 0.75  # one wrong letter in a name of four
 _SHORTEST_PART = 3  # fewer letters are part of any name
 
 
-class Named(Protocol):
+class _CachedRecord(Protocol):
     """The record of a cached model."""
 
     @property
     def source(self) -> str: ...
 
 
-def suggest(error: Error, typed: Source, cached: Iterable[Named]) -> None:
+def suggest(error: Error, typed: Source, cached: Iterable[_CachedRecord]) -> None:
     """Add the nearest names to the error, in place of any that it has.
 
     They are a note, which tracebacks and the command show. The message stays as it is, since a

@@ -15,7 +15,7 @@ from preheat._cli.output import tell, tell_error
 from preheat._errors import Error, PreheatWarning, UsageError
 
 
-class Command(NamedTuple):
+class CommandEntry(NamedTuple):
     """What is known of a command before its module is imported."""
 
     place: str
@@ -25,35 +25,41 @@ class Command(NamedTuple):
 
 GROUPS = {
     "Get models": {
-        "run": Command("run:run", "Run a program, unchanged, with faster downloads from the hub"),
-        "pull": Command("pull:pull", "Fetch models, or some of their layers"),
-        "preload": Command("preload:preload", "Fetch the likeliest models ahead of time"),
-        "inspect": Command("inspect:inspect", "Show a model's layers, dtypes and stages"),
+        "run": CommandEntry(
+            "run:run", "Run a program, unchanged, with faster downloads from the hub"
+        ),
+        "pull": CommandEntry("pull:pull", "Fetch models, or some of their layers"),
+        "preload": CommandEntry("preload:preload", "Fetch the likeliest models ahead of time"),
+        "inspect": CommandEntry("inspect:inspect", "Show a model's layers, dtypes and stages"),
     },
     "Share them": {
-        "serve": Command("serve:serve", "Share this cache over HTTP"),
-        "peers": Command("peers:peers", "List the servers in reach, and what each has"),
-        "push": Command("push:push", "Publish a new revision of a model"),
-        "llama": Command("llama:app", "Run llama.cpp on RPC workers"),
+        "serve": CommandEntry("serve:serve", "Share this cache over HTTP"),
+        "peers": CommandEntry("peers:peers", "List the servers in reach, and what each has"),
+        "push": CommandEntry("push:push", "Publish a new revision of a model"),
+        "llama": CommandEntry("llama:app", "Run llama.cpp on RPC workers"),
     },
     "Manage the cache": {
-        "ls": Command("manage:ls", "List the cached models"),
-        "rm": Command("manage:rm", "Remove a model"),
-        "prune": Command("manage:prune", "Remove leftovers, or models by age or size"),
-        "pin": Command("manage:pin", "Keep a model from being evicted"),
-        "unpin": Command("manage:unpin", "Let a pinned model go again"),
-        "verify": Command("manage:verify", "Hash what is cached again, and repair it"),
+        "ls": CommandEntry("manage:ls", "List the cached models"),
+        "rm": CommandEntry("manage:rm", "Remove a model"),
+        "prune": CommandEntry("manage:prune", "Remove leftovers, or models by age or size"),
+        "pin": CommandEntry("manage:pin", "Keep a model from being evicted"),
+        "unpin": CommandEntry("manage:unpin", "Let a pinned model go again"),
+        "verify": CommandEntry("manage:verify", "Hash what is cached again, and repair it"),
     },
     "Move and prepare files": {
-        "export": Command("files:export", "Write a model's files to a folder"),
-        "import": Command("files:import_", "Copy files into the cache, for use with no network"),
-        "hash": Command("files:hash_", "Write a manifest of hashes beside weights"),
-        "split": Command("files:split", "Write a model with a layer a file"),
+        "export": CommandEntry("files:export", "Write a model's files to a folder"),
+        "import": CommandEntry(
+            "files:import_", "Copy files into the cache, for use with no network"
+        ),
+        "hash": CommandEntry("files:hash_", "Write a manifest of hashes beside weights"),
+        "split": CommandEntry("files:split", "Write a model with a layer a file"),
     },
     "Measure and set up": {
-        "profile": Command("profile:profile", "Time a load, layer by layer"),
-        "simulate": Command("simulate:simulate", "Find how large a cache your requests need"),
-        "completion": Command("completion:completion", "Print a shell's script for the Tab key"),
+        "profile": CommandEntry("profile:profile", "Time a load, layer by layer"),
+        "simulate": CommandEntry("simulate:simulate", "Find how large a cache your requests need"),
+        "completion": CommandEntry(
+            "completion:completion", "Print a shell's script for the Tab key"
+        ),
     },
 }
 COMMANDS = {name: command for group in GROUPS.values() for name, command in group.items()}
