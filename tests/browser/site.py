@@ -3,7 +3,10 @@
 import contextlib
 import hashlib
 import json
+import shlex
+import tempfile
 from importlib.resources import files as resources
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,19 +51,24 @@ def require_programs():
 
 
 @contextlib.contextmanager
-def launch():
-    if not namespace.is_inside():
+def launch(host=None):
+    """Chromium, in this process's namespace or on a `host` of a bridge."""
+    if not (host or namespace.is_inside()):
         raise RuntimeError(
             "Chromium is started where there is only loopback. Run the whole of tests/browser, "
             "or put `python -m tests.support.namespace` before your command."
         )
     from playwright.sync_api import sync_playwright
 
-    rules = f"MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    rules = f"MAP {INSECURE_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"
     flags = [f"--host-resolver-rules={rules}", "--no-proxy-server", "--disable-quic"]
     flags += ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
     program = require_programs()
-    with sync_playwright() as playwright:
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
+        if host:
+            script = f'#!/bin/sh\nexec {shlex.join([*host.prefix, program])} "$@"\n'
+            (program := Path(folder, "chromium")).write_text(script)
+            program.chmod(0o700)
         browser = playwright.chromium.launch(executable_path=program, args=flags)
         with contextlib.closing(browser):
             yield browser
