@@ -68,9 +68,8 @@ class Reader:
     def pass_over(self, words, *, because):
         print(f"Not run, because {because}:\n{self.next(words).text}")
 
-    def install(self, words):
-        """Run a block of pip's in a fresh environment, which later terminals then have active."""
-        step = self.next(words)
+    def install(self, step):
+        """Run a block of pip's in a fresh environment, which later machines then have active."""
         if not INSTALL_FROM:
             return
         self.programs = self.folder / f"venv{len(self.left)}" / "bin"

@@ -3,11 +3,11 @@ from tests.support import models
 
 def test_the_guide(reader, hub, smol, tmp_path):
     reader.own_words["/media/usb"] = usb = tmp_path / "usb"
-    reader.install("pip wheel")
+    reader.install(reader.next("pip wheel"))
     reader.machine("outside").run(reader.next("preheat export"))
     hub.down()
 
-    reader.install("--no-index")
+    reader.install(reader.next("--no-index"))
     cache, client = reader.machine("cache"), reader.machine("client")
     bring_in = reader.next("preheat import")
     weights, whole = usb / "smol/model.safetensors", smol["model.safetensors"]

@@ -11,7 +11,7 @@ HAS_MODEL = """async ([model, model_id]) => {
 def test_the_guide(reader, hub):
     site.require_programs()
     hub.add(repo := "mlc-ai/Llama-3.2-1B-Instruct-q4f16_1-MLC", site.model())
-    reader.install("pip install")
+    reader.install(reader.next("pip install"))
     laptop = reader.machine("laptop")
     laptop.start(reader.next("preheat serve"))
 

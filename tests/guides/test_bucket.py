@@ -16,7 +16,7 @@ def test_the_guide(reader, hub, smol, minio_server, real_model):
     bucket = servers.Bucket(minio_server, "models")
     reader.env |= bucket.env | {"AWS_ENDPOINT_URL": reader.lan.host().serve(minio_server.url)}
 
-    reader.install("pip install")
+    reader.install(reader.next("pip install"))
     pinned = reader.machine("laptop").run(reader.next("preheat push")).splitlines()[-1]
     stored = bucket.get(f"smol/revisions/{pinned.partition('@')[2]}/model.safetensors")
     assert stored == smol["model.safetensors"]

@@ -13,7 +13,7 @@ def test_the_guide(reader, hub, tmp_path):
     hub.add("bartowski/SmolLM2-135M-Instruct-GGUF", {"SmolLM2-135M-Instruct-Q4_K_M.gguf": gguf})
     reader.env["LLAMA_ARG_THREADS"] = "1"  # its threads spin, which a busy machine cannot afford
 
-    reader.install("pip install")
+    reader.install(reader.next("pip install"))
     machines = desk, mini = reader.machine("desk.local"), reader.machine("mini.local")
     reader.own_words["YOUR-TOKEN"] = desk.run(reader.next("openssl")).strip()
     profile, serve = reader.next("export"), reader.next("preheat serve")

@@ -1,22 +1,27 @@
 """The guide's two files, with pods as processes on a LAN that has the cluster's names."""
 
+import os
+
 from ruamel.yaml import YAML
 
 from tests.deploy.chart import parse, pod_of, render
 from tests.deploy.node import SERVERS, Node, until
+from tests.guides.reader import Step
 from tests.support import models
 
 
 def test_the_guide(reader, hub, smol, tmp_path, request):
     reader.own_words["YOUR-REGISTRY"] = "yours"
     reader.pass_over("docker build", because="it needs a container engine")
+    reader.install(Step('pip install ".[server]"\n'))  # as the image does
     values = reader.next("# values.yaml")
     reader.pass_over("helm install", because="it needs an API server")
     engine = reader.next("# engine.yaml")
     reader.pass_over("kubectl apply", because="it needs an API server")
     reader.pass_over("kubectl logs", because="it needs nodes")
 
-    cluster = Node(tmp_path, {"HF_ENDPOINT": reader.env["HF_ENDPOINT"]})
+    path = f"{reader.programs}:{os.defpath}"
+    cluster = Node(tmp_path, {"HF_ENDPOINT": reader.env["HF_ENDPOINT"], "PATH": path})
     request.addfinalizer(cluster.close)
     cluster.objects = render(**YAML(typ="safe").load(values.text))
     hosts = [reader.lan.host() for _ in range(cluster.objects[SERVERS]["spec"]["replicas"])]

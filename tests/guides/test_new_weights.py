@@ -6,7 +6,7 @@ def versions_in(printed):
 
 
 def test_the_guide(reader):
-    reader.install("pip install")
+    reader.install(reader.next("pip install"))
     weights, worker, trainer = map(reader.machine, ("weights", "worker", "trainer"))
     tokens = weights.run(reader.next("openssl")).split()
     reader.own_words |= zip(("READ-TOKEN", "WRITE-TOKEN"), tokens, strict=True)

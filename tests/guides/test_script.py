@@ -7,7 +7,7 @@ from tests.support import models
 def test_the_guide(reader, hub):
     hub.add(SMOL, files := models.llama(width=256, shards=2) | tokenizer_files())
     size = sum(map(len, files.values()))
-    reader.install("pip install")
+    reader.install(reader.next("pip install"))
     laptop = reader.machine("laptop")
     laptop.save(reader.next("# ask.py"))
     answer = laptop.run(reader.next("preheat run")).splitlines()[-1]
