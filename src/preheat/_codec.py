@@ -138,7 +138,7 @@ def encode_frame(
     width = 1 if size % width else width
     values = np.frombuffer(data, _TYPES[width])
     with _workspace() as space:
-        base, shrinks = _choose(values, bases, space)
+        base, shrinks = _best_base(values, bases, space)
         if base is not None:
             values = _difference(values, np.frombuffer(base.data, values.dtype), space)
         elif not (compresses and any(shrinks)):
@@ -159,13 +159,14 @@ def _frame(data: Bytes, width: int, base: BasePart | None, planes: list[Bytes]) 
 
 
 def _compressor(width: int, space: _Workspace) -> zstandard.ZstdCompressor:
-    return space.for_planes if width > 1 else space.for_bytes  # which may be text
+    """Single bytes may be text, which gains from more matching than planes do."""
+    return space.for_planes if width > 1 else space.for_bytes
 
 
-def _choose(
+def _best_base(
     values: Array, bases: Sequence[BasePart], space: _Workspace
 ) -> tuple[BasePart | None, list[bool]]:
-    """The base that leaves a sample smallest, or none, and which of the planes then shrink."""
+    """The base with which a sample codes smallest, if any; and which planes then shrink."""
     # An odd step, so that the sample is not of a few columns.
     step = len(values) // _SAMPLE | 1
     sample, compressor = values[::step].copy(), _compressor(values.itemsize, space)

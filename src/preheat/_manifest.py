@@ -16,6 +16,9 @@ MAX_TENSORS = 2_000_000
 MAX_FILES = 200_000
 MAX_FILE_SIZE = 1 << 42
 
+DECODE_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
+"""All that msgspec raises for bad bytes: the last two for bad UTF-8 and for deep nesting."""
+
 
 class Level(enum.IntEnum):
     """How far a digest can be trusted, weakest first."""
@@ -68,7 +71,7 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_unlisted(self) -> bool:
-        """Whether its files are not on the origin's own word, which is to take their place."""
+        """Whether its list of files did not come from the origin, whose own will replace it."""
         return self.imported or self.partial
 
     @property

@@ -2,8 +2,19 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 Span = tuple[int, int]
+
+
+class Placed(Protocol):
+    """Something that has a place in a file: a block or a tensor."""
+
+    @property
+    def offset(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
 
 
 class Spans:
@@ -27,6 +38,11 @@ class Spans:
     def first(cls, count: int) -> "Spans":
         """The offsets below `count`: a whole file, or its head."""
         return cls([(0, count)])
+
+    @classmethod
+    def of(cls, items: Iterable[Placed]) -> "Spans":
+        """The bytes that these blocks or tensors take."""
+        return cls([(item.offset, item.offset + item.size) for item in items])
 
     def add(self, start: int, end: int) -> None:
         if start >= end:

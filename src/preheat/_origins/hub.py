@@ -20,7 +20,7 @@ from preheat._errors import (
     UsageError,
 )
 from preheat._http.response import Response
-from preheat._manifest import MAX_HEADER_SIZE, File, file_key
+from preheat._manifest import DECODE_ERRORS, MAX_HEADER_SIZE, File, file_key
 from preheat._origins import hub_settings, ranges
 from preheat._origins.base import Reply, check_count, collect
 from preheat._origins.hub_client import HubClient, Links
@@ -186,7 +186,7 @@ class HubOrigin:
             body = response.read(MAX_HEADER_SIZE)
         try:
             return msgspec.json.decode(body, type=kind), response
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except DECODE_ERRORS:
             if body.lstrip().startswith(b"<"):
                 raise ranges.error_page(response) from None
             raise TransientError(

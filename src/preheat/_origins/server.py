@@ -23,7 +23,7 @@ from preheat._errors import (
 from preheat._http import Client
 from preheat._http.response import Response
 from preheat._http.urls import place_of
-from preheat._manifest import MAX_HEADER_SIZE
+from preheat._manifest import DECODE_ERRORS, MAX_HEADER_SIZE
 from preheat._origins.group import LAN, Greeting, check_token, group_key
 from preheat._system.settings import setting
 
@@ -152,7 +152,7 @@ class Server:
             body = it.read(1 << 16)
         try:
             health = msgspec.json.decode(body, type=Health)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except DECODE_ERRORS:
             raise OriginError(f"{self.host} does not answer as a Preheat server.") from None
         if health.status != "ok" or not health.id:
             raise OriginError(f"{self.host} is shutting down.")
@@ -205,7 +205,7 @@ class Server:
     def _refusal(self, response: Response) -> Error:
         try:
             said = msgspec.json.decode(response.read(1 << 16), type=_ErrorReply).error
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except DECODE_ERRORS:
             raise TransientError(f"{self.host} replied {response.status}.") from None
         kind = _REFUSALS.get(response.status, RefusedError)
         if response.header(OWNER_HEADER):
@@ -221,7 +221,7 @@ class Server:
             if blake3(body).hexdigest() != response.header(DIGEST_HEADER):
                 raise ValueError
             return parse(body)
-        except (Error, ValueError, msgspec.DecodeError, RecursionError):
+        except (Error, *DECODE_ERRORS):
             self.fail(f"{self.host} sent a damaged reply for {response.what}.", costly=True)
             raise OriginError(self.why) from None
         finally:

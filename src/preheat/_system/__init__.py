@@ -1,1 +1,1 @@
-"""The operating system: disks, mappings and threads. Linux-only calls have fallbacks."""
+"""The operating system: disks, mappings, locks and threads. Linux-only calls have fallbacks."""

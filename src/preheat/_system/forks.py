@@ -51,17 +51,17 @@ def delays_forks(function: Callable[P, R]) -> Callable[P, R]:
 
 @functools.cache
 def guard_forks() -> None:
-    """Call it before a thread starts."""
+    """From now on a fork waits for imports and `delays_forks`. Call it before a thread starts."""
     # These take a lock before a fork, which an import may need. Later hooks run earlier.
     importlib.import_module("logging")
     importlib.import_module("concurrent.futures.thread")
     if _once.acquire(blocking=False):  # two threads may be here at first
         os.register_at_fork(
-            before=_close_gate, after_in_parent=_open_gate, after_in_child=_open_gate
+            before=_stop_imports, after_in_parent=_allow_imports, after_in_child=_allow_imports
         )
 
 
-def _close_gate() -> None:
+def _stop_imports() -> None:
     """Each import begins by passing the interpreter's import lock, so none begins after this."""
     deadline = time.monotonic() + _LONGEST_WAIT
     while True:
@@ -87,7 +87,7 @@ def _must_end_first(frame: FrameType | None) -> bool:
     return False
 
 
-def _open_gate() -> None:
+def _allow_imports() -> None:
     with contextlib.suppress(RuntimeError):  # Ctrl-C ended the wait
         _imp.release_lock()
 

@@ -40,15 +40,15 @@ class Locks:
     def __init__(self, fd: int | None) -> None:
         self._fd = fd
         self.heeds_claims = True
-        """Those of other processes. A server must not: their holders may be waiting for it."""
+        """False in a server: a process that has claimed a range may be waiting for the server."""
         self._reset()
         _all.add(self)
 
     def _reset(self) -> None:
         self._mutex = threading.Lock()
-        self._room = threading.Lock()
+        self._exclusive = threading.Lock()
         self._claims: set[tuple[int, int]] = set()
-        self._kept: list[tuple[int, int]] = []  # released to threads, and not yet to processes
+        self._lingering: list[tuple[int, int]] = []  # released to threads, and not yet to processes
         self._flags: Counter[int] = Counter()
 
     @staticmethod
@@ -78,6 +78,7 @@ class Locks:
         return True
 
     def claim(self, name: bytes, start: int, end: int) -> bool:
+        """Take a range of the file `name`, without waiting. False if someone has a part of it."""
         low, high = _range(name, start, end)
         with self._mutex:
             if any(low < other_end and other < high for other, other_end in self._claims):
@@ -90,26 +91,29 @@ class Locks:
         return False
 
     def release(self, name: bytes, start: int, end: int, *, to_threads_only: bool = False) -> None:
-        """If it is `to_threads_only`, other processes wait on until `unlock`."""
+        """Give up a claim. If `to_threads_only`, other processes see it held until `unlock`."""
         span = _range(name, start, end)
-        if not (keeps := to_threads_only or bool(self._kept)):
+        if not (lingers := to_threads_only or bool(self._lingering)):
             self._lock(fcntl.LOCK_UN, span[0], span[1] - span[0])
         with self._mutex:
             self._claims.discard(span)
-            if keeps:
-                self._kept.append(span)
-        if keeps and not to_threads_only:
+            if lingers:
+                self._lingering.append(span)
+        if lingers and not to_threads_only:
             self.unlock(name, start, end)
 
     def unlock(self, name: bytes, start: int, end: int, *, every: bool = False) -> None:
-        """End one such wait, or `every` one in the range. What was claimed again stays locked."""
+        """Free for other processes a range that was released `to_threads_only`, or `every` such
+        range inside this one. What has been claimed again stays locked."""
         low, high = span = _range(name, start, end)
         with self._mutex:
             if every:
-                self._kept = [it for it in self._kept if not low <= it[0] < high]
-            elif span in self._kept:
-                self._kept.remove(span)
-            held = Spans(it for it in (*self._claims, *self._kept) if it[0] < high and low < it[1])
+                self._lingering = [it for it in self._lingering if not low <= it[0] < high]
+            elif span in self._lingering:
+                self._lingering.remove(span)
+            held = Spans(
+                it for it in (*self._claims, *self._lingering) if it[0] < high and low < it[1]
+            )
             for at, stop in held.gaps(low, high):
                 self._lock(fcntl.LOCK_UN, at, stop - at)
 
@@ -154,8 +158,8 @@ class Locks:
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         deadline = time.monotonic() + _EXCLUSIVE_WAIT
-        room = self._room
-        held = room.acquire(timeout=_EXCLUSIVE_WAIT)
+        mutex = self._exclusive  # a forked child replaces it
+        held = mutex.acquire(timeout=_EXCLUSIVE_WAIT)
         try:
             while not self._lock(fcntl.LOCK_EX, 0, 1) and time.monotonic() < deadline:
                 time.sleep(_POLL)
@@ -163,7 +167,7 @@ class Locks:
         finally:
             if held:
                 self._lock(fcntl.LOCK_UN, 0, 1)
-                room.release()
+                mutex.release()
 
 
 def _is_locked(fd: int, offset: int) -> bool:

@@ -69,7 +69,7 @@ def _lsof_rows(ends: Ends) -> Iterator[tuple[int, int]]:
 
 
 def _family(pid: int) -> Iterator[int]:
-    """It first, so that the other processes are listed only where a script stands between."""
+    """`pid` and then its descendants, which are looked for only if the caller goes on to them."""
     yield pid
     rows = []
     if not _PROC.exists():

@@ -44,7 +44,7 @@ def memory() -> int:
 
 
 def spare_memory() -> int:
-    """What can be held, on Linux, in memory that cannot be reclaimed, and leave a quarter free."""
+    """The bytes that can be pinned in memory while a quarter of it stays free. 0 off Linux."""
     total = memory()
     free = 1024 * _counts("/proc/meminfo").get("MemAvailable:", 0)
     for path, names in _CGROUP_USE.items():

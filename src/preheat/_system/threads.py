@@ -11,7 +11,7 @@ from preheat._system.forks import guard_forks
 T = TypeVar("T")
 R = TypeVar("R")
 
-_IDLE = 1.0
+_IDLE = 1.0  # seconds that a thread of `run_soon` waits for another call
 _Inbox = queue.SimpleQueue[Callable[[], object]]
 _idle: list[_Inbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
