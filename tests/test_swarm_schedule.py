@@ -6,7 +6,7 @@ import random
 import pytest
 
 from preheat._manifest import BLOCK_SIZE
-from preheat._peers import CLIQUE, MOST_BLOCKS, Wish
+from preheat._peers import CLIQUE, MOST_BLOCKS, WantedPieces
 from preheat._spans import Spans
 from tests.support.swarm_simulation import LINK, Node, Simulation, block_edges, fleet
 
@@ -25,13 +25,13 @@ def run(group, **options):
 
 
 def test_pieces_are_whole_blocks_and_the_same_whatever_is_wanted():
-    whole = Wish("key", EDGES, [(0, SIZE)])
+    whole = WantedPieces("key", EDGES, [(0, SIZE)])
     assert [span[1] for span in whole.spans[:-1]] == [span[0] for span in whole.spans[1:]]
     assert {edge for span in whole.spans for edge in span} <= set(EDGES)
     assert max(end - start for start, end in whole.spans) <= BLOCK_SIZE + (1 << 20)
-    part = Wish("key", EDGES, [(EDGES[20], EDGES[50])])
+    part = WantedPieces("key", EDGES, [(EDGES[20], EDGES[50])])
     assert set(part.spans[1:-1]) < set(whole.spans)
-    tiny = Wish("key", range(0, 10_001, 10), [(0, 10_000)])
+    tiny = WantedPieces("key", range(0, 10_001, 10), [(0, 10_000)])
     assert {end - start for start, end in tiny.spans[:-1]} == {10 * MOST_BLOCKS}
 
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from preheat._manifest import BLOCK_SIZE
-from preheat._peers import FileNote, Neighbourhood, Schedule, Wish
+from preheat._peers import FileNote, Neighbourhood, Schedule, WantedPieces
 from preheat._spans import Spans
 
 LINK = 25e6  # bytes a second: 200 Mbit
@@ -50,7 +50,7 @@ class Node:
     notes: int = 0
     requests: int = 0
     contacts: set = field(default_factory=set)
-    wish: Wish | None = None
+    wanted: WantedPieces | None = None
 
     def held(self):
         return {KEY: FileNote(tuple(self.has))}
@@ -72,11 +72,10 @@ class Simulation:
         self._places = {node: place for place, node in enumerate([*nodes, None])}
         self._transfers, self._posted = {}, []
         members = frozenset(self.nodes)
-        order = Neighbourhood.order_of(members, "model")
         for node in nodes:
             node.schedule = Schedule(Neighbourhood(node.id, "model"))
             known = frozenset((lists or {}).get(node.id, members))
-            node.schedule.around.list_members(known, order if known == members else None)
+            node.schedule.neighbourhood.list_members(known)
 
     def run(self, limit=600):
         waiting = [it for it in self.nodes.values() if it.wants != []]
@@ -96,9 +95,11 @@ class Simulation:
 
     def _step(self, node):
         schedule = node.schedule
-        if node.wish is None:
-            node.wish = Wish(KEY, self.edges, Spans(node.wants or [(0, self.size)]) - node.has)
-            schedule.add(node.wish, self.now)
+        if node.wanted is None:
+            node.wanted = WantedPieces(
+                KEY, self.edges, Spans(node.wants or [(0, self.size)]) - node.has
+            )
+            schedule.add(node.wanted, self.now)
         steps = schedule.step(self.now)
         for assignment in steps.stop:
             self._transfers.pop(assignment, None)
@@ -108,8 +109,8 @@ class Simulation:
             node.requests += 1
         for neighbour in steps.tell:
             self._posted.append((node, neighbour, schedule.note(node.held(), neighbour)))
-        if not node.wish.missing:
-            schedule.remove(node.wish)
+        if not node.wanted.missing:
+            schedule.remove(node.wanted)
             node.ended = self.now
 
     def _deliver_notes(self):
@@ -151,7 +152,7 @@ class Simulation:
                 del self._transfers[assignment]
                 it.node.has.add(*assignment.span)
                 it.node.wakes = 0
-                assignment.wish.missing &= ~assignment.pieces
+                assignment.wanted.missing &= ~assignment.pieces
 
 
 def _fair(senders, receivers, room, needs):

@@ -3,7 +3,7 @@
 docs/internals/protocols.md has the outline.
 """
 
-from preheat._peers.neighbours import CLIQUE, GUEST, Neighbour, Neighbourhood
+from preheat._peers.neighbours import CLIQUE, Neighbour, Neighbourhood
 from preheat._peers.notes import (
     BLOCKS_HEADER,
     FileNote,
@@ -12,14 +12,13 @@ from preheat._peers.notes import (
     parse_blocks,
     parse_note,
 )
-from preheat._peers.outlook import Assignment
-from preheat._peers.pieces import MOST_BLOCKS, Wish
+from preheat._peers.pieces import MOST_BLOCKS, WantedPieces
 from preheat._peers.schedule import Schedule
+from preheat._peers.view import Assignment
 
 __all__ = [
     "BLOCKS_HEADER",
     "CLIQUE",
-    "GUEST",
     "MOST_BLOCKS",
     "Assignment",
     "FileNote",
@@ -27,7 +26,7 @@ __all__ = [
     "Neighbourhood",
     "Note",
     "Schedule",
-    "Wish",
+    "WantedPieces",
     "blocks_header",
     "parse_blocks",
     "parse_note",

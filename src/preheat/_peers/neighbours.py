@@ -6,6 +6,7 @@ depth in that tree, and only tier 0 reads the origin. One that has no senior nei
 piece from climbs a tier, where its next ancestor tells it who else has come by.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -21,13 +22,18 @@ SILENCE = 2.0
 _CHILDREN = 4
 _STRIDES = (0.07, 0.19, 0.41)  # links across the tree, as parts of the whole order
 _REFERRALS = 32  # named in one reply
-_TRIED = 3  # of those, before climbing on
-_MOST = 96  # neighbours, past which the one that was heard from longest ago is forgotten
+_REFERRALS_TRIED = 3  # of those, before climbing on
+_MOST_NEIGHBOURS = 96  # past this, the one that was heard from longest ago is forgotten
 _WINDOW_SECONDS = 0.25
-_TIMED = 256 << 10  # a smaller request times the round trip, and not the link
+_SMALLEST_TIMED = 256 << 10  # a smaller request times the round trip, and not the link
 
 
-class Flow:
+@functools.lru_cache(4)
+def _order_of(members: frozenset[str], topic: str) -> Sequence[str]:
+    return sorted(members, key=lambda member: score(member, topic), reverse=True)
+
+
+class Inflow:
     """What is coming from one neighbour, or from the origin."""
 
     def __init__(self) -> None:
@@ -43,7 +49,7 @@ class Flow:
 
     def measure(self, size: int, seconds: float, now: float) -> None:
         self._lately, self._at = self.window(now) + size, now
-        if size >= _TIMED:
+        if size >= _SMALLEST_TIMED:
             self._seconds, self._size = self._seconds * 0.7 + seconds, self._size * 0.7 + size
             self.pace = self._seconds / self._size
 
@@ -52,7 +58,7 @@ class Neighbour:
     """Another member, as last heard."""
 
     def __init__(self, member: str) -> None:
-        self.id, self.note, self.flow = member, Note(tier=GUEST), Flow()
+        self.id, self.note, self.flow = member, Note(tier=GUEST), Inflow()
         self.heard = -math.inf
         self.told = -math.inf
         """When the last note that it answered, or failed to, was sent."""
@@ -79,12 +85,12 @@ class Neighbourhood:
         self._ancestors: list[str] = []  # by their depth
         self._contacts: list[str] = []
 
-    def list_members(self, members: frozenset[str], order: Sequence[str] | None = None) -> None:
-        """Who is up now, with itself. A caller that has their `order` already may give it."""
+    def list_members(self, members: frozenset[str]) -> None:
+        """Say who is up now, this member included."""
         if members == self._members:
             return
         self._members = members
-        self._order = order = order or self.order_of(members, self._topic)
+        self._order = order = _order_of(members, self._topic)
         self.neighbours = {k: it for k, it in self.neighbours.items() if k in members}
         self._ancestors, self._contacts = [], []
         if not self.is_guest:
@@ -96,12 +102,8 @@ class Neighbourhood:
         if self.joined > -math.inf:
             self._meet_contacts()
 
-    @staticmethod
-    def order_of(members: frozenset[str], topic: str) -> list[str]:
-        return sorted(members, key=lambda member: score(member, topic), reverse=True)
-
     def join(self, now: float) -> None:
-        """It has begun to want something."""
+        """This member has begun to want something."""
         self.tier, self.joined = GUEST if self.is_guest else len(self._ancestors), now
         self._meet_contacts()
 
@@ -111,11 +113,11 @@ class Neighbourhood:
             self.meet(member)
 
     def meet(self, member: str) -> Neighbour | None:
-        """None if it is not on this member's own list."""
+        """Make a member a neighbour. None if it is not on this member's own list."""
         if member == self.own or member not in self._members:
             return None
         if member not in self.neighbours:
-            if len(self.neighbours) >= _MOST:
+            if len(self.neighbours) >= _MOST_NEIGHBOURS:
                 idle = (it for it in self.neighbours.values() if not it.flow.requests)
                 if oldest := min(idle, key=lambda it: abs(it.heard), default=None):
                     del self.neighbours[oldest.id]
@@ -123,6 +125,7 @@ class Neighbourhood:
         return self.neighbours[member]
 
     def seeks_from(self, neighbour: Neighbour) -> bool:
+        """Whether the next note to it should ask for referrals."""
         return len(self._order) > CLIQUE and neighbour.told < self.joined
 
     def referrals(self, asker: Note) -> list[tuple[str, int]]:
@@ -158,7 +161,7 @@ class Neighbourhood:
         }
         for it in self.neighbours.values():
             it.others = []
-        for member in list(named)[:_TRIED]:
+        for member in list(named)[:_REFERRALS_TRIED]:
             self.meet(member)
         if not named:
             self.tier, self.joined = max(min(self.tier, len(self._ancestors)) - 1, 0), now
@@ -168,5 +171,5 @@ class Neighbourhood:
         """The origin has failed, so a stranger that has the piece is the last hope. False if none
         is left to ask."""
         strangers = [it for it in self._order if it != self.own and it not in self.neighbours]
-        room = min(CLIQUE, _MOST - len(self.neighbours))
+        room = min(CLIQUE, _MOST_NEIGHBOURS - len(self.neighbours))
         return bool([self.meet(member) for member in strangers[:room]])

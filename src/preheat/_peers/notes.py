@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 
 from preheat._errors import FormatError
-from preheat._manifest import MAX_FILE_SIZE, MAX_FILES, Block, Level
+from preheat._manifest import DECODE_ERRORS, MAX_FILE_SIZE, MAX_FILES, Block, Level
 
 BLOCKS_HEADER = "X-Preheat-Blocks"
 
@@ -56,12 +56,12 @@ def blocks_header(blocks: Iterable[Block], fetchers: Mapping[int, str]) -> str:
 def parse_blocks(header: str) -> list[tuple[Block, str]]:
     try:
         return [(Block(*row[:4]), row[4]) for row in _rows.decode(header)]
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
+    except DECODE_ERRORS:
         raise FormatError("That is not a list of blocks.") from None
 
 
 def parse_note(data: bytes) -> Note:
     try:
         return _decoder.decode(data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except DECODE_ERRORS as error:
         raise FormatError(f"That is not a member's note: {error}.") from None

@@ -37,8 +37,8 @@ def indexes(pieces: int) -> Iterator[int]:
         pieces ^= lowest
 
 
-class Standing:
-    """Where one neighbour stands with the pieces of one wish."""
+class NeighbourPieces:
+    """Which of a file's wanted pieces one neighbour has, wants and claims."""
 
     __slots__ = ("claimed_at", "claims", "has", "note", "passed", "wants")
 
@@ -47,11 +47,11 @@ class Standing:
         self.has = self.wants = self.claims = 0
         self.claimed_at: dict[int, float] = {}
         self.passed = 0
-        """The pieces for which it has been passed over."""
+        """The pieces for which it is no longer counted on: -1 for all."""
 
 
-class Wish:
-    """What one fetch lacks of one file."""
+class WantedPieces:
+    """The pieces that one fetch lacks of one file."""
 
     def __init__(
         self,
@@ -70,16 +70,18 @@ class Wish:
         self._starts, self._ends = [it[0] for it in self.spans], [it[1] for it in self.spans]
         self._order = [bisect_left(self._starts, start) for start, _ in pieces]
         self._done = 0  # of `_order`, none before this is missing
-        self.wanted = Spans(pieces)
-        self.size = self.wanted.size
+        self.ranges = Spans(pieces)
+        """All that was lacking at the start, in bytes."""
+        self.size = self.ranges.size
         self.missing = (1 << len(pieces)) - 1
         self.assigned = 0
+        """The pieces that are in an `Assignment`."""
         self.began = 0.0
         self.needs_proof = False
         """The file has failed its hash, so only members whose copy has passed are believed."""
         self.connections = 4
         """As many as the origin is worth."""
-        self.standings: dict[str, Standing] = {}
+        self.by_neighbour: dict[str, NeighbourPieces] = {}
 
     def covered(self, spans: Iterable[Span]) -> int:
         """The pieces that lie wholly inside one of these spans."""
@@ -103,13 +105,13 @@ class Wish:
                 left -= 1
                 yield place, order[place]
 
-    def run(self, index: int, among: int, most: float, *, is_told: bool) -> tuple[int, Span]:
+    def run(self, index: int, among: int, most: float, *, from_member: bool) -> tuple[int, Span]:
         """A piece with those `among` that follow it at once, up to `most` bytes; and their span.
 
-        It has no more blocks than a header can tell of, if it `is_told`.
+        One that comes `from_member` has no more blocks than its reply's header can list.
         """
         start, last, edges = self._starts[index], index, self._edges
-        if is_told:
+        if from_member:
             most = min(
                 most, edges[min(bisect_left(edges, start) + MOST_BLOCKS, len(edges) - 1)] - start
             )
@@ -125,19 +127,21 @@ class Wish:
         """The same for every member, whatever part of the piece it wants."""
         return f"{self.key} {self._starts[index] // PIECE}"
 
-    def whim(self, member: str, index: int) -> float:
+    def jitter(self, member: str, index: int) -> float:
         """Between 0 and 1. It keeps neighbours from all asking for the same piece first."""
         return zlib.crc32(score(member, str(index))) / 2**32
 
     def hear(self, member: str, note: FileNote | None, now: float) -> None:
         if note is None or (self.needs_proof and not note.proved):
             note = FileNote()
-        standing = self.standings.get(member) or self.standings.setdefault(member, Standing())
-        before, standing.note = standing.note, note
+        theirs = self.by_neighbour.get(member) or self.by_neighbour.setdefault(
+            member, NeighbourPieces()
+        )
+        before, theirs.note = theirs.note, note
         if note.has != before.has:
-            standing.has = self.covered(note.has)
+            theirs.has = self.covered(note.has)
         if note.wants != before.wants:
-            standing.wants = self.covered(note.wants)
+            theirs.wants = self.covered(note.wants)
         if note.claims != before.claims:
-            standing.claims, since = self.covered(note.claims), standing.claimed_at
-            standing.claimed_at = {it: since.get(it, now) for it in indexes(standing.claims)}
+            theirs.claims, since = self.covered(note.claims), theirs.claimed_at
+            theirs.claimed_at = {it: since.get(it, now) for it in indexes(theirs.claims)}

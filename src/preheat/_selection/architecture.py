@@ -8,8 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 
 from preheat._errors import NotFoundError, UsageError
-from preheat._selection.selection import OUTSIDE, OUTSIDE_SPAN, Rank, Selection, Span
-from preheat._selection.sides import Side, Sides, around, find_drafting, find_shared, find_sides
+from preheat._selection.selection import OUTSIDE, OUTSIDE_SPAN, LayerRange, Rank, Selection
+from preheat._selection.sides import (
+    Side,
+    Sides,
+    find_draft_layers,
+    find_shared,
+    find_sides,
+    with_sides,
+)
 from preheat._selection.stacks import (
     Grouping,
     Stack,
@@ -52,10 +59,10 @@ class Architecture:
         self._sizes = functools.cache(sizes)
         self._bounds = bounds
         self._tied = tied
-        self._wanted = stack
+        self._given_stack = stack
         self._numbered = {} if numbered is None and layer_sizes is not None else numbered
         self._layer_sizes = layer_sizes
-        self._others: dict[str, Architecture] = {}
+        self._by_stack: dict[str, Architecture] = {}
         # Not cached_property: in Python 3.11 it holds one lock for all instances, and `sizes()`
         # waits on the network.
         self._found_grouping: Grouping | None = None
@@ -67,7 +74,7 @@ class Architecture:
     def stack(self) -> str | None:
         """The main stack's prefix, or None where no tensor is in a layer."""
         if self._found_stack is None:
-            self._found_stack = self._choose(exact=True)
+            self._found_stack = self._main_prefix(exact=True)
         return self._found_stack
 
     @property
@@ -100,7 +107,7 @@ class Architecture:
             return layers
         if isinstance(stage, Rank):
             run = self.stages(stage.world)[stage.rank]
-            stage = Span(run.start, run.stop)
+            stage = LayerRange(run.start, run.stop)
         return _within(stage, layers, gaps=True)
 
     def select(self, selection: Selection) -> list[str]:
@@ -112,12 +119,12 @@ class Architecture:
             layers = self.layers_for(selection)
             chosen = [name for number in layers for name in main.get(number, ())]
             if OUTSIDE in layers:
-                chosen = around(chosen, self._sides(self.stack or ""), set(Side))
+                chosen = with_sides(chosen, self._sides(self.stack or ""), set(Side))
         elif selection.stage is not None:
             chosen = self._stage(self.layers_for(selection))
         elif selection.names is not None:
             # Only the order depends on the main stack here, and that is not worth every header.
-            chosen = self._everything(self._choose(exact=False))
+            chosen = self._everything(self._main_prefix(exact=False))
         else:
             chosen = self._everything(self.stack)
         if selection.names is None:
@@ -152,20 +159,21 @@ class Architecture:
     def _main(self) -> Stack:
         return {} if self.stack is None else self._grouping.stacks[self.stack]
 
-    def _choose(self, *, exact: bool) -> str | None:
+    def _main_prefix(self, *, exact: bool) -> str | None:
+        """The stack with the most bytes. Unless it must be `exact`, no header is read to tell."""
         stacks = self._grouping.stacks
         if self._numbered is not None:
             if not any(name in self._numbered for name in self._names):
                 return None
             main = next(iter(stacks))
-            if self._wanted is not None and match_stack(self._wanted, stacks) != main:
+            if self._given_stack is not None and match_stack(self._given_stack, stacks) != main:
                 raise UsageError(
                     f"This source has a file for each layer of {shown(main)}, "
-                    f"so its layers cannot be counted in {shown(self._wanted)}."
+                    f"so its layers cannot be counted in {shown(self._given_stack)}."
                 )
             return main
-        if self._wanted is not None:
-            return match_stack(self._wanted, stacks)
+        if self._given_stack is not None:
+            return match_stack(self._given_stack, stacks)
         if len(stacks) < 2:
             return next(iter(stacks), None)
         rivals = {prefix: members(stack) for prefix, stack in stacks.items()}
@@ -179,9 +187,10 @@ class Architecture:
         return max(rivals, key=lambda key: (sum(map(size, rivals[key])), len(rivals[key]), key))
 
     def counting_in(self, stack: str | None) -> "Architecture":
-        if stack is None or stack == self._wanted:
+        """The same model, with this stack as its main one."""
+        if stack is None or stack == self._given_stack:
             return self
-        if stack not in self._others:
+        if stack not in self._by_stack:
             other = Architecture(
                 self._names,
                 sizes=self._sizes,
@@ -191,9 +200,9 @@ class Architecture:
                 layer_sizes=self._layer_sizes,
             )
             other._found_grouping = self._grouping
-            other._found_stack = other._choose(exact=True)
-            self._others[stack] = other
-        return self._others[stack]
+            other._found_stack = other._main_prefix(exact=True)
+            self._by_stack[stack] = other
+        return self._by_stack[stack]
 
     def _sides(self, main: str) -> Sides:
         if main not in self._found_sides:
@@ -203,7 +212,7 @@ class Architecture:
     def _everything(self, main: str | None) -> list[str]:
         if main is None:
             return list(self._names)
-        return around(members(self._grouping.stacks[main]), self._sides(main), set(Side))
+        return with_sides(members(self._grouping.stacks[main]), self._sides(main), set(Side))
 
     def _stage(self, layers: list[int]) -> list[str]:
         every = self.layers
@@ -217,12 +226,12 @@ class Architecture:
         wanted = {Side.EVERY}
         if layers[0] == every[0]:
             wanted |= {Side.INPUT, Side.BOTH}
-        if find_drafting(main).issuperset(n for n in every if n > layers[-1]):
+        if find_draft_layers(main).issuperset(n for n in every if n > layers[-1]):
             wanted |= {Side.OUTPUT, Side.BOTH}
-        return around(inside, self._sides(self.stack or ""), wanted)
+        return with_sides(inside, self._sides(self.stack or ""), wanted)
 
     def _weights(self) -> list[int]:
-        """Each layer's bytes, with the sides on the first and last. What all stages get is not."""
+        """Each layer's bytes, with the sides on the first and last, less what all stages get."""
         if self._layer_sizes is not None:
             return [self._layer_sizes[number] for number in self.layers]
         sizes, shared = self._sizes(), set(find_shared(self._main))
@@ -248,7 +257,7 @@ def _check_world(world: int, layers: list[int]) -> None:
         )
 
 
-def _within(span: Span, layers: list[int], *, gaps: bool = False) -> list[int]:
+def _within(span: LayerRange, layers: list[int], *, gaps: bool = False) -> list[int]:
     """The layers in `span`. One with both ends names each of its layers, unless `gaps`."""
     if not layers:
         raise _no_layers()

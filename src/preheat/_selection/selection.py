@@ -36,7 +36,7 @@ _DASHED = re.compile(r"([0-9]{1,9})\s*(?:-|\u2013|\.\.|to)\s*([0-9]{1,9})")
 
 
 @dataclass(frozen=True)
-class Span:
+class LayerRange:
     """A half-open run of layers. An end that is None is the model's own."""
 
     start: int | None
@@ -52,7 +52,7 @@ class Span:
         return ends if self.step == 1 else f"{ends}:{self.step}"
 
 
-OUTSIDE_SPAN = Span(OUTSIDE, OUTSIDE + 1)
+OUTSIDE_SPAN = LayerRange(OUTSIDE, OUTSIDE + 1)
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Rank:
 class Selection:
     """Which tensors are wanted. What was not given is None."""
 
-    layers: tuple[Span, ...] | None = None
-    stage: Rank | Span | None = None
+    layers: tuple[LayerRange, ...] | None = None
+    stage: Rank | LayerRange | None = None
     names: tuple[str, ...] | None = None
     stack: str | None = None
 
@@ -126,8 +126,8 @@ class _Unreadable(Exception):
     """Holds the reason, where there is more to say than the right form."""
 
 
-def _layers(value: object) -> tuple[Span, ...]:
-    spans: dict[Span, None] = {}
+def _layers(value: object) -> tuple[LayerRange, ...]:
+    spans: dict[LayerRange, None] = {}
     for item in [value] if isinstance(value, range) else _items(value):
         parts = item.strip().rstrip(",").split(",") if isinstance(item, str) else [item]
         spans.update(dict.fromkeys(OUTSIDE_SPAN if _is_outside(p) else _span(p) for p in parts))
@@ -135,17 +135,17 @@ def _layers(value: object) -> tuple[Span, ...]:
 
 
 def _is_outside(value: object) -> bool:
-    return isinstance(value, str | Span) and str(value).strip().lower() == str(OUTSIDE_SPAN)
+    return isinstance(value, str | LayerRange) and str(value).strip().lower() == str(OUTSIDE_SPAN)
 
 
-def _stage(value: object) -> Rank | Span:
+def _stage(value: object) -> Rank | LayerRange:
     if isinstance(value, Rank):
         return value
     if isinstance(value, str) and (match := _RANK.fullmatch(value)):
         return _rank(int(match[1]), int(match[2]))
     if isinstance(value, tuple | list) and len(value) == 2:
         return _rank(*value)
-    if isinstance(value, range | slice | Span) or (
+    if isinstance(value, range | slice | LayerRange) or (
         isinstance(value, str) and (":" in value or _DASHED.fullmatch(value.strip()))
     ):
         span = _span(value)
@@ -182,19 +182,19 @@ def _items(value: object) -> list[Any]:
     return items
 
 
-def _span(value: object) -> Span:
+def _span(value: object) -> LayerRange:
     if isinstance(value, str):
         value = _typed(value.strip())
     if isinstance(value, range) and value and value.step < 0:
         value = range(value[-1], value[0] + 1, -value.step)
-    if not isinstance(value, range | slice | Span):
+    if not isinstance(value, range | slice | LayerRange):
         number = _number(value)
-        return Span(number, number + 1)
+        return LayerRange(number, number + 1)
     start, stop = (None if end is None else _number(end) for end in (value.start, value.stop))
     step = 1 if value.step is None else _number(value.step)
     if step == 0 or (stop is not None and stop <= (start or 0)):
         raise _Unreadable("the range is empty")
-    return Span(start, stop, step)
+    return LayerRange(start, stop, step)
 
 
 def _typed(text: str) -> int | slice:

@@ -136,8 +136,8 @@ def find_shared(stack: Stack) -> list[str]:
     return shared
 
 
-def find_drafting(stack: Stack) -> set[int]:
-    """The layers at a stack's end that the model gives its output without."""
+def find_draft_layers(stack: Stack) -> set[int]:
+    """The layers at a stack's end that only draft further tokens: the output needs none."""
     found = set()
     for number in reversed(stack):
         if not any(_DRAFTING in name for name in stack[number]):
@@ -146,7 +146,7 @@ def find_drafting(stack: Stack) -> set[int]:
     return found
 
 
-def around(inside: list[str], sides: Sides, wanted: set[Side]) -> list[str]:
+def with_sides(inside: list[str], sides: Sides, wanted: set[Side]) -> list[str]:
     """`inside`, between the tensors of the sides that are wanted."""
     # Without the input side, what both ends need is there for the output's sake.
     last = Side.OUTPUT if Side.INPUT in wanted else Side.BOTH
