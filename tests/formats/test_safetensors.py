@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from preheat._errors import FormatError, OriginError
-from preheat._formats import dtype_bits, parse_header, probe_size, rules, safetensors_header
+from preheat._formats import parse_header, probe_size, rules, safetensors_header
 from preheat._formats.rules import BITS
 from preheat._manifest import MAX_FILE_SIZE, MAX_HEADER_SIZE, TensorInfo
 
@@ -58,14 +58,14 @@ def test_safetensors_reads_what_is_written(kinds, metadata):
 
 @pytest.mark.parametrize("dtype", BITS)
 def test_every_dtype_has_the_size_that_safetensors_expects(dtype):
-    size = dtype_bits(dtype)
+    size = BITS[dtype]
     data = safetensors_file({"a": entry(dtype, [8], 0, size)}, size)
     assert safetensors.deserialize(data)[0][1]["dtype"] == parse(PATH, data).tensors[0].dtype
 
 
 def test_an_unknown_dtype_is_kept_by_name():
     (tensor,) = parse(PATH, safetensors_file({"a": entry("F3", [8], 0, 3)}, 3)).tensors
-    assert (tensor.dtype, tensor.size, tensor.raw, dtype_bits("F3")) == ("F3", 3, False, None)
+    assert (tensor.dtype, tensor.size, tensor.raw, BITS.get("F3")) == ("F3", 3, False, None)
 
 
 def test_tensors_come_in_file_order_even_unaligned():

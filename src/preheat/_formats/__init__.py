@@ -20,9 +20,9 @@ from preheat._formats.names import (
     split_parts,
     suffix,
 )
-from preheat._formats.rules import BITS, check_file_size, dtype_bits, element_width
+from preheat._formats.rules import BITS, check_file_size, element_width
 from preheat._formats.safetensors import safetensors_header
-from preheat._formats.sniff import SNIFF_SIZE, format_of, prefix
+from preheat._formats.sniff import SNIFF_SIZE, format_of, read_start
 from preheat._manifest import Header
 
 __all__ = [
@@ -34,7 +34,6 @@ __all__ = [
     "Index",
     "NoHeaderError",
     "choose",
-    "dtype_bits",
     "element_width",
     "embed_hashes",
     "encode_index",
@@ -65,7 +64,7 @@ def parse_header(path: str, size: int, need: Callable[[int], bytes]) -> Header:
     and what it raises passes through.
     """
     check_file_size(path, size)
-    head = prefix(path, need, min(size, SNIFF_SIZE))
+    head = read_start(path, need, min(size, SNIFF_SIZE))
     if parser := _PARSERS.get(format_of(head) or suffix(path)):
         return parser(path, size, need)
     raise NoHeaderError(f"{path} is not safetensors or GGUF, so it has no header.")

@@ -12,13 +12,13 @@ from preheat._formats.families import Family
 from preheat._formats.listing import (
     Choice,
     Listing,
-    furnished,
     is_export,
     of_family,
     of_files,
     of_index,
     of_plain,
     with_extras,
+    with_folder_files,
 )
 
 _LAYER_ID = "{layer_id}"
@@ -27,7 +27,7 @@ _MODULE = re.compile(r"(?:\A|[/_])\d+_")  # sentence-transformers numbers them: 
 
 
 class _AmbiguousError(Exception):
-    """Holds the sources that a load may name. A pull can do without."""
+    """A folder holds several models: a load has to name one, though a pull need not."""
 
 
 def choose(
@@ -52,7 +52,7 @@ def choose(
         try:
             return chooser.folder(path, variant)
         except _AmbiguousError as error:
-            choice = furnished(chooser.listing, of_files(chooser.listing, path))
+            choice = with_folder_files(chooser.listing, of_files(chooser.listing, path))
             return replace(choice, why_not=str(error), is_ambiguous=True, variant=variant)
     raise chooser.not_found(path, f"There is no file or folder {path}")
 
@@ -133,7 +133,7 @@ class _Chooser:
         folder = names.folder_of(index) if index else next(configured, inner)
         layer_ids = {by_number[number]: number for number in sorted(by_number)}
         choice = of_files(self.listing, folder, index=index, weights=(*layer_ids, *sorted(others)))
-        return furnished(self.listing, replace(choice, layer_ids=layer_ids))
+        return with_folder_files(self.listing, replace(choice, layer_ids=layer_ids))
 
     def folder(self, folder: str, variant: str) -> Choice:
         listing = self.listing
@@ -144,7 +144,7 @@ class _Chooser:
         if components:
             return self._pipeline(folder, variant, choice, components)
         if choice:
-            return furnished(self.listing, choice)
+            return with_folder_files(self.listing, choice)
 
         if not listing.families(folder):
             homes = {family.folder for family in _of_format(below, ".safetensors")}
@@ -160,9 +160,13 @@ class _Chooser:
                 if inner.config is None and listing.find(folder, names.CONFIG_NAMES):
                     # As in a repository whose only weights are in onnx/: the root is the model.
                     config = listing.find(folder, names.CONFIG_NAMES)[0]
-                    return furnished(self.listing, replace(inner, folder=folder, config=config))
+                    return with_folder_files(
+                        self.listing, replace(inner, folder=folder, config=config)
+                    )
                 return inner
-        raise self._nothing(folder, variant, listing.families(folder) + _of_format(below, ".gguf"))
+        raise self._no_weights(
+            folder, variant, listing.families(folder) + _of_format(below, ".gguf")
+        )
 
     def _pick(self, folder: str, variant: str, below: Sequence[Family] = ()) -> Choice | None:
         """The weights right in `folder`, or a GGUF quantisation from `below` it."""
@@ -176,7 +180,7 @@ class _Chooser:
                 families.matching(found, variant, folder) for found in (safetensors, models, plain)
             )
             if not gguf and not families.is_quantisation(variant):  # it may name a draft
-                gguf = families.matching([f for f in ggufs if not f.is_aid], variant, folder)
+                gguf = families.matching([f for f in ggufs if not f.is_auxiliary], variant, folder)
         elif plain and not any(family.folder == folder for family in models):
             gguf = []  # what lies below a .bin model is an export of it
         else:
@@ -247,7 +251,7 @@ class _Chooser:
                 sources.append(self.spell(family.first, ""))
         return _lines(sources)
 
-    def _nothing(self, folder: str, variant: str, found: list[Family]) -> Error:
+    def _no_weights(self, folder: str, variant: str, found: list[Family]) -> Error:
         source = self.spell(folder, "")
         found = [f for f in found if f.suffix != ".gguf"] + families.models_among(
             _of_format(found, ".gguf")
@@ -300,7 +304,7 @@ class _Chooser:
                 "`preheat pull` fetches it whole; to load tensors, name one component:"
             ) + _lines(self.spell(c, variant if picked[c] else "") for c in components)
             own = replace(of_files(self.listing, folder), why_not=why_not)
-        return furnished(self.listing, replace(own, parts=parts))
+        return with_folder_files(self.listing, replace(own, parts=parts))
 
     def _mlc_index(self, folder: str) -> str | None:
         return next(iter(self.listing.find(folder, names.MLC_INDEX_NAMES)), None)

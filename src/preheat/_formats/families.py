@@ -76,7 +76,7 @@ class Family(msgspec.Struct):
         return self.suffix == ".gguf" and "mmproj" in self.label.lower()
 
     @property
-    def is_aid(self) -> bool:
+    def is_auxiliary(self) -> bool:
         """A GGUF file that serves a model: a projector, or an importance matrix."""
         is_matrix = self.suffix == ".gguf" and "imatrix" in self.label.lower() and not self.variant
         return self.is_projector or is_matrix
@@ -144,7 +144,7 @@ def matching(families: list[Family], variant: str, below: str) -> list[Family]:
 
 def models_among(ggufs: list[Family]) -> list[Family]:
     """Less those that serve a model. A draft is a model only where no other is quantised."""
-    models = [family for family in ggufs if not family.is_aid]
+    models = [family for family in ggufs if not family.is_auxiliary]
     full = [f for f in models if not _DRAFT.search(names.join(names.name_of(f.folder), f.label))]
     return full if any(family.variant for family in full) else models
 
@@ -155,7 +155,7 @@ def is_quantisation(variant: str) -> bool:
 
 def best(families: list[Family]) -> list[Family]:
     """Those with the strongest claim to be the model: one, unless the user has to pick."""
-    families = [family for family in families if not family.is_aid] or families
+    families = [family for family in families if not family.is_auxiliary] or families
     families = [family for family in families if family.is_main] or families
     plain = [family for family in families if not family.variant]
     # `m.gguf` is the plain form of `m-Q8_0.gguf`. `vae.gguf` beside that is another model.

@@ -10,7 +10,7 @@ import msgspec
 from preheat._errors import FormatError
 from preheat._formats import embedded, rules
 from preheat._formats.rules import damaged, quote
-from preheat._formats.sniff import SNIFF_SIZE, not_weights, prefix
+from preheat._formats.sniff import SNIFF_SIZE, not_weights, read_start
 from preheat._manifest import Header, TensorInfo
 
 # By ggml's type number: the name, the elements in one group, and the bytes that a group takes.
@@ -94,7 +94,7 @@ class _Cursor:
 
     def __init__(self, path: str, size: int, need: Callable[[int], bytes]) -> None:
         self.path, self.size, self.need = path, size, need
-        self.data = prefix(path, need, min(size, SNIFF_SIZE))
+        self.data = read_start(path, need, min(size, SNIFF_SIZE))
         self.position = 0
         self.tensors_left = 0
         self.kept = 0
@@ -109,7 +109,7 @@ class _Cursor:
         self.expect(end)
         if end > len(self.data):
             guess = end + ahead + self.tensors_left * _GUESS_TENSOR
-            self.data = prefix(self.path, self.need, min(self.size, int(guess * _MARGIN)))
+            self.data = read_start(self.path, self.need, min(self.size, int(guess * _MARGIN)))
 
     def take(self, count: int) -> int:
         """Step over `count` bytes, and return where they start."""

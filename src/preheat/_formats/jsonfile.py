@@ -9,12 +9,9 @@ import msgspec
 from preheat._errors import FormatError
 from preheat._formats.rules import past_limit, quote
 from preheat._formats.sniff import SNIFF_SIZE, impostor
-from preheat._manifest import MAX_HEADER_SIZE
+from preheat._manifest import DECODE_ERRORS, MAX_HEADER_SIZE
 
 T = TypeVar("T")
-
-# msgspec reports bad UTF-8 as a ValueError, and deep nesting as a RecursionError.
-DECODE_ERRORS = (msgspec.DecodeError, ValueError, RecursionError)
 
 # A value takes up to 100 bytes of memory, however short its text. No large real file is so dense.
 _FREE_VALUES, _VALUE_SIZE = 1_000_000, 10

@@ -179,8 +179,8 @@ def of_plain(listing: Listing, folder: str, found: list[Family], source: str) ->
     return with_extras(choice, listing.manifests(files))
 
 
-def furnished(listing: Listing, choice: Choice) -> Choice:
-    """`choice`, with all else that its folder needs."""
+def with_folder_files(listing: Listing, choice: Choice) -> Choice:
+    """`choice`, with the files in and below its folder that are no weights as its extras."""
     components = [part.folder for part in choice.parts]
     return with_extras(
         choice,

@@ -51,7 +51,9 @@ _PART = re.compile(
     r"(?<![a-z0-9])(lora|adapter|embeds?|d?vae|(en|de|vo)coder|codec|vad|tokenizer|head|controlnet"
     r"|(mm)?proj(ector|ection)?|voices?|speakers?|upscaler|refiner|inpaint(ing)?)(?![a-z])"
 )
-_PAPERS = re.compile(r"(readme|licen[cs]e|notice)(\.(md|txt))?|\.gitattributes", re.IGNORECASE)
+_REPO_NOTICES = re.compile(
+    r"(readme|licen[cs]e|notice)(\.(md|txt))?|\.gitattributes", re.IGNORECASE
+)
 _CODE = (".py", ".ipynb", ".js", ".sh", ".c", ".cpp", ".cu", ".h", ".metal")
 _SMALL = 1 << 20
 _WIDEST_RATIO = 32  # between the sizes of one model at 32 bits a weight and at 1
@@ -173,7 +175,7 @@ class _Sorter:
         # With nothing else around it, the model's subfolder is the folder that a pull gives.
         inside = names.join(self.choice.folder, "")
         outside = [p for p in listing.files if not p.startswith(inside) and p not in left]
-        if all(_PAPERS.fullmatch(names.name_of(path)) for path in outside):
+        if all(_REPO_NOTICES.fullmatch(names.name_of(path)) for path in outside):
             left |= dict.fromkeys(outside, _OUTSIDE)
         # Where no name marks the model, a trainer's files can be among those taken for it.
         state = {path for path, why in left.items() if why == _TRAINING}
@@ -189,7 +191,7 @@ class _Sorter:
         return steps
 
     def _is_state(self, path: str) -> bool:
-        """For a file in a folder that a trainer saved."""
+        """Whether a file in a folder that a trainer saved is a part of its state."""
         if names.is_weights(path) or names.indexed_name(path):
             return True
         is_large = self.sizes[path] > _SMALL and names.suffix(path) not in _CODE
@@ -203,22 +205,25 @@ class _Sorter:
         steps = family.folder.split("/")
         away = len(steps) - len(self._way_to(family.folder))
         steps[away:] = [step for step in steps[away:] if not RUNTIME_FOLDER.fullmatch(step)]
-        name = _bare(family.label, family.suffix)
+        name = _without_precision(family.label, family.suffix)
         last = steps[-1].lower() if steps else ""
-        if _precision_of(last, family.suffix) and _bare(last, family.suffix) in ("", name):
+        if _precision_of(last, family.suffix) and _without_precision(last, family.suffix) in (
+            "",
+            name,
+        ):
             steps.pop()
         return "/".join(steps), "model" if _THE_MODEL.fullmatch(name) else name
 
-    def _is_twin(self, family: Family, size: int) -> bool:
-        """For one of the same identity as weights of this size."""
-        name = _bare(family.label, family.suffix)
+    def _is_same_weights(self, family: Family, size: int) -> bool:
+        """Whether a family is a copy of weights that have its identity and this size."""
+        name = _without_precision(family.label, family.suffix)
         # Only some formats have libraries that call a model just that.
         is_standard = name != "model" or family.suffix in (".safetensors", ".onnx")
         if is_standard and _THE_MODEL.fullmatch(name):
             return True
         return size / _WIDEST_RATIO <= self._size(family) <= size * _WIDEST_RATIO
 
-    def _could_hold(self, family: Family, size: int) -> bool:
+    def _could_be_copy(self, family: Family, size: int) -> bool:
         """Whether weights under another name have the size of a copy, and no name of a part."""
         path = "/".join([*self._way_to(family.folder), family.label]).lower()
         if not size or _PART.search(path):
@@ -251,7 +256,7 @@ class _Sorter:
             size = taken.get((folder, name), stems.get((family.folder, family.stem)))
             if size is None and name in quantised and family in ggufs:  # in whichever folder
                 size = largest
-            if size is not None and self._is_twin(family, size):
+            if size is not None and self._is_same_weights(family, size):
                 return True
             if name.startswith("params_shard_") and family.folder in homes:  # MLC's
                 return True
@@ -270,7 +275,7 @@ class _Sorter:
                 # Beside a pipeline's folders may lie the same model as one file.
                 or (is_pipeline and family.folder == choice.folder)
             )
-            return bool(is_candidate) and self._could_hold(family, held[folder] or largest)
+            return bool(is_candidate) and self._could_be_copy(family, held[folder] or largest)
 
         rivals: dict[tuple[str, str], list[Family]] = {}
         our_ids = set(map(id, ours))
@@ -292,7 +297,9 @@ class _Sorter:
                 self._leave(group, _UNDECIDED)
                 continue
             size = max(map(self._size, best))
-            self._leave([f for f in group if f not in best and self._is_twin(f, size)], _COPY)
+            self._leave(
+                [f for f in group if f not in best and self._is_same_weights(f, size)], _COPY
+            )
 
     def _find_left_overs(self, family: Family) -> None:
         """Beside an index, a file of another numbering is the same model cut in another way."""
@@ -318,18 +325,20 @@ def _owner(path: str) -> str:
     return names.onnx_owner(path) or path
 
 
-def _marks(text: str, suffix: str) -> str:
+def _with_usual_precisions(text: str, suffix: str) -> str:
+    """GGUF's `f16` is spelt `fp16`, as in other formats."""
     return _GGUF_PRECISION.sub(r"fp\1", text) if suffix == ".gguf" else text
 
 
 def _precision_of(text: str, suffix: str) -> tuple[str, ...]:
-    return tuple(sorted(set(_PRECISION.findall(_marks(text, suffix)))))
+    return tuple(sorted(set(_PRECISION.findall(_with_usual_precisions(text, suffix)))))
 
 
 def _precision(family: Family) -> tuple[str, ...]:
     return _precision_of(names.join(family.folder, family.label).lower(), family.suffix)
 
 
-def _bare(text: str, suffix: str) -> str:
-    """A name without its precision."""
-    return "_".join(re.findall(r"[^-_. ]+", _PRECISION.sub(" ", _marks(text.lower(), suffix))))
+def _without_precision(text: str, suffix: str) -> str:
+    return "_".join(
+        re.findall(r"[^-_. ]+", _PRECISION.sub(" ", _with_usual_precisions(text.lower(), suffix)))
+    )

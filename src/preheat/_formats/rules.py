@@ -21,15 +21,11 @@ _BY_BITS = {
     64: "U64 I64 F64 C64",
 }
 BITS = {name: bits for bits, names in _BY_BITS.items() for name in names.split()}
+"""The bits in one element. Quantised types are not here."""
 
 MAX_AXES = 32  # the most that every supported numpy takes
 _MAX_ELEMENTS = 1 << 56  # frameworks count an array's bytes in 63 bits, even an empty array's
 _AGAIN = "Download or convert it again."
-
-
-def dtype_bits(dtype: str) -> int | None:
-    """The bits in one element, or None for a quantised or unknown type."""
-    return BITS.get(dtype)
 
 
 def element_width(tensor: TensorInfo) -> int:

@@ -7,10 +7,10 @@ import msgspec
 
 from preheat._errors import FormatError
 from preheat._formats import rules
-from preheat._formats.jsonfile import DECODE_ERRORS, parse_json
+from preheat._formats.jsonfile import parse_json
 from preheat._formats.rules import BITS, damaged, quote
-from preheat._formats.sniff import SNIFF_SIZE, not_weights, prefix
-from preheat._manifest import MAX_HEADER_SIZE, Header, TensorInfo
+from preheat._formats.sniff import SNIFF_SIZE, not_weights, read_start
+from preheat._manifest import DECODE_ERRORS, MAX_HEADER_SIZE, Header, TensorInfo
 
 _METADATA = "__metadata__"
 _MAX_METADATA_SIZE = 16_000_000  # many small values take 25 times their text in memory
@@ -46,10 +46,10 @@ _TOP = msgspec.json.Decoder(_Top)
 
 
 def parse_header(path: str, size: int, need: Callable[[int], bytes]) -> Header:
-    head = prefix(path, need, min(size, SNIFF_SIZE))
+    head = read_start(path, need, min(size, SNIFF_SIZE))
     start = _data_start(path, size, head)
     if len(head) < start:
-        head = prefix(path, need, start)
+        head = read_start(path, need, start)
     text = bytes(head[8:start])
 
     listed = text.count(b'"data_offsets"')

@@ -29,7 +29,7 @@ _PAGE_ADVICE = (
 )
 
 
-def prefix(path: str, need: Callable[[int], bytes], count: int) -> bytes:
+def read_start(path: str, need: Callable[[int], bytes], count: int) -> bytes:
     """`need(count)`, checked: a file may have shrunk since it was measured."""
     data = need(count) if count else b""
     if len(data) < count:
