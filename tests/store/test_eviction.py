@@ -230,7 +230,7 @@ def test_one_sweep_covers_every_kind_of_record(hub, cache, cli, tmp_path):
     live = [f"llama/{key}-x", f"learnt/{key}", f"stale/{key}-x", f"replies/{snapshot}.info"]
     live += ["server/id", f"sent/{'0' * 32}"]
     dead = [f"{kind}/{'0' * 32}" for kind in ("llama", "learnt", "stale", "replies", "uploads")]
-    dead += [f"exposed/{key}", "servers/x"]
+    dead += ["servers/x"]
     records = cache.path / "records"
     models.write(dict.fromkeys([*live, *dead], b"1"), records)
     cli("prune", check=True)

@@ -6,7 +6,7 @@ from preheat._store.disk import DiskStore
 from preheat._store.disk_mirror import DiskMirror
 from preheat._store.keyed import KeyedStore, MemoryStore
 from preheat._store.ledger import Ledger
-from preheat._store.mirror import Extent, LocalMirror, Mirror, PassingMirror
+from preheat._store.mirror import Extent, LocalMirror, MemoryMirror, Mirror
 from preheat._store.records import sweep_records
 
 __all__ = [
@@ -18,9 +18,9 @@ __all__ = [
     "Lag",
     "Ledger",
     "LocalMirror",
+    "MemoryMirror",
     "MemoryStore",
     "Mirror",
-    "PassingMirror",
     "Store",
     "StoredFile",
     "abandon_writes",

@@ -62,7 +62,8 @@ class DiskGauge:
 class Segment:
     """A file in memory with some of a mirror's bytes, at their own offsets."""
 
-    def __init__(self, size: int, room: int, keeper: object) -> None:
+    def __init__(self, size: int, room: int, mapping_call: object) -> None:
+        """It takes about `room` bytes, and stays at least as long as `mapping_call` lives."""
         self.fd = disk.memory_file()
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.ftruncate(self.fd, size)
@@ -70,20 +71,20 @@ class Segment:
         self.pages: set[int] = set()
         """The huge pages that it has begun. The rest of each comes here too."""
         self.room, self.size, self.unwritten = room, 0, 0
-        self._keeper = weakref.ref(keeper) if keeper is not None else lambda: None
+        self._mapping_call = weakref.ref(mapping_call) if mapping_call is not None else lambda: None
         self._views: list[weakref.ref[object]] = []
 
     def mapped_by(self, view: object) -> None:
         self._views.append(weakref.ref(view))
 
     @property
-    def is_kept(self) -> bool:
+    def is_awaited(self) -> bool:
         """Whether a call is still going to map it."""
-        return self._keeper() is not None
+        return self._mapping_call() is not None
 
     @property
     def is_mapped(self) -> bool:
-        return self.is_kept or any(view() is not None for view in self._views)
+        return self.is_awaited or any(view() is not None for view in self._views)
 
 
 class Backlog:
@@ -101,7 +102,7 @@ class Backlog:
         self.is_lost = False
         self._steps = deque[Callable[[DiskMirror], object]]()
         self._target: DiskMirror | None = None
-        self._twice = Spans()  # written through the page cache, and in tensors too
+        self._held_twice = Spans()  # written through the page cache, and in tensors too
         self._flushed = 0
 
     @property
@@ -117,21 +118,25 @@ class Backlog:
             return [(span, it) for it in self.segments for span in it.spans.within(start, end)]
 
     def write(
-        self, mirror: DiskMirror, offset: int, data: memoryview, lag: Lag, keeper: object
+        self, mirror: DiskMirror, offset: int, data: memoryview, lag: Lag, mapping_call: object
     ) -> bool:
         """Take bytes into memory. False where there is no room, and the disk has to take them."""
         span, page = (offset, offset + len(data)), offset - offset % HUGE_PAGE
         with _changed:
-            # Were these to pass those that they replace, the old ones would land on top.
-            must = self.overlaps(*span)
+            # Bytes that replace some in memory must queue too, or the old would land on top.
+            replaces = self.overlaps(*span)
             segment = next((it for it in self.segments if page in it.pages), None)
             is_new_page = segment is None
             if segment is None:
                 segment = self.segments[-1] if self.segments else None
-                if not segment or segment.size >= segment.room or segment.is_kept != bool(keeper):
-                    if not (room := _room(lag)) and not must:
+                if (
+                    not segment
+                    or segment.size >= segment.room
+                    or segment.is_awaited != bool(mapping_call)
+                ):
+                    if not (room := _segment_room(lag)) and not replaces:
                         return False
-                    _segments.add(segment := Segment(mirror.size, room, keeper))
+                    _segments.add(segment := Segment(mirror.size, room, mapping_call))
                 segment.pages.add(page)
             segment.size += len(data)
             segment.unwritten += len(data)
@@ -143,13 +148,15 @@ class Backlog:
         disk.write_at(segment.fd, data, offset)
         with _changed:
             segment.spans.add(*span)
-            for other in self.segments if must else ():
+            for other in self.segments if replaces else ():
                 if other is not segment:
                     other.spans -= Spans([span])
             self.add(mirror, lambda target: self._store(target, segment, span))
         return True
 
     def mark(self, mirror: DiskMirror, spans: Spans, level: Level, blocks: Sequence[Block]) -> None:
+        """Queue the marking of `blocks` or, with none, the raising of `spans` to `level`."""
+
         def step(target: DiskMirror) -> None:
             if blocks:
                 target.mark(blocks)
@@ -175,7 +182,7 @@ class Backlog:
             if self.is_lost:
                 return
             if self._target is None:
-                self._target = mirror.twin()
+                self._target = mirror.second_writer()
                 if self._target is None:
                     return self._lose(None)
                 try:
@@ -193,7 +200,7 @@ class Backlog:
     def trim(self) -> None:
         """Let go of the memory that the disk has caught up with."""
         with _changed:
-            self.segments = [it for it in self.segments if it.unwritten or it.is_kept]
+            self.segments = [it for it in self.segments if it.unwritten or it.is_awaited]
 
     # What follows is for the writer.
 
@@ -208,7 +215,7 @@ class Backlog:
                 self._lose(None)  # it was evicted, removed or found wrong
             elif step is not None:
                 step(target)
-            unflushed = self._twice.size - self._flushed
+            unflushed = self._held_twice.size - self._flushed
             if unflushed >= (_FLUSH_EVERY if self._steps else 1) and not self.is_lost:
                 self._flush(target)
         except Exception as error:  # whatever it is, it costs the cache and no load
@@ -231,17 +238,20 @@ class Backlog:
                 data = os.pread(segment.fd, min(span[1] - start, BLOCK_SIZE), start)
             target.write(start, data)
         if segment.is_mapped:
-            self._twice.add(*span)
+            self._held_twice.add(*span)
         with _changed:
             segment.unwritten -= span[1] - span[0]
             if not segment.unwritten:
                 self.trim()
 
     def _flush(self, target: DiskMirror) -> None:
-        """A large page is dropped only whole, so all spans are named again as they join."""
-        self._flushed = self._twice.size
+        """Sync, and drop from the page cache what tensors hold as well.
+
+        A large page is dropped only whole, so the earlier spans are given again each time.
+        """
+        self._flushed = self._held_twice.size
         target.sync(unmarked=True)
-        for start, end in self._twice:
+        for start, end in self._held_twice:
             os.posix_fadvise(target.fd, start, end - start, os.POSIX_FADV_DONTNEED)
 
     def _lose(self, error: Error | None) -> None:
@@ -256,7 +266,7 @@ def backlog_for(path: object, gauge: DiskGauge) -> Backlog:
         return backlogs.setdefault(path, Backlog(path, gauge))
 
 
-def _room(lag: Lag) -> int:
+def _segment_room(lag: Lag) -> int:
     """The size for a new segment, or 0 if there may be none."""
     segments = list(_segments)
     unmapped = sum(it.room for it in segments if it.unwritten and not it.is_mapped)
@@ -270,7 +280,7 @@ def _room(lag: Lag) -> int:
     # A transfer that no one will read from must not keep an exit waiting.
     if lag is Lag.NONE or is_full or not threading.main_thread().is_alive():
         return 0
-    promised = sum(max(it.room - it.size, 0) for it in segments if it.unwritten or it.is_kept)
+    promised = sum(max(it.room - it.size, 0) for it in segments if it.unwritten or it.is_awaited)
     return room if room + promised <= machine.spare_memory() else 0
 
 

@@ -17,7 +17,7 @@ from preheat._store.mirror import Extent, Mirror
 _gauges = defaultdict[object, DiskGauge](DiskGauge)
 
 
-class _Keeper:
+class _MappingCall:
     """Lives as long as a call that will map what it fetches."""
 
 
@@ -28,19 +28,19 @@ class BufferedMirror(DiskMirror):
     """
 
     _lag = Lag.NONE
-    _keeper: _Keeper | None = None
+    _mapping_call: _MappingCall | None = None
     _backlog: Backlog | None = None
     _marks_seen = 0
-    _early = Spans()  # replaced, never changed: what was readable here before it was stored
+    _read_early = Spans()  # replaced, never changed: what was readable here before it was stored
 
     def allow(self, lag: Lag) -> None:
-        """Until `finish`. Where memory is only a file on some disk, nothing is gained."""
+        """Until `finish`. Not without `memfd_create`: a backlog would be a file on some disk."""
         self._lag = lag if hasattr(os, "memfd_create") else Lag.NONE
-        self._keeper = _Keeper() if lag is Lag.MAPPED else None
+        self._mapping_call = _MappingCall() if lag is Lag.MAPPED else None
 
     def finish(self) -> None:
-        was_kept, self._lag, self._keeper = self._keeper is not None, Lag.NONE, None
-        if was_kept and self._backlog is not None:  # so `__del__` takes no lock
+        was_mapping, self._lag, self._mapping_call = self._mapping_call is not None, Lag.NONE, None
+        if was_mapping and self._backlog is not None:  # so `__del__` takes no lock
             self._backlog.trim()
         super().finish()
 
@@ -68,7 +68,7 @@ class BufferedMirror(DiskMirror):
                 self._marks_seen = first + len(marks)
                 for spans, level, blocks in marks:
                     if blocks:
-                        self._early |= spans
+                        self._read_early |= spans
                         self.ledger.add_blocks(blocks)
                     else:
                         for start, end in spans:
@@ -83,7 +83,7 @@ class BufferedMirror(DiskMirror):
 
     @contextlib.contextmanager
     def _timed(self) -> Iterator[None]:
-        """A ledger's few bytes can be made to wait as long as a chunk."""
+        """Tell the gauge how long a write took. A mark counts: it can wait as long as a chunk."""
         began = time.monotonic()
         yield
         if self._lag is not Lag.NONE:
@@ -93,16 +93,16 @@ class BufferedMirror(DiskMirror):
         backlog = self._backlog
         if self._is_behind or (backlog and backlog.overlaps(offset, offset + len(data))):
             backlog = backlog or self._join(backlog_for(self.path, _gauges[self.place]))
-            if backlog.write(self, offset, data, self._lag, self._keeper):
+            if backlog.write(self, offset, data, self._lag, self._mapping_call):
                 return
         with self._timed():
             super()._write(offset, data)
 
     def mark(self, blocks: Sequence[Block]) -> None:
         backlog = self._backlog
-        spans = Spans((b.offset, b.offset + b.size) for b in blocks) if backlog else ()
+        spans = Spans.of(blocks if backlog else ())
         if backlog and any(backlog.overlaps(*span) for span in spans):
-            backlog.mark(self, Spans(spans), Level.FIRST_USE, blocks)
+            backlog.mark(self, spans, Level.FIRST_USE, blocks)
             self.refresh()
         else:
             with self._timed():
@@ -141,7 +141,7 @@ class BufferedMirror(DiskMirror):
         if self._backlog is None or not self._backlog.segments:
             return super().extents(start, end)
         # What another writer has stored comes from the disk: ours may have failed its hash.
-        others = Spans(self.ledger.present.within(start, end)) - self._early
+        others = Spans(self.ledger.present.within(start, end)) - self._read_early
         in_memory = [
             Extent(*part, segment)
             for span, segment in self._backlog.within(start, end)

@@ -4,9 +4,8 @@ import contextlib
 import functools
 import os
 import re
-import shutil
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from preheat._errors import NoSpaceError, StoreError, warn
@@ -14,7 +13,7 @@ from preheat._manifest import Block
 from preheat._store import journal
 from preheat._store.base import FileStore, StoredFile, copy_blocks
 from preheat._store.buffered_mirror import BufferedMirror
-from preheat._store.disk_mirror import DiskMirror, data_path
+from preheat._store.disk_mirror import DiskMirror, data_of, data_path
 from preheat._store.folder import StoreFolder
 from preheat._store.ledger import ROW
 from preheat._store.records import DiskRecords
@@ -26,16 +25,15 @@ from preheat._system.locks import Locks
 FORMAT_VERSION = 1
 _FILE_NAME = re.compile(r"files/([0-9a-f]{32})\.(?:ledger|[0-9a-f]{16}\.data)$")
 _TEMPORARY = re.compile(rf"\.[0-9a-f]{{16}}{re.escape(disk.TEMPORARY_SUFFIX)}")
-_SHELTERED = "tally/sheltered"  # the records and mirrors that have been put in both folders
 # Each pass of `hold` that fails has seen another process replace the generation.
 _OPEN_ATTEMPTS = 8
 
 
 class DiskStore(FileStore):
-    """It touches only its own entries, whatever else the folder holds.
+    """A store in a folder. It touches only its own entries, whatever else the folder holds.
 
     The default folder may be purged, so it has a `shelter`: a second folder of the same layout,
-    which is searched first. Only copies are kept in both, since either may be the one that is lost.
+    which is searched first. `shelter.keep_in_both` puts only copies there.
     """
 
     records: DiskRecords
@@ -81,7 +79,7 @@ class DiskStore(FileStore):
         return not self.why_read_only
 
     def refuse_if_half_shared(self) -> None:
-        """For a store that is not `writable`: a folder that is was not meant to be read-only."""
+        """Raise if the root can be written, but its `files` are another account's and cannot."""
         with contextlib.suppress(OSError):
             if os.access(self.root, os.W_OK) and self.files.stat().st_uid != os.geteuid():
                 raise self.folder.forbidden("write in", self.files)
@@ -120,9 +118,7 @@ class DiskStore(FileStore):
                 elif mirror.writable:
                     with contextlib.closing(mirror):
                         bad = {block.offset for block in mirror.bad}  # some may be in a backlog
-                        sound = [
-                            block for block in mirror.ledger.blocks() if block.offset not in bad
-                        ]
+                        sound = [it for it in mirror.ledger.blocks() if it.offset not in bad]
                         mirror.keep_only([] if mirror.ledger.condemned else sound)
                 elif mirror.ledger.condemned:
                     mirror.close()
@@ -203,15 +199,15 @@ class DiskStore(FileStore):
             self.tally.note([data, path], promised=0)
 
     def link(self, stored: StoredFile, key: str) -> bool:
-        if not isinstance(mirror := stored, DiskMirror):
+        if not isinstance(stored, DiskMirror):
             return False
         path = self._ledger_path(key)
-        data = data_path(path, mirror.generation)
+        data = data_path(path, stored.generation)
         try:
             self.remove(key)
             with self.lease([self.NAMING]):
-                os.link(mirror.path, data)
-                ledger = self._ledger_path(mirror.key).read_bytes()
+                os.link(stored.path, data)
+                ledger = self._ledger_path(stored.key).read_bytes()
                 return self.folder.write(path, ledger, replace=False)
         except OSError:
             return False
@@ -239,6 +235,7 @@ class DiskStore(FileStore):
                     _copy(old, new, blocks)
 
     def _swap(self, old: DiskMirror, blocks: Sequence[Block]) -> bool:
+        """Make the new generation under a key of its own, and then give it the old one's."""
         key = os.urandom(16).hex()  # what a kill leaves under it is no model's, and is pruned
         with self.lease([key, old.key]):
             try:
@@ -251,7 +248,7 @@ class DiskStore(FileStore):
             finally:
                 self.remove(key)
 
-    def unname(self, damaged: DiskMirror) -> None:
+    def unlink_pulled(self, damaged: DiskMirror) -> None:
         """Take a damaged file out of the folders that `pull` gave out."""
         with contextlib.suppress(OSError):
             status = os.fstat(damaged.fd)
@@ -264,63 +261,6 @@ class DiskStore(FileStore):
                         warn(
                             f"{path} was damaged or edited, and is gone until it is fetched again."
                         )
-
-    def sheltered(self) -> set[str]:
-        """The names of what has been put in both folders. One of them may have been lost since."""
-        with contextlib.suppress(OSError, UnicodeError):
-            return set((self.root / _SHELTERED).read_text().split())
-        return set()
-
-    def keep_in_both(self, records: Sequence[str], keys: Iterable[str], *, again: bool) -> None:
-        """Give each folder what only the other has, through a power cut too.
-
-        A file is copied once, unless `again`: each new container would copy it into itself.
-        """
-        if self.shelter is None:
-            return
-        done, names = self.sheltered(), list(records)
-        with disk.explained(self.shelter):
-            self.folder.mkdir((listing := self.root / _SHELTERED).parent)
-            self.folder.write(listing, "\n".join(done.difference(records)).encode())
-            self.shelter.mkdir(0o700, parents=True, exist_ok=True)
-            (self.shelter / "files").mkdir(exist_ok=True)
-            disk.sync_path(self.shelter.parent)
-            for record in records:  # first, or the files would seem to be no model's
-                self.records.keep_in_both(record)
-            for key in keys:
-                ledgers = [top / "files" / f"{key}.ledger" for top in (self.shelter, self.root)]
-                for ledger, other in (ledgers, ledgers[::-1]):
-                    if (data := _data_of(ledger)) and data.exists():
-                        names.append(data.name)
-                        if again or data.name not in done:
-                            self._duplicate(data, ledger, other)
-            self.folder.write(listing, "\n".join(names).encode())
-
-    def _duplicate(self, data: Path, ledger: Path, other: Path) -> None:
-        """Linked mirrors share their ledger too, so damage that one has on record is both's."""
-        if (there := _data_of(other)) and there.exists():
-            return
-        marks, target = ledger.read_bytes(), other.with_name(data.name)
-        temporary = disk.temporary_name(target)
-        with self.lease([self.NAMING]):
-            try:
-                for source, name in ((data, target), (ledger, other)):
-                    name.unlink(missing_ok=True)
-                    try:
-                        os.link(source, name)
-                    except OSError:  # another file system
-                        if source is data:
-                            shutil.copy2(data, temporary)
-                        else:
-                            temporary.write_bytes(marks)
-                        self.folder.share(temporary)
-                        disk.sync_path(temporary)
-                        os.replace(temporary, name)
-                    disk.sync_path(name)
-            finally:
-                temporary.unlink(missing_ok=True)
-                self.tally.note([target, other])
-        disk.sync_path(other.parent)
 
     def sync_later(self, mirror: DiskMirror) -> None:
         if mirror.writable and not mirror.is_synced:
@@ -370,7 +310,7 @@ class DiskStore(FileStore):
         with disk.explained(self.root):
             for ledger in {self._ledger_path(key), self.files / f"{key}.ledger"}:
                 if os.path.exists(ledger):
-                    paths = list(filter(None, (_data_of(ledger), ledger)))
+                    paths = list(filter(None, (data_of(ledger), ledger)))
                     for path in paths:
                         path.unlink(missing_ok=True)
                     self.tally.note(paths)
@@ -383,11 +323,9 @@ class DiskStore(FileStore):
         found, generations = [], Counter(ledgers)
         for path, ledger in zip(mirrors, ledgers, strict=True):
             if generations[ledger] > 1 or ledger not in paths:
-                head = None
-                with contextlib.suppress(OSError), open(self.root / ledger, "rb") as file:
-                    head = journal.decode_head(file.read(journal.HEAD.size))
-                if head is None or f".{head[0].hex()}." not in path:
-                    found.append(path)
+                with contextlib.suppress(OSError):  # a ledger that cannot be read may name it
+                    if data_of(self.root / ledger) != self.root / path:
+                        found.append(path)
         for folder in (".", "pulled", "tally", *self._file_folders[1:], *self._listed("records")):
             paths.update(self._listed(folder))
         found += [p for p in paths if "/." in p and _TEMPORARY.fullmatch(p.rpartition("/")[2])]
@@ -411,14 +349,6 @@ def _by_key(rooms: Rooms) -> dict[str, int]:
         if not path.startswith(("pulled/", "records/")) and (match := _FILE_NAME.search(path)):
             by_inode.setdefault(match[1], {})[inode] = room
     return {key: sum(found.values()) for key, found in by_inode.items()}
-
-
-def _data_of(ledger: Path) -> Path | None:
-    """The mirror that a ledger names."""
-    with contextlib.suppress(FileNotFoundError), open(ledger, "rb") as file:
-        if head := journal.decode_head(file.read(journal.HEAD.size)):
-            return data_path(ledger, head[0])
-    return None
 
 
 def _copy(old: DiskMirror, new: DiskMirror, blocks: Sequence[Block]) -> None:

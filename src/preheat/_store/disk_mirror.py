@@ -13,7 +13,7 @@ from preheat._store import journal
 from preheat._store.journal import Frame, Kind
 from preheat._store.ledger import ROW, end_of, pack, runs
 from preheat._store.mirror import Mirror
-from preheat._store.tally import Tally, promise
+from preheat._store.tally import Tally, promised_room
 from preheat._system import disk, machine
 from preheat._system.locks import Locks
 
@@ -26,6 +26,14 @@ def data_path(ledger_path: Path, generation: bytes) -> Path:
     return ledger_path.with_suffix(f".{generation.hex()}.data")
 
 
+def data_of(ledger_path: Path) -> Path | None:
+    """The mirror that a ledger names. None if there is no ledger, or no sound one."""
+    with contextlib.suppress(FileNotFoundError), open(ledger_path, "rb") as file:
+        if head := journal.decode_head(file.read(journal.HEAD.size)):
+            return data_path(ledger_path, head[0])
+    return None
+
+
 class MirrorOwner(Protocol):
     """What a mirror needs of the store that opened it."""
 
@@ -33,13 +41,13 @@ class MirrorOwner(Protocol):
 
     def peek(self, key: str, size: int) -> "DiskMirror | None": ...
 
-    def unname(self, damaged: "DiskMirror") -> None: ...
+    def unlink_pulled(self, damaged: "DiskMirror") -> None: ...
 
     def rebuild(self, old: "DiskMirror", blocks: Sequence[Block], at_once: bool) -> None: ...
 
 
 class DiskMirror(Mirror):
-    """Marks count once they have been read back from the ledger, whoever wrote them."""
+    """A mirror in the disk store. A mark counts once it is read back from the ledger's file."""
 
     def __init__(
         self,
@@ -65,6 +73,7 @@ class DiskMirror(Mirror):
         self._pid = os.getpid()
 
     def open(self, *, check: bool) -> None:
+        """With `check`, hash again the blocks that an edit or a power cut may have spoilt."""
         # Read-only until there is something to write, or overlayfs would copy the file up.
         self.fd = os.open(self.path, os.O_RDONLY)
         frames = self._new_frames(self._ledger_from(self._position))
@@ -86,6 +95,7 @@ class DiskMirror(Mirror):
                 self._append([(Kind.CHECKED, 0, 0, self._position, b"")], status.st_mtime_ns)
 
     def _is_untouched(self) -> bool:
+        """Whether only the store has written: the mtime is on record, or a writer is at work."""
         status = os.fstat(self.fd)
         return status.st_size == self.size and (
             status.st_mtime_ns == self._mtime or self._locks.is_raised(self.generation)
@@ -211,13 +221,13 @@ class DiskMirror(Mirror):
             self._writing, self._abandoned, self._seen = True, False, (-1, 0.0)
         return self._writing
 
-    def twin(self) -> "DiskMirror | None":
+    def second_writer(self) -> "DiskMirror | None":
         """Another handle of this generation, ready to write, if the store still has it."""
-        twin = self._store.peek(self.key, self.size)
-        if twin is not None and not (twin.generation == self.generation and twin.begin()):
-            twin.close()
+        other = self._store.peek(self.key, self.size)
+        if other is not None and not (other.generation == self.generation and other.begin()):
+            other.close()
             return None
-        return twin
+        return other
 
     def finish(self) -> None:
         if self._writing and self._pid == os.getpid():
@@ -226,10 +236,10 @@ class DiskMirror(Mirror):
                 if (mtime := os.fstat(self.fd).st_mtime_ns) != self._mtime:
                     self._append([(Kind.RESERVED, 0, 0, 0, b"")], mtime)
             self._locks.lower_flag(self.generation)
-            self._note()
+            self._note_room()
 
-    def _note(self) -> None:
-        promised = promise(self.ledger.reserved, self.ledger.present)
+    def _note_room(self) -> None:
+        promised = promised_room(self.ledger.reserved, self.ledger.present)
         self._store.tally.note([self.path, self._ledger_path], promised=promised)
 
     def reserve(self, spans: Spans) -> None:
@@ -239,7 +249,7 @@ class DiskMirror(Mirror):
                 for start, end in spans:
                     disk.reserve(self.fd, start, end)
             self._record([(Kind.RESERVED, 0, start, end, b"") for start, end in spans])
-            self._note()
+            self._note_room()
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         if offset + len(data) == self.size:  # it would give a file that was cut its length back
@@ -248,7 +258,7 @@ class DiskMirror(Mirror):
         super().write(offset, data)
 
     def _mtime_if_whole(self) -> int:
-        """A file that was cut short under a writer has zeros where blocks are marked."""
+        """Condemns a file that was cut short under a writer: it has zeros in marked blocks."""
         with disk.explained(self.place):
             status = os.fstat(self.fd)
         if status.st_size != self.size:
@@ -307,19 +317,19 @@ class DiskMirror(Mirror):
         if not self.writable:
             return
         if condemn:
-            self._store.unname(self)
+            self._store.unlink_pulled(self)
             with contextlib.suppress(OSError):
                 self._append([(Kind.CONDEMNED, 0, 0, 0, b"")], -1)
         with disk.explained(self.place), contextlib.suppress(FileNotFoundError):
             self.path.unlink(missing_ok=True)
             if os.path.samestat(self._ledger_path.stat(), os.fstat(self._ledger_fd)):
                 self._ledger_path.unlink()
-        self._note()
+        self._note_room()
 
     def keep_only(self, blocks: Sequence[Block], *, evicting: bool = False) -> None:
         if self.writable:
             if not evicting:
-                self._store.unname(self)
+                self._store.unlink_pulled(self)
             self._store.rebuild(self, blocks, evicting)
 
     def denounce(self, blocks: Sequence[Block]) -> None:

@@ -13,7 +13,7 @@ from preheat._system import disk
 
 
 class StoreFolder:
-    """If it was set up for a group, what is made there from then on is open to that group.
+    """A store's folder. If it was set up for a group, what is made there is open to that group.
 
     Otherwise the umask decides, as for any program.
     """
@@ -105,7 +105,7 @@ class StoreFolder:
             return os.fstat(file.fileno()).st_size
 
     def refuse_reading(self, path: Path) -> None:
-        """Raise, unless this is only a home that the account lacks, as in many containers."""
+        """Raise for a path that may not be read, unless the account just has no home folder."""
         if not self._is_default or (self.root in path.parents and os.path.exists(self.root)):
             raise self.forbidden("read", path) from None
 

@@ -1,6 +1,7 @@
 """Keeps files in any `Store`, one value a block. The keys are the ledger."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -34,7 +35,7 @@ class MemoryStore:
         return [key for key in tuple(self._values) if key.startswith(prefix)]
 
 
-class _Guarded:
+class _ErrorWrapper:
     """A user's store, with whatever it raises turned into a `StoreError`."""
 
     def __init__(self, store: Store) -> None:
@@ -136,10 +137,10 @@ class KeyedFile(StoredFile):
 
 
 class KeyedStore(FileStore):
-    """Over a user's `Store`."""
+    """A user's `Store`, seen a file at a time."""
 
     def __init__(self, store: Store) -> None:
-        self.records = _Guarded(store)
+        self.records = _ErrorWrapper(store)
 
     def hold(
         self, key: str, size: int, *, create: bool = False, repair: bool = True
@@ -157,10 +158,10 @@ class KeyedStore(FileStore):
         return filter(None, map(_parse, self.records.list("blocks/")))
 
     def sizes(self) -> dict[str, int]:
-        sizes: dict[str, int] = {}
+        sizes = Counter[str]()
         for key, _, block in self._blocks():
-            sizes[key] = sizes.get(key, 0) + block.size
-        return sizes
+            sizes[key] += block.size
+        return dict(sizes)
 
     def usage(self) -> int:
         return sum(self.sizes().values())

@@ -33,7 +33,7 @@ def end_of(run: Sequence[Block]) -> int:
 
 
 class Ledger:
-    """Rows stay packed until someone asks for digests, so a warm load never looks at them."""
+    """One file's present blocks. Their rows stay packed, so a warm load never looks at them."""
 
     def __init__(self) -> None:
         self.present = Spans()

@@ -34,7 +34,7 @@ def _scratch_buffer(size: int) -> memoryview:
 
 
 class OpenFile(Protocol):
-    """Its descriptor stays open while it lives."""
+    """A file with some of a mirror's bytes. Its descriptor stays open while it lives."""
 
     fd: int
 
@@ -234,7 +234,7 @@ class LocalMirror(Mirror):
         )
 
 
-class PassingMirror(Mirror):
+class MemoryMirror(Mirror):
     """A mirror in memory, for what the store has no room for or cannot map.
 
     The blocks in `keep` also go to `behind`, which stays its opener's to close.
@@ -265,7 +265,7 @@ class PassingMirror(Mirror):
             # Only for the very bytes that were checked: another writer may have put others there.
             checked = {(b.offset, b.digest) for b in self.ledger.blocks_in(spans)}
             same = [b for b in self._behind.ledger.blocks() if (b.offset, b.digest) in checked]
-            self._behind.vouch(Spans((b.offset, b.offset + b.size) for b in same), level)
+            self._behind.vouch(Spans.of(same), level)
 
     def discard(self, *, condemn: bool = False) -> None:
         super().discard(condemn=condemn)
@@ -273,7 +273,7 @@ class PassingMirror(Mirror):
             self._behind.discard(condemn=condemn)
 
 
-class AnonymousMirror(PassingMirror):
+class AnonymousMirror(MemoryMirror):
     """For macOS, whose only memory with a descriptor is a file in TMPDIR, when that has no room.
 
     With no file there is no copy on write, so each view is a copy.

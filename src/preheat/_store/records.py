@@ -46,7 +46,6 @@ _WITH_SUBJECT = (
     "pushes",
 )
 _UNTIL = ("servers",)  # it holds the time after which it says nothing
-_RETIRED = ("exposed",)
 # The catalog removes models, refs, pins and only itself. Any other kind stays.
 
 
@@ -58,10 +57,10 @@ def sweep_records(records: Store, is_gone: Callable[[str], bool]) -> None:
             return not 0 < float(records.get(key) or 0) - time.time() < 600  # more: a wrong clock
         return True
 
-    for kind in (*_WITH_SUBJECT, *_UNTIL, *_RETIRED):
+    for kind in (*_WITH_SUBJECT, *_UNTIL):
         for key in list(records.list(f"{kind}/")):
             subject = key[len(kind) + 1 :][:32]
-            if kind in _RETIRED or (is_over(key) if kind in _UNTIL else is_gone(subject)):
+            if is_over(key) if kind in _UNTIL else is_gone(subject):
                 records.delete(key)
 
 

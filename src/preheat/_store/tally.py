@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from preheat._manifest import DECODE_ERRORS
 from preheat._spans import Spans
 from preheat._store import journal
 from preheat._store.folder import StoreFolder
@@ -47,7 +48,7 @@ class _Census(msgspec.Struct):
 
 
 class _Count(NamedTuple):
-    """Replaced and never changed, so that neither threads nor a fork need a lock."""
+    """The census with the changes since. It is replaced, never changed, and so needs no lock."""
 
     token: bytes
     time: float
@@ -59,7 +60,7 @@ class _Count(NamedTuple):
 
 
 class Tally:
-    """Of the paths `tops` in a store's folder, and all below them."""
+    """The room that the paths `tops` in a store's folder take, with all below them."""
 
     def __init__(self, folder: StoreFolder, tops: Sequence[str]) -> None:
         self._folder, self._tops, self._prefix = folder, tops, f"{folder.root}/"
@@ -93,6 +94,7 @@ class Tally:
             os.close(fd)
 
     def forget(self) -> None:
+        """Have the next question answered by a new walk."""
         with contextlib.suppress(OSError):
             os.unlink(self._full(_CHANGES))
 
@@ -108,7 +110,7 @@ class Tally:
         return total
 
     def rooms(self, tops: Iterable[str]) -> tuple[Rooms, Collection[int]]:
-        """At least those below `tops`, which hold every name of a mirror; and the shared inodes."""
+        """The rooms below `tops`, which must hold every name of a mirror; and the shared inodes."""
         if self.is_wanted:
             count = self._current(listing=True)
             return count.rooms, count.shared
@@ -116,7 +118,7 @@ class Tally:
         return rooms, self._shared(rooms, rooms)
 
     def _shared(self, rooms: Rooms, paths: Iterable[str]) -> dict[int, int]:
-        """Of the mirrors at these paths."""
+        """The room of each shared mirror among these paths, by inode."""
         links = {}
         for path in paths:
             if rooms[path][1] >= _SMALLEST_SHARED and path.endswith(".data"):
@@ -128,7 +130,7 @@ class Tally:
 
     def _current(self, *, listing: bool) -> _Count:
         count = None
-        with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
+        with contextlib.suppress(OSError, *DECODE_ERRORS):
             count = self._read()
         if count is None or (listing and not self._has_all_names(count.rooms)):
             count = self._recount()
@@ -225,7 +227,7 @@ def _sum(rooms: Rooms) -> int:
     return sum(dict(rooms.values()).values())
 
 
-def promise(reserved: Spans, present: Spans) -> int:
+def promised_room(reserved: Spans, present: Spans) -> int:
     """What a mirror will take once its reservations are filled, or 0 if they have been.
 
     macOS and many network file systems cannot allocate ahead, so the disk may not show it yet.
@@ -239,4 +241,4 @@ def _promised(data_path: str) -> int:
         Spans((frame.start, frame.end) for frame in frames if frame.kind == kind)
         for kind in (journal.Kind.RESERVED, journal.Kind.BLOCKS)
     )
-    return promise(reserved, present)
+    return promised_room(reserved, present)
