@@ -13,7 +13,7 @@ from preheat._frameworks import ring, torch_links
 from preheat._frameworks import torch as adapter
 from preheat._manifest import BLOCK_SIZE
 from preheat._model import reading
-from preheat._store import PassingMirror
+from preheat._store import MemoryMirror
 from preheat._transfer import CallContext
 from tests.support import faults, models
 
@@ -178,8 +178,8 @@ def test_cancelling_stops_a_warm_upload(tensors, device):
 
 
 def test_what_does_not_fit_the_cache_passes_a_file_at_a_time(tensors, device, monkeypatch):
-    mirrors, held, create = [], [], PassingMirror.__init__
-    monkeypatch.setattr(PassingMirror, "__init__", lambda *a: mirrors.append(a[0]) or create(*a))
+    mirrors, held, create = [], [], MemoryMirror.__init__
+    monkeypatch.setattr(MemoryMirror, "__init__", lambda *a: mirrors.append(a[0]) or create(*a))
     monkeypatch.setattr(reading, "_PASSING_BATCH", BLOCK_SIZE)
     device.on_copy = lambda: held.append(sum(mirror.fd >= 0 for mirror in mirrors))
     cache = preheat.Cache(store=preheat.MemoryStore())

@@ -7,7 +7,7 @@ from blake3 import blake3
 from preheat._errors import TransientError
 from preheat._manifest import Block, File, Manifest
 from preheat._spans import Spans
-from preheat._store import PassingMirror
+from preheat._store import MemoryMirror
 from preheat._transfer import Digests, Layout, Want
 from preheat._transfer.wanted_file import WantedFile
 
@@ -21,7 +21,7 @@ def wanted(*readers, known=False):
     layout = Layout(FILE, types.SimpleNamespace(tensors=tensors))
     digests = Digests("a manifest", Manifest(1, 400, 0, BLOCKS), bound=True) if known else None
     file = WantedFile(Want.whole(layout), digests, None)
-    file.mirror, file.wanted, file.readers = PassingMirror("key", 400, None), file.spans, readers
+    file.mirror, file.wanted, file.readers = MemoryMirror("key", 400, None), file.spans, readers
     return file
 
 

@@ -5,7 +5,8 @@ import pytest
 
 from preheat._manifest import BLOCK_SIZE
 from preheat._transfer import Priority, host_queue
-from preheat._transfer.host_queue import FEWEST, HostQueue
+from preheat._transfer.governor import FEWEST_CONNECTIONS
+from preheat._transfer.host_queue import HostQueue
 from tests.support.scene import until
 
 
@@ -40,8 +41,8 @@ class Scene:
         return task
 
     def fill(self, priority=0):
-        tasks = [self.submit("busy", priority=priority) for _ in range(FEWEST)]
-        self.settled(FEWEST)
+        tasks = [self.submit("busy", priority=priority) for _ in range(FEWEST_CONNECTIONS)]
+        self.settled(FEWEST_CONNECTIONS)
         self.started.clear()
         return tasks
 
@@ -49,7 +50,11 @@ class Scene:
         """What has started, once that is `count` tasks and idle workers have looked again."""
         until(lambda: len(self.started) >= count)
         looks = self.looks
-        until(lambda: self.looks > looks + 2 * self.queue._spare or not self.queue._spare)
+        until(
+            lambda: (
+                self.looks > looks + 2 * self.queue._idle_workers or not self.queue._idle_workers
+            )
+        )
         return self.started
 
 
@@ -61,7 +66,7 @@ def scene(monkeypatch):
     yield scene
     for task in scene.tasks:
         task.ends.set()
-    until(lambda: setattr(scene, "now", scene.now + 10) or not scene.queue._spare)
+    until(lambda: setattr(scene, "now", scene.now + 10) or not scene.queue._idle_workers)
 
 
 def test_tasks_start_by_priority_then_position_then_arrival(scene):
@@ -83,9 +88,9 @@ def test_what_is_cut_off_a_task_is_queued(scene):
 def test_the_foreground_does_not_queue_behind_running_background_tasks(scene):
     scene.fill(Priority.BACKGROUND)
     scene.submit("ahead", priority=Priority.READ_AHEAD)
-    for position in range(FEWEST + 1):
+    for position in range(FEWEST_CONNECTIONS + 1):
         scene.submit(position, position=position)
-    assert scene.settled(FEWEST) == list(range(FEWEST))
+    assert scene.settled(FEWEST_CONNECTIONS) == list(range(FEWEST_CONNECTIONS))
 
 
 def test_a_delayed_task_lets_others_pass_until_it_is_due(scene):

@@ -22,8 +22,8 @@ _SMALLEST_RESERVATION = 1 << 20
 _PAGE = 4096
 
 
-class Room(Protocol):
-    """A budget."""
+class SpaceBudget(Protocol):
+    """A limit on a store's size, and the eviction that keeps to it."""
 
     max_size: int
 
@@ -44,8 +44,8 @@ class Room(Protocol):
 class Admission:
     """The room in one store, and under its budget, for the model called `name`."""
 
-    def __init__(self, store: FileStore, room: Room | None, name: str) -> None:
-        self._store, self.room, self._name = store, room, name
+    def __init__(self, store: FileStore, budget: SpaceBudget | None, name: str) -> None:
+        self._store, self.budget, self._name = store, budget, name
 
     def admit(
         self, files: Sequence[WantedFile], spare: Mapping[str, Spans] | None, *, keep: bool
@@ -55,23 +55,23 @@ class Admission:
         Under a budget this measures, evicts and reserves inside one lock, so that the next process
         to measure sees the reservation. With `spare` None, the budget is not asked.
         """
-        store, room = self._store, self.room
+        store, budget = self._store, self.budget
         if not store.writable:
             if isinstance(store, DiskStore):
                 store.refuse_if_half_shared()
             return
-        if room is None or spare is None:
+        if budget is None or spare is None:
             self._check_free(_need(files))
             for file in files:
                 self._take(file, None, keep=keep)
             return
         with store.exclusive():
-            _renew(files)  # others have reserved since, perhaps for these very blocks
+            _reopen_stale(files)  # others have reserved since, perhaps for these very blocks
             need = _need(files)
-            left = room.make(need, spare, whole=keep)
+            left = budget.make(need, spare, whole=keep)
             if keep and left < need:
-                raise room.refuse(need)
-            _renew(files)  # eviction may have shrunk a file
+                raise budget.refuse(need)
+            _reopen_stale(files)  # eviction may have shrunk a file
             self._check_free(min(need, left))
             for file in files:
                 left -= self._take(file, None if keep else left, keep=keep)
@@ -89,8 +89,8 @@ class Admission:
                 with contextlib.closing(mirror):
                     lacks = min((spans - mirror.ledger.present).size, size - mirror.allocated)
                     need -= spans.size - max(lacks, 0)
-        if self.room is not None:  # for the rest, something is evicted
-            need = min(need, self.room.max_size - store.usage())
+        if self.budget is not None:  # for the rest, something is evicted
+            need = min(need, self.budget.max_size - store.usage())
         self._check_free(need)
 
     def _check_free(self, need: int) -> None:
@@ -126,7 +126,7 @@ class Admission:
             return 0
         file.admitted = file.lacks if room is None else _fitting(file, room)
         cost = _cost(file, file.admitted)
-        if self.room is not None or cost >= _SMALLEST_RESERVATION:
+        if self.budget is not None or cost >= _SMALLEST_RESERVATION:
             file.stored.reserve(file.admitted)
         return cost
 
@@ -135,7 +135,7 @@ def _need(files: Sequence[WantedFile]) -> int:
     return sum(_cost(file, file.lacks) for file in files)
 
 
-def _renew(files: Sequence[WantedFile]) -> None:
+def _reopen_stale(files: Sequence[WantedFile]) -> None:
     for file in files:
         if file.stored is None or not file.stored.is_current():
             file.reopen()

@@ -1,6 +1,7 @@
 """The one way to a snapshot's bytes."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -8,35 +9,33 @@ from typing import TypeVar
 from preheat import _formats
 from preheat._errors import (
     DiscardedError,
-    FormatError,
     NotCachedError,
     StoreError,
 )
-from preheat._manifest import MAX_HEADER_SIZE, Block, File, Header, Level, Snapshot
+from preheat._manifest import Block, File, Header, Snapshot
 from preheat._origins import LocalOrigin, Reader
 from preheat._spans import Spans
 from preheat._store import DiskMirror, DiskStore, FileStore, Lag, Mirror
-from preheat._system import disk
 from preheat._system.threads import parallel
 from preheat._transfer import headers, retry, scan
-from preheat._transfer.admission import Admission, Room
+from preheat._transfer.admission import Admission, SpaceBudget
 from preheat._transfer.call import CallContext
 from preheat._transfer.digests import Digests
 from preheat._transfer.fetch import Fetch, Keep
 from preheat._transfer.filehash import FileHashes
+from preheat._transfer.judging import judge_again
 from preheat._transfer.layout import Layout, Want, batches, spans_by_key, spans_of
 from preheat._transfer.linking import CopyLinker, FindCopy
 from preheat._transfer.manifests import ManifestFinder
 from preheat._transfer.open_files import FileBytes, FileState, OpenFiles
 from preheat._transfer.readers import READER_ERRORS, Peers, Readers
+from preheat._transfer.small_files import parse_small_file
 from preheat._transfer.wanted_file import WantedFile
-from preheat._units import format_size
 
 T = TypeVar("T")
 
 SMALL_READS = 16
 """How many headers to ask for at once. They cost only round trips, and hubs take this calmly."""
-_WRITE_STEP = 16 << 20
 
 
 class SnapshotContent:
@@ -54,7 +53,7 @@ class SnapshotContent:
         copies: Callable[[File], Sequence[Reader]] = lambda file: (),
         linkable: FindCopy = lambda file: None,
         peers: Peers | None = None,
-        room: Room | None = None,
+        budget: SpaceBudget | None = None,
         offline: bool = False,
         trust_unbound: bool = False,
         peek: bool = False,
@@ -66,9 +65,9 @@ class SnapshotContent:
         """For a local source, where each file lies. Such files never enter the store."""
         self.readers = Readers(snapshot, origin, copies, peers, offline)
         self._store, self._open = store, OpenFiles(store, self.local, peek=peek)
-        self.given = self._open.given
+        self.handed_out = self._open.handed_out
         """Keys of the files from which tensors have been handed out."""
-        self._admission = Admission(store, room, snapshot.name)
+        self._admission = Admission(store, budget, snapshot.name)
         self._linker = CopyLinker(self._open, linkable)
         self._manifests = ManifestFinder(
             self.files,
@@ -87,7 +86,7 @@ class SnapshotContent:
             copies=self.readers.copies,
             linkable=self._linker.find,
             peers=peers,
-            room=self.room,
+            budget=self.budget,
             offline=self.readers.offline,
             trust_unbound=self.trust_unbound,
         )
@@ -96,9 +95,8 @@ class SnapshotContent:
         self._open.close()
 
     @property
-    def room(self) -> Room | None:
-        """The budget, if there is one."""
-        return self._admission.room
+    def budget(self) -> SpaceBudget | None:
+        return self._admission.budget
 
     @property
     def keeps_files(self) -> bool:
@@ -106,9 +104,9 @@ class SnapshotContent:
         return self.local is None and isinstance(self._store, DiskStore) and self._store.writable
 
     @property
-    def may_pass(self) -> bool:
+    def may_use_memory(self) -> bool:
         """Whether bytes might have to go through memory."""
-        return self.local is None and not (self.keeps_files and self.room is None)
+        return self.local is None and not (self.keeps_files and self.budget is None)
 
     # What is here.
 
@@ -125,7 +123,7 @@ class SnapshotContent:
         stored = self._open.take(file)
         if isinstance(stored, Mirror):
             return FileBytes(stored)
-        self._open.give(stored)
+        self._open.give_back(stored)
         return None
 
     def path(self, file: File) -> Path | None:
@@ -193,10 +191,10 @@ class SnapshotContent:
 
     def check_room(self, spans: Mapping[str, Spans], extra: int = 0) -> None:
         """Raise if the budget could never keep these, by file key, and `extra` bytes."""
-        if self.room is not None:
+        if self.budget is not None:
             files = (file for file in self.snapshot.files if file.key in spans)
             free = {file.key for file in files if self._linker.is_free(file)}
-            self.room.check({key: spans[key] for key in spans.keys() - free}, extra)
+            self.budget.check({key: spans[key] for key in spans.keys() - free}, extra)
 
     def fill(
         self,
@@ -215,7 +213,7 @@ class SnapshotContent:
             with self.fetch(
                 batch, call, keep=Keep.ALL, lag=Lag.NONE, verify=verify, spare=spare
             ) as fetch:
-                _write_behind(fetch, batch)
+                fetch.start_writing()
                 fetch.wait()
                 fetch.sync()
 
@@ -226,7 +224,7 @@ class SnapshotContent:
         checked: Iterable[tuple[Block, bytes | bytearray | memoryview]],
     ) -> None:
         """Make room for `blocks`, and keep those that come. The caller has seen their digests."""
-        want = Want(layout, Spans((it.offset, it.offset + it.size) for it in blocks))
+        want = Want(layout, Spans.of(blocks))
         file, spare = WantedFile(want, None, self._open), spans_of([layout.file])
         try:
             with self._store.lease(spare):
@@ -238,7 +236,7 @@ class SnapshotContent:
                     if not file.in_store.covers(block.offset, block.offset + block.size):
                         file.stored.put([block], memoryview(data))
         finally:
-            self._open.give(file.stored)
+            self._open.give_back(file.stored)
 
     def scan(
         self,
@@ -267,30 +265,9 @@ class SnapshotContent:
 
     def parse(self, file: File, call: CallContext, parser: Callable[[str, bytes], T]) -> T:
         """A small file, whole and parsed. One that does not parse is not kept."""
-        if file.size > MAX_HEADER_SIZE:
-            raise FormatError(
-                f"{file.path} is {format_size(file.size)}; the limit for an index, a config or a "
-                f"manifest is {format_size(MAX_HEADER_SIZE)}."
-            )
-        want = Want.whole(Layout(file))
-
-        def read(*, last: bool) -> T:
-            wanted = WantedFile(want, None, self._open)
-            with Fetch([wanted], self.readers, self._open, call.aside()) as fetch:
-                # The budget is settled after the call.
-                fetch.start(self._admission, spans_by_key([want]), verify=True, budgeted=False)
-                fetch.wait()
-                try:
-                    return parser(file.path, wanted.mirror.read(0, file.size) or b"")
-                except FormatError:
-                    if self.local or self.readers.offline or fetch[want.layout].level():
-                        raise
-                    wanted.mirror.discard()  # no hash vouches for it: it may be damaged on the way
-                    if last:
-                        raise
-            return read(last=True)
-
-        return self.restarting(lambda: read(last=False))
+        return self.restarting(
+            lambda: parse_small_file(file, parser, self.readers, self._open, self._admission, call)
+        )
 
     def layout(
         self, file: File, call: CallContext, check: Callable[[Header], None] = lambda header: None
@@ -327,8 +304,7 @@ class SnapshotContent:
 
     def file_hashes(self, layout: Layout, call: CallContext) -> FileHashes | None:
         """To check a whole file that the caller puts together. None if no hash is published."""
-        self.readers.ask_checksums([layout], call)
-        return FileHashes(layout.file, layout.checksums) if layout.checksums else None
+        return self.readers.file_hashes(layout, call)
 
     def proved(self, file: File) -> Digests | None:
         """Those that a peer has confirmed, which overrule what was taken at first use."""
@@ -336,34 +312,11 @@ class SnapshotContent:
         return peers.proved(file) if peers else None
 
     def judge_again(self, layout: Layout, call: CallContext) -> list[Block]:
-        """Hold what was taken at first use against the best that is known now. Returns what fails.
-
-        What is proved wrong is denounced, so that no later load takes it.
-        """
+        """The blocks that were taken at first use, and fail the best that is known now."""
         if (stored := self._store.peek(layout.file.key, layout.file.size)) is None:
             return []
         with contextlib.closing(stored):
-            ledger = stored.ledger
-            self.readers.ask_checksums([layout] if stored.complete else [], call)
-            if stored.complete and layout.checksums:
-                hashes = FileHashes(layout.file, layout.checksums)
-                for chunk in stored.chunks():
-                    call.tick()
-                    hashes.update(chunk)
-                if not hashes.mismatch():
-                    stored.vouch(ledger.present, Level.FILE)
-                    return []
-                wrong, is_proved = ledger.blocks(), True
-            elif digests := self._manifests.of_want(Want(layout, ledger.present), call):
-                wrong = (
-                    ledger.blocks() if digests.failure else digests.judge(stored, ledger.present)
-                )
-                is_proved = not digests.may_be_left_over
-            else:
-                return []
-            if wrong and is_proved:
-                stored.denounce(wrong)
-            return wrong
+            return judge_again(stored, layout, self.readers, self._manifests, call)
 
     def condemn(self, file: File) -> None:
         """Some of what is here of a file is wrong: no one is to use any of it."""
@@ -378,7 +331,7 @@ class SnapshotContent:
         self, action: Callable[[], T], forget: Callable[[DiscardedError], object] | None = None
     ) -> T:
         """Run `action`, and again when a file fails its hash under it, after `forget`."""
-        discards: dict[str, int] = {}
+        discards = Counter[str]()
         while True:
             try:
                 return action()
@@ -386,18 +339,6 @@ class SnapshotContent:
                 self.readers.distrust(error.key)
                 if forget is not None:
                     forget(error)
-                discards[error.key] = discards.get(error.key, 0) + 1
+                discards[error.key] += 1
                 if discards[error.key] >= retry.MISMATCHES or self.readers.offline:
                     raise
-
-
-def _write_behind(fetch: Fetch, wants: Sequence[Want]) -> None:
-    """Send large files to the disk as they arrive. Left to the end, that adds half to the time."""
-    at = 0
-    while wants := [want for want in wants if want.layout.file.size > at + _WRITE_STEP]:
-        for want in wants:
-            for span in want.spans.within(at, at + _WRITE_STEP):
-                fetch.wait_for(want.layout, *span)
-                if (fd := fetch[want.layout].descriptor(*span)) is not None:
-                    disk.start_writing(fd, *span)
-        at += _WRITE_STEP

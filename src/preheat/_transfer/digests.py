@@ -55,7 +55,7 @@ class Digests:
                 else:
                     wrong.append(block)
         for level in (Level.FILE, Level.PUBLISHED):
-            if same := Spans((b.offset, b.offset + b.size) for b in right if b.level == level):
+            if same := Spans.of(block for block in right if block.level == level):
                 stored.vouch(same, level)
         return wrong
 

@@ -19,7 +19,7 @@ _LINE_EVERY = 5.0
 def new_call(
     progress: ProgressOption, label: str, priority: Priority = Priority.FOREGROUND
 ) -> CallContext:
-    """The work of a call that takes `progress=`. Its owner has to `end` it."""
+    """The context of a call that takes `progress=`. Its owner has to `end` it."""
     if callable(progress):
         return CallContext(progress, priority)
     if progress not in (None, True, False):
@@ -29,7 +29,7 @@ def new_call(
 
 @contextlib.contextmanager
 def watched(progress: ProgressOption, label: str) -> Iterator[CallContext]:
-    """The work of a call that the caller waits for. Leaving stops whatever still runs."""
+    """The context of a call that the caller waits for. Leaving stops whatever still runs."""
     call = new_call(progress, label)
     try:
         yield call

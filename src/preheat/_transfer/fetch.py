@@ -10,7 +10,7 @@ from preheat._errors import DiscardedError, NotCachedError, StoreError, warn
 from preheat._manifest import Block
 from preheat._origins import FileReader
 from preheat._spans import Spans
-from preheat._store import DiskStore, Lag, Mirror, PassingMirror, copy_blocks
+from preheat._store import DiskStore, Lag, MemoryMirror, Mirror, copy_blocks
 from preheat._store.ledger import runs
 from preheat._store.mirror import AnonymousMirror
 from preheat._system import disk
@@ -26,6 +26,7 @@ from preheat._transfer.transfer import Transfer
 from preheat._transfer.wanted_file import WantedFile
 
 _COPY_STEP = 8  # blocks a core, between looks at whether the call was cancelled
+_WRITE_STEP = 16 << 20
 
 
 class Keep(enum.Enum):
@@ -82,6 +83,17 @@ class Fetch:
                 file.mirror.refresh()
                 file.raise_if_condemned()
 
+    def start_writing(self) -> None:
+        """Send large files to the disk as they arrive. Left to `sync`, that adds half the time."""
+        at, files = 0, list(self._files.values())
+        while files := [file for file in files if file.file.size > at + _WRITE_STEP]:
+            for file in files:
+                for span in file.spans.within(at, at + _WRITE_STEP):
+                    self.wait_for(file.layout, *span)
+                    if (fd := self[file.layout].descriptor(*span)) is not None:
+                        disk.start_writing(fd, *span)
+            at += _WRITE_STEP
+
     def sync(self) -> None:
         """Until what is kept would survive a power cut."""
         mirrors = [file.mirror for file in self._files.values() if not file.mirror.is_synced]
@@ -98,6 +110,7 @@ class Fetch:
         verify: bool = False,
         budgeted: bool = True,
     ) -> None:
+        """See `SnapshotContent.fetch`. Unless it is `budgeted`, the budget is not asked first."""
         readers, call, files = self._readers, self._call, list(self._files.values())
         for file in files:
             call.check()
@@ -134,7 +147,7 @@ class Fetch:
                 self._open.finish(file.mirror)
                 stored = None if stored is file.mirror else stored
                 data.close()
-            self._open.give(stored)
+            self._open.give_back(stored)
 
     def _choose_sink(self, file: WantedFile, keep: Keep, lag: Lag) -> None:
         """The store's own mirror, if that is to have it all. Else memory."""
@@ -150,7 +163,7 @@ class Fetch:
             self._readers.warn_once("read-only", f"{store.unwritable}: going through memory.")
         # A server sends its windows, which are small, by their descriptors.
         has_file = keep is Keep.NOTHING or disk.fits_memory_file(self._size)
-        kind = PassingMirror if has_file else AnonymousMirror
+        kind = MemoryMirror if has_file else AnonymousMirror
         file.mirror = kind(file.file.key, file.file.size, stored)
         if layout.head:
             file.mirror.put(layout.head_blocks(), layout.head)
@@ -159,7 +172,7 @@ class Fetch:
     def _restore(self, file: WantedFile) -> None:
         """Bring what the store has of a file that goes through memory."""
         mirror, stored = file.mirror, file.stored
-        if not isinstance(mirror, PassingMirror) or stored is None:
+        if not isinstance(mirror, MemoryMirror) or stored is None:
             return
         groups = list(runs(stored.ledger.blocks_in(file.wanted | mirror.ledger.present)))
         for first in range(0, len(groups), step := cores() * _COPY_STEP):
@@ -184,7 +197,7 @@ class Fetch:
                 others = []
             file.readers = [*own, *others]
             if file.file.key in self._readers.sequential and others:
-                file.sweeper = others[0]
+                file.sequential_reader = others[0]
         copies = [
             (file, reader.path)
             for file in files

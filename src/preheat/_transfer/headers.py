@@ -162,6 +162,7 @@ class HeaderFetch:
 
 
 def _is_odd(layout: Layout) -> bool:
+    """Whether a header that parses has a sign of damage: an unknown dtype, or stale hashes."""
     dtypes = {tensor.dtype for tensor in layout.tensors if not tensor.raw}
     is_stale = layout.header is not None and layout.header.stale_hashes
-    return is_stale or any(_formats.dtype_bits(dtype) is None for dtype in dtypes)
+    return is_stale or not dtypes <= _formats.BITS.keys()

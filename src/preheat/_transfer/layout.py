@@ -141,7 +141,7 @@ class Want(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout, infos: Sequence[TensorInfo]) -> "Want":
-        return cls(layout, Spans([(i.offset, i.offset + i.size) for i in infos]), infos)
+        return cls(layout, Spans.of(infos), infos)
 
     @classmethod
     def whole(cls, layout: Layout) -> "Want":

@@ -16,8 +16,8 @@ from preheat._store import (
     FileStore,
     Ledger,
     LocalMirror,
+    MemoryMirror,
     Mirror,
-    PassingMirror,
     StoredFile,
 )
 from preheat._system import disk
@@ -68,7 +68,7 @@ class FileBytes(FileState):
     def __init__(self, mirror: Mirror) -> None:
         super().__init__(mirror.size, mirror)
         self._mirror = mirror
-        self.is_passing = isinstance(mirror, PassingMirror)
+        self.is_passing = isinstance(mirror, MemoryMirror)
         """They are in memory, and the store may not have them."""
         self.is_local = isinstance(mirror, LocalMirror)
         """They are a user's own file, which may change or be cut short under a view."""
@@ -140,7 +140,7 @@ class OpenFiles:
         self.local = local
         """Set for a local source, whose files are mapped in place."""
         self.peek = peek
-        self.given: set[str] = set()
+        self.handed_out: set[str] = set()
         """Keys of the files from which tensors have been handed out."""
         self._idle: dict[str, StoredFile] = {}
 
@@ -152,14 +152,14 @@ class OpenFiles:
             if stored.is_current():
                 return stored
             stored.close()
-            if stored.ledger.condemned and file.key in self.given:
+            if stored.ledger.condemned and file.key in self.handed_out:
                 message = f"The cached copy of {file.path} was found wrong, or its disk failed."
                 raise DiscardedError(message, key=file.key)
         if self.peek:
             return self.store.peek(file.key, file.size)
         return self.store.hold(file.key, file.size, create=create)
 
-    def give(self, stored: StoredFile | None) -> None:
+    def give_back(self, stored: StoredFile | None) -> None:
         """Handles are kept for the next call, or a loop over tensors would read a ledger each."""
         if stored is None:
             return
@@ -181,7 +181,7 @@ class OpenFiles:
         try:
             yield stored
         finally:
-            self.give(stored)
+            self.give_back(stored)
 
     def state(self, file: File) -> FileState:
         with self.using(file) as stored:

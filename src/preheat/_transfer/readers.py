@@ -25,6 +25,7 @@ from preheat._system.threads import parallel
 from preheat._transfer import retry
 from preheat._transfer.call import CallContext
 from preheat._transfer.digests import Digests
+from preheat._transfer.filehash import FileHashes
 from preheat._transfer.layout import Layout
 
 READER_ERRORS = (OriginError, AccessError, NotFoundError)
@@ -130,7 +131,7 @@ class Readers:
                 at += count
 
     def read(self, reader: Reader, file: File, start: int, end: int, call: CallContext) -> bytes:
-        """All of a small range, likewise, asking as often as it takes."""
+        """All of a small range, unchecked, asking as often as it takes."""
         data = b""
         while (at := start + len(data)) < end:
             data += retry.retrying(
@@ -161,6 +162,11 @@ class Readers:
             # A node that reads from a server may have no way to the bucket.
             parallel(ask, [it for it in bare if self.of(it.file)[0] is self.origin], 32)
 
+    def file_hashes(self, layout: Layout, call: CallContext) -> FileHashes | None:
+        """To check all of a file against. None if no hash is published, even by its bucket."""
+        self.ask_checksums([layout], call)
+        return FileHashes(layout.file, layout.checksums) if layout.checksums else None
+
     def not_cached(self, file: File) -> NotCachedError:
         return NotCachedError(
             f"What is needed of {file.path} ({self.snapshot.name}) is not in the cache, and "
@@ -174,6 +180,7 @@ class Readers:
             warn(message)
 
     def passed_over(self, reader: Reader, successor: Reader, error: Error) -> None:
+        """Warn that a reader has been given up, and blame a peer that sent wrong bytes."""
         reason = str(error).splitlines()[0]
         if self.peers is not None and isinstance(error, IntegrityError):
             self.peers.blame(reader)
@@ -189,7 +196,7 @@ class StoreReader:
         """`places` has the key, the size and the offset at which each block should be."""
         self._store, self._places = store, places
         self._blocks = sorted(places, key=_offset)
-        self._available = Spans((block.offset, block.offset + block.size) for block in places)
+        self._available = Spans.of(places)
 
     def available(self, file: File) -> Spans:
         return self._available
@@ -197,7 +204,7 @@ class StoreReader:
     def lacks(self, start: int) -> None:
         """The block at `start` has turned out to be gone or damaged."""
         block = self._blocks[bisect_left(self._blocks, start, key=_offset)]
-        self._available -= Spans([(block.offset, block.offset + block.size)])
+        self._available -= Spans.of([block])
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         first = bisect_left(self._blocks, start + 1, key=_offset) - 1

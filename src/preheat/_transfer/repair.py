@@ -11,19 +11,18 @@ import random
 import time
 from collections import defaultdict
 
-from preheat._errors import AccessError, NotFoundError, OriginError
 from preheat._manifest import Block
 from preheat._store.base import mismatches
 from preheat._store.ledger import end_of, runs
 from preheat._transfer.call import CallContext
-from preheat._transfer.readers import Readers
+from preheat._transfer.readers import READER_ERRORS, Readers
 from preheat._transfer.wanted_file import WantedFile
 
 _ASK_EVERY = 0.5  # seconds between looks for a member that has mended its copy meanwhile
 
 
 def wrong_blocks(file: WantedFile, readers: Readers, call: CallContext) -> set[Block]:
-    """None where they cannot be told from the others."""
+    """The blocks to drop. Empty where they cannot be told from the others."""
     peers = readers.peers_for(file.file)
     if peers is None or not (fetchers := peers.fetchers(file.file)):
         return set()
@@ -35,16 +34,15 @@ def wrong_blocks(file: WantedFile, readers: Readers, call: CallContext) -> set[B
     turns = [random.sample(found := list(runs(it)), len(found)) for it in shares.values()]
     wrong: list[Block] = []
     asked = -_ASK_EVERY
-    with contextlib.suppress(OriginError, AccessError, NotFoundError):
+    with contextlib.suppress(*READER_ERRORS):
         for run in filter(None, itertools.chain(*itertools.zip_longest(*turns))):
             if time.monotonic() - asked >= _ASK_EVERY:
                 proved, asked = peers.proved(file.file, afresh=True), time.monotonic()
                 known = ((it, proved.get(it.offset, it.size)) for it in blocks) if proved else ()
                 if wrong := [it for it, true in known if true and true.digest != it.digest]:
                     break
-            if mismatches(
-                run, readers.read(readers.origin, file.file, run[0].offset, end_of(run), call)
-            ):
+            data = readers.read(readers.origin, file.file, run[0].offset, end_of(run), call)
+            if mismatches(run, data):
                 wrong = shares[fetchers.get(run[0].offset, "")]
                 break
     if wrong:

@@ -36,13 +36,16 @@ class RequestOwner(Protocol):
 
     def submit(self, request: "RangeRequest", delay: float = 0.0) -> None: ...
 
-    def gives_way(self) -> bool: ...
+    def gives_way(self) -> bool:
+        """Whether to wait, since a foreground transfer is using the link."""
 
-    def advanced(self) -> None: ...
+    def advanced(self) -> None:
+        """Some blocks have become present, or a file has passed its hash."""
 
     def fail(self, error: BaseException) -> None: ...
 
-    def pass_over(self, file: WantedFile, reader: Reader, error: Error) -> bool: ...
+    def pass_over(self, file: WantedFile, reader: Reader, error: Error) -> bool:
+        """Ask this reader for no more of a file. False if it is the last."""
 
 
 class RangeRequest:
@@ -60,7 +63,7 @@ class RangeRequest:
         self._queue: HostQueue | None = None
         self._reply: Reply | None = None
         self._claims: list[Span] = []
-        self._sweeps = False
+        self._is_sequential = False
 
     def choose(self) -> tuple[Reader, int]:
         """Who is to be asked, and up to where."""
@@ -70,7 +73,7 @@ class RangeRequest:
         return reader, end
 
     def cut(self, size: int) -> "RangeRequest | None":
-        if self.owner.stopped or self.file.sweeper is not None:
+        if self.owner.stopped or self.file.sequential_reader is not None:
             return None
         return self._split(self._edge_after(size))
 
@@ -87,6 +90,7 @@ class RangeRequest:
         return rest
 
     def _put_back(self, offset: int) -> None:
+        """Queue what lies from `offset` on as a request of its own."""
         if rest := self._split(offset):
             self.owner.submit(rest)
 
@@ -98,8 +102,8 @@ class RangeRequest:
                 delay = self._attempt(queue, buffer)
             finally:
                 self._release()
-                if self._sweeps:
-                    self.file.sweeping.release()
+                if self._is_sequential:
+                    self.file.sequential_turn.release()
                 owner.running.discard(self)
             if delay is None:
                 return owner.advanced()
@@ -166,21 +170,21 @@ class RangeRequest:
     def _claim(self, reader: Reader) -> list[Span] | None:
         """The spans to fetch now: none while someone else is at it, None if nothing is missing."""
         file = self.file
-        if reader is file.sweeper:
-            self._sweeps = file.sweeping.acquire(blocking=False)
-            if not self._sweeps:
+        if reader is file.sequential_reader:
+            self._is_sequential = file.sequential_turn.acquire(blocking=False)
+            if not self._is_sequential:
                 return []
             spans = list(Spans(file.layout.widen(*gap) for gap in file.missing))
-            return spans if spans and self._hold(spans[0][0], spans[-1][1]) else []
-        if not self._hold(self.start, self.end):
+            return spans if spans and self._try_claim(spans[0][0], spans[-1][1]) else []
+        if not self._try_claim(self.start, self.end):
             self._put_back(self._edge_after(BLOCK_SIZE))
-            if not self._hold(self.start, self.end):
+            if not self._try_claim(self.start, self.end):
                 self._resume = None
                 return []
         # Whoever had the claim before marked its blocks before it let go.
         return [(self.start, self.end)] if self._narrow() else None
 
-    def _hold(self, start: int, end: int) -> bool:
+    def _try_claim(self, start: int, end: int) -> bool:
         if self.file.mirror.claim(start, end):
             self._claims.append((start, end))
             return True
@@ -237,18 +241,20 @@ class RangeRequest:
         queue.request_done(end - first, latency, time.monotonic() - began)
 
     def _changes_mode(self, reader: Reader, reply: Reply, start: int, end: int) -> bool:
-        """Whether the reply shows that the file is better read the other way."""
+        """Whether the reply shows that the reader has begun, or ceased, to ignore `Range`."""
         file, size = self.file, self.file.file.size
         if (start, end) == (0, size):
             return False
         whole = (reply.start, reply.end) == (0, size)
-        if whole == self._sweeps or (whole and not file.missing - Spans([(self.start, end)])):
+        if whole == self._is_sequential or (
+            whole and not file.missing - Spans([(self.start, end)])
+        ):
             return False
-        if (file.sweeper is reader) != whole:
+        if (file.sequential_reader is reader) != whole:
             if file.mode_changes >= _MODE_CHANGES and not whole:
                 return False
             file.mode_changes += 1
-            file.sweeper = reader if whole else None
+            file.sequential_reader = reader if whole else None
         return True
 
     def _recheck(self, spans: list[Span]) -> None:

@@ -46,11 +46,9 @@ def scan(
     plan: list[tuple[Want, FileHashes | None]] = []
     for want in wants:
         windows, is_whole = _plan(want, readers, open_files, whole_tensors, early)
-        layout, hashes = want.layout, None
-        if is_whole and len(windows) > 1:  # the engine never holds all of it at once
-            readers.ask_checksums([layout], call)
-            hashes = FileHashes(layout.file, layout.checksums) if layout.checksums else None
-        plan += [(Want(layout, window), hashes) for window in windows]
+        # A fetch checks only a file that it holds all at once.
+        hashes = readers.file_hashes(want.layout, call) if is_whole and len(windows) > 1 else None
+        plan += [(Want(want.layout, window), hashes) for window in windows]
     call.expect(sum(want.spans.size for want, _ in plan))
     running: deque[Fetch] = deque()
     try:

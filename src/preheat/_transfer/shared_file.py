@@ -58,7 +58,7 @@ class SharedFile:
     ) -> "PieceFetch":
         """From this reader alone. Once it has replied, `told` has its digests by offset."""
         wanted = copy.copy(self._wanted)
-        wanted.readers, wanted.sweeper = [reader], None
+        wanted.readers, wanted.sequential_reader = [reader], None
         wanted.digests = _SenderDigests(self._wanted, told)
         return PieceFetch(self, wanted, span, on_failure, is_last_resort=False)
 

@@ -47,7 +47,7 @@ class Transfer:
         self._unchecked = len(self._checks)
         self._shared: list[SharedFile] = []
         self._pid = os.getpid()
-        self._urgent = contextlib.ExitStack()
+        self._foreground_lease = contextlib.ExitStack()
         self._gave_way_since = time.monotonic()
 
     def start(self, order: Sequence[tuple[WantedFile, int, int]] = ()) -> None:
@@ -56,7 +56,7 @@ class Transfer:
         _live.add(self)
         self.call.attach(self.stop)
         if self.call.priority == Priority.FOREGROUND:
-            self._urgent.enter_context(self._store.lease([_FOREGROUND]))
+            self._foreground_lease.enter_context(self._store.lease([_FOREGROUND]))
         left = {file: file.missing for file in self._files}
         queued = {file: Spans() for file in self._files}
         requests: list[RangeRequest] = []
@@ -139,11 +139,11 @@ class Transfer:
         _live.discard(self)
         self._ended.set()
         with self._changed:
-            self._urgent.close()
+            self._foreground_lease.close()
             self._changed.notify_all()
             self._check_due.notify_all()
 
-    # What follows is for the workers.
+    # What follows is for the workers, to whom it is a `RequestOwner`.
 
     @property
     def stopped(self) -> bool:
@@ -163,12 +163,11 @@ class Transfer:
             queue_for(request.choose()[0].host).submit(request, delay)
 
     def advanced(self) -> None:
-        """Some blocks have become present, or a file has passed its hash."""
         with self._changed:
             while self._unfilled and not self._unfilled[-1].missing:
                 self._unfilled.pop()
             if not self._unfilled:
-                self._urgent.close()
+                self._foreground_lease.close()
             if not self._unfilled and not self._unchecked:
                 self._ended.set()
             if not self._unchecked or any(check.is_due for check in self._checks):
@@ -183,14 +182,13 @@ class Transfer:
         self.stop()
 
     def pass_over(self, file: WantedFile, reader: Reader, error: Error) -> bool:
-        """Ask this reader for no more of a file. False if it is the last."""
         with self._changed:
             readers = file.readers
             if reader not in readers[:-1]:
                 return reader not in readers
             file.readers = [other for other in readers if other is not reader]
-            if file.sweeper is reader:
-                file.sweeper = None
+            if file.sequential_reader is reader:
+                file.sequential_reader = None
         self.readers.passed_over(reader, readers[readers.index(reader) + 1], error)
         return True
 

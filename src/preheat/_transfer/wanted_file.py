@@ -33,9 +33,9 @@ class WantedFile:
         self.wanted = Spans()
         """All that the mirror is to hold. What is missing of it is whole blocks."""
         self._readers: list[tuple[Reader, Callable[[File], Spans] | None]] = []
-        self.sweeper: Reader | None = None
-        """A reader that ignores `Range`: one request at a time sweeps up all that is missing."""
-        self.sweeping = threading.Lock()
+        self.sequential_reader: Reader | None = None
+        """A reader that ignores `Range`: one request at a time takes all that is missing."""
+        self.sequential_turn = threading.Lock()
         self.crc: Crc | None = None
         """The whole file's, if one is being taken. Requests then take those of their own parts."""
         self.part_crcs: dict[int, Crc] = {}
@@ -104,14 +104,15 @@ class WantedFile:
         layout.generation = stored.generation
 
     def _overruled(self, stored: StoredFile, spans: Spans, *, offline: bool) -> list[Block]:
-        file, digests, given = self.file, self.digests, self._open.given
+        """The blocks that were taken at first use, and that the digests now show to be wrong."""
+        file, digests, handed_out = self.file, self.digests, self._open.handed_out
         if digests is None or not (wrong := digests.judge(stored, spans)):
             return []
         if digests.may_be_left_over and offline:
             raise digests.refusal(file, wrong[0])  # they may be right, and the only copy
         problem = f"What was cached of {file.path} does not match {digests.name}."
-        if file.key in given:
-            given.discard(file.key)
+        if file.key in handed_out:
+            handed_out.discard(file.key)
             stored.denounce(wrong)
             raise IntegrityError(
                 f"{problem}\nThe tensors already taken from it may be wrong: load them again."
@@ -130,7 +131,7 @@ class WantedFile:
         if wrong := mirror.damaged(blocks):
             digests.overrule(self.layout, mirror.digest(wrong[0]), call)
         else:
-            mirror.vouch(Spans((b.offset, b.offset + b.size) for b in blocks), Level.PUBLISHED)
+            mirror.vouch(Spans.of(blocks), Level.PUBLISHED)
 
     # During it: what is missing, and who has it.
 
