@@ -4,61 +4,45 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 from preheat._errors import FrameworkError, UsageError
 from preheat._frameworks.base import Framework
-from preheat._frameworks.ring import Link, Ring
+from preheat._frameworks.ring import DeviceLink, StagingRing
 from preheat._manifest import TensorInfo
 from preheat._units import shown
 
-__all__ = ["Framework", "Link", "Ring", "Target", "check_installed", "get_framework"]
+__all__ = ["DeviceLink", "Framework", "StagingRing", "Target", "check_installed", "get_framework"]
 
 
-class _Adapter(NamedTuple):
-    """The package that a framework needs, and the name of its class."""
-
-    package: str
-    adapter: str
-
-
-_TORCH = _Adapter("torch", "Torch")
-_NUMPY = _Adapter("numpy", "Numpy")
-_FRAMEWORKS = {
-    "torch": _TORCH,
-    "pt": _TORCH,
-    "pytorch": _TORCH,
-    "numpy": _NUMPY,
-    "np": _NUMPY,
-    "mlx": _Adapter("mlx", "Mlx"),
-    "tinygrad": _Adapter("tinygrad", "Tinygrad"),
-}
+_PACKAGES = ("torch", "numpy", "mlx", "tinygrad")
+"""Each has a module of its name here, with a class of its name: `torch.Torch`."""
+_ALIASES = {"pt": "torch", "pytorch": "torch", "np": "numpy"}
 
 
 def check_installed(name: str) -> None:
     """Fails as `get_framework` would for a wrong or absent framework, but imports nothing."""
-    package = _adapter(name).package
+    package = _package_of(name)
     if sys.modules.get(package) is None and importlib.util.find_spec(package) is None:
         raise FrameworkError(f"{package} is not installed. {_remedy(package)}")
 
 
 def get_framework(name: str, device: object = "cpu") -> Framework:
     check_installed(name)
-    package, adapter = _adapter(name)
+    package = _package_of(name)
     try:
         module = importlib.import_module(f"{__name__}.{package}")
     except (ImportError, OSError) as error:
         raise FrameworkError(
             f"{package} is installed but cannot be imported ({error}). {_remedy(package)}"
         ) from error
-    framework: Framework = getattr(module, adapter)("cpu" if device is None else device)
+    framework: Framework = getattr(module, package.title())("cpu" if device is None else device)
     return framework
 
 
 class Target:
     """A framework and a device. The import takes seconds, so it waits until a download runs.
 
-    So does `meanwhile`, which is called until it succeeds: for all else the download can hide.
+    So does `meanwhile`, the caller's own slow work. It is called again if it fails.
     """
 
     def __init__(
@@ -68,7 +52,7 @@ class Target:
         self._name, self._device, self._meanwhile = name, device, meanwhile
         self._framework: Framework | None = None
         self._unchecked: list[TensorInfo] = []
-        if _adapter(name).package in sys.modules:
+        if _package_of(name) in sys.modules:
             self._imported()
 
     @property
@@ -79,7 +63,7 @@ class Target:
     @property
     def maps(self) -> bool:
         """Whether tensors will be views of the bytes, and not copies. It imports nothing."""
-        return self.is_host and _adapter(self._name).package != "mlx"
+        return self.is_host and _package_of(self._name) != "mlx"
 
     @property
     def lends_at_once(self) -> bool:
@@ -113,9 +97,10 @@ class Target:
         return self._framework
 
 
-def _adapter(name: object) -> _Adapter:
-    if isinstance(name, str) and (entry := _FRAMEWORKS.get(name.strip().lower())):
-        return entry
+def _package_of(name: object) -> str:
+    typed = name.strip().lower() if isinstance(name, str) else ""
+    if (package := _ALIASES.get(typed, typed)) in _PACKAGES:
+        return package
     raise UsageError(
         f"There is no framework {shown(name)}. Give 'torch', 'numpy', 'mlx' or 'tinygrad'."
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from preheat._errors import FormatError, FrameworkError
 from preheat._formats import BITS
-from preheat._frameworks.ring import Link
+from preheat._frameworks.ring import DeviceLink
 from preheat._manifest import TensorInfo
 from preheat._units import shown
 
@@ -87,7 +87,7 @@ class Framework(abc.ABC):
         alone = TensorInfo(info.name, info.dtype, info.shape, 0, len(flat), info.raw)
         return self.tensors(flat.data, 0, [alone])[0]
 
-    def link(self) -> Link | None:
+    def link(self) -> DeviceLink | None:
         """A new way to the device, or None where `tensors` is the way."""
         return None
 
@@ -108,8 +108,7 @@ class Framework(abc.ABC):
     def _form(self, info: TensorInfo) -> tuple[str, tuple[int, ...]]:
         """The dtype and shape to hand out."""
         if info.raw:
-            rows = math.prod(info.shape[:-1])
-            return "U8", (*info.shape[:-1], info.size // rows if rows else 0)
+            return "U8", handed_shape(info)
         if info.dtype in self.dtypes:
             return info.dtype, info.shape
         why = f"which {self.name} lacks" if info.dtype in WIDTHS else "which Preheat does not know"
@@ -135,7 +134,13 @@ class Framework(abc.ABC):
         return tensors
 
 
-def first_line(error: Exception) -> str:
+def handed_shape(info: TensorInfo) -> tuple[int, ...]:
+    """The shape in which a tensor is handed out. A quantised one's last axis counts bytes."""
+    rows = math.prod(info.shape[:-1])
+    return (*info.shape[:-1], info.size // rows if rows else 0) if info.raw else info.shape
+
+
+def first_sentence(error: Exception) -> str:
     """The first sentence of a framework's own message."""
     return str(error).partition("\n")[0].partition(". ")[0].rstrip(".") + "."
 

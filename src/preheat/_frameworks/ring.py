@@ -12,7 +12,7 @@ BUFFER_SIZE = 8 * BLOCK_SIZE  # milliseconds of copying, which hides a call's ov
 _READERS = 4  # one thread reads the page cache at a fraction of the rate of a PCIe link
 
 
-class Link(Protocol):
+class DeviceLink(Protocol):
     """The way to one device. One thread uses it."""
 
     def allocate(self, infos: list[TensorInfo]) -> list[Any]:
@@ -38,10 +38,10 @@ class _QueuedCopy(NamedTuple):
     at: int
 
 
-class Ring:
+class StagingRing:
     """A context manager. Once it is left, with an error or without, no copy is under way."""
 
-    def __init__(self, link: Link, total: int) -> None:
+    def __init__(self, link: DeviceLink, total: int) -> None:
         self._link, self._size = link, min(total, BUFFER_SIZE)
         # The buffers that the device may be reading, oldest first, each with its fence.
         self._busy: list[tuple[memoryview, Callable[[], object]]] = []

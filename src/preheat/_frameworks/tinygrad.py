@@ -7,7 +7,7 @@ from tinygrad.dtype import dtypes as known
 from tinygrad.tensor import Tensor
 
 from preheat._errors import FrameworkError
-from preheat._frameworks.base import Framework, first_line
+from preheat._frameworks.base import Framework, first_sentence
 from preheat._frameworks.numpy import NATIVE
 from preheat._units import shown
 
@@ -37,7 +37,7 @@ class Tinygrad(Framework):
             Device["CPU"]  # Tensors pass through it on their way to any other.
         except Exception as error:  # Each backend has its own way to say that it is absent.
             raise FrameworkError(
-                f"The device {shown(device)} is not available to tinygrad: {first_line(error)} "
+                f"The device {shown(device)} is not available to tinygrad: {first_sentence(error)} "
                 "Install clang, which tinygrad needs, and give 'cpu' or a device that this "
                 "machine has, such as 'CUDA', 'AMD' or 'METAL'."
             ) from error

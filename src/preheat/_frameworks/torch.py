@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 import torch
 
 from preheat._errors import FrameworkError
-from preheat._frameworks.base import WIDTHS, Framework, first_line
+from preheat._frameworks.base import WIDTHS, Framework, first_sentence
 from preheat._frameworks.numpy import NATIVE, SMALL_FLOATS
-from preheat._frameworks.ring import Link
+from preheat._frameworks.ring import DeviceLink
 from preheat._frameworks.torch_links import PlainLink, StreamLink, moving_to
 from preheat._manifest import TensorInfo
 from preheat._units import shown
@@ -67,7 +67,7 @@ class Torch(Framework):
         with moving_to(self.device), torch.inference_mode(False):
             return [tensor.to(self.device) for tensor in tensors]
 
-    def link(self) -> Link | None:
+    def link(self) -> DeviceLink | None:
         kind = _LINKS.get(self.device.type)
         return None if kind is None else kind(self.device, self._torch_form)
 
@@ -123,5 +123,5 @@ def _device(given: Any) -> torch.device:
     except Exception as error:  # Each backend has its own way to say that it is absent.
         raise FrameworkError(
             f"The device {str(device)!r} is not available to torch {torch.__version__}: "
-            f"{first_line(error)} Check the driver and torch's build, or pass device='cpu'."
+            f"{first_sentence(error)} Check the driver and torch's build, or pass device='cpu'."
         ) from error

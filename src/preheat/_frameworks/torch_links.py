@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from preheat._errors import FrameworkError
-from preheat._frameworks.base import first_line
+from preheat._frameworks.base import first_sentence
 from preheat._manifest import TensorInfo
 
 Form = Callable[[TensorInfo], tuple[torch.dtype, tuple[int, ...]]]
@@ -23,7 +23,7 @@ def moving_to(device: torch.device) -> Iterator[None]:
             yield
     except (RuntimeError, TypeError, ValueError) as error:
         raise FrameworkError(
-            f"Cannot move the tensors to {device}: {first_line(error)} "
+            f"Cannot move the tensors to {device}: {first_sentence(error)} "
             "Select fewer layers, or load them on 'cpu'."
         ) from error
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from preheat._errors import FormatError, FrameworkError, UsageError
-from preheat._frameworks.base import first_line
+from preheat._frameworks.base import first_sentence
 from preheat._frameworks.torch_names import NewValue, TensorNames
 from preheat._selection.stacks import listed
 from preheat._units import shown
@@ -42,7 +42,7 @@ def load_into(module: Any, tensors: Mapping[str, Any], source: str, *, strict: b
             updates = _match(module, tensors, what, strict=strict)
             changed = [update for update in updates if _differs(update, what)]
     except (RuntimeError, TypeError) as error:
-        raise FrameworkError(f"{what}, which is as it was: {first_line(error)}") from error
+        raise FrameworkError(f"{what}, which is as it was: {first_sentence(error)}") from error
     _write_all(changed)
     return [name for update in changed for name in update.names]
 
@@ -188,6 +188,7 @@ def _write(update: _Update) -> None:
                 part.copy_(new.to(part.dtype))
     except RuntimeError as error:
         raise FrameworkError(
-            f"The device failed while {shown(update.names[0])} was written: {first_line(error)} "
-            "The module has some of each version: load into it again before it is used."
+            f"The device failed while {shown(update.names[0])} was written: "
+            f"{first_sentence(error)} The module has some of each version: load into it again "
+            "before it is used."
         ) from error

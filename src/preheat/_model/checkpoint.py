@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -74,14 +75,14 @@ def _ties(
 
 
 class Checkpoint:
-    """Reads only the headers that a question needs. Any thread may ask."""
+    """A model's tensors. It reads only the headers that a question needs. Any thread may ask."""
 
     def __init__(self, content: SnapshotContent, choice: Choice, call: CallContext) -> None:
         if choice.why_not:
             raise (UsageError if choice.is_ambiguous else FormatError)(choice.why_not)
         self.content, self.choice = content, choice
         self.shards = Shards(content, choice, call)
-        self.given = content.given
+        self.handed_out = content.handed_out
         self._local = threading.local()  # the call, for the architecture's questions
         self._forget_derived()
 
@@ -89,7 +90,7 @@ class Checkpoint:
         self._homes: dict[str, str] | None = None
         self._has_unlisted = False
         """Whether `_homes` has been completed with what the index does not list."""
-        self._unanswered: Exception | None = None
+        self._header_error: Exception | None = None
         """Why the origin did not give every header, if it was asked."""
         self._infos: dict[Layout, dict[str, TensorInfo]] = {}
         self._architectures: dict[bool | None, Architecture] = {}
@@ -109,11 +110,11 @@ class Checkpoint:
         return self.content.restarting(action, forget)
 
     def forget(self, error: DiscardedError) -> None:
-        """Raises if tensors that were handed out may be wrong."""
+        """Drop what was learnt from a discarded file. Raises if its tensors were handed out."""
         self.shards.forget(error.key)
         self._forget_derived()
-        if error.key in self.given:
-            self.given.discard(error.key)
+        if error.key in self.handed_out:
+            self.handed_out.discard(error.key)
             raise IntegrityError(
                 f"{error}\nThe tensors already taken from it may be wrong: load them again."
             ) from None
@@ -137,15 +138,17 @@ class Checkpoint:
             except (OriginError, AccessError) as error:
                 # What is cached loads with the origin down, unless its index is known to be short.
                 layouts = shards.cached(shards.paths)
-                if isinstance(error, ChangedError) or any(map(self._exceeds, layouts.values())):
+                if isinstance(error, ChangedError) or any(
+                    map(self._has_unindexed, layouts.values())
+                ):
                     raise
-                self._unanswered = None if self.content.readers.offline else error
-            if longer := {path: it for path, it in layouts.items() if self._exceeds(it)}:
+                self._header_error = None if self.content.readers.offline else error
+            if longer := {path: it for path, it in layouts.items() if self._has_unindexed(it)}:
                 self._homes, self._architectures = {**homes, **self._homes_in(longer)}, {}
             self._has_unlisted = True
         return self.listed_homes(call)
 
-    def _exceeds(self, layout: Layout) -> bool:
+    def _has_unindexed(self, layout: Layout) -> bool:
         """Whether a shard holds a tensor, or a tied name, that the index gives to no file."""
         listed = self.shards.listed
         return listed is not None and len(self._names_in(layout)) > len(listed[layout.file.path])
@@ -204,7 +207,7 @@ class Checkpoint:
         if selection.is_all:
             layouts = self.shards.layouts(self.shards.paths, call)
             is_unindexed = self.shards.listed is None and len(layouts) > 1
-            if is_unindexed or any(map(self._exceeds, layouts.values())):
+            if is_unindexed or any(map(self._has_unindexed, layouts.values())):
                 self.homes(call)  # no name may be in two files
             if not ordered:
                 files = {it: self.tensors_of(it) for it in layouts.values()}
@@ -216,13 +219,13 @@ class Checkpoint:
         if self.choice.layer_ids and not self._has_unlisted:  # a layer's file is all of it
             with contextlib.suppress(NotFoundError, UsageError):
                 picked = self._select(selection, call)
-                if not any(map(self._exceeds, picked.files)):
+                if not any(map(self._has_unindexed, picked.files)):
                     return picked
         self.homes(call)
         picked = self._select(selection, call)
-        if (error := self._unanswered) and not self._is_cached(picked):
+        if (error := self._header_error) and not self._is_cached(picked):
             # Whatever is fetched is chosen with every header known.
-            self._has_unlisted, self._unanswered = False, None
+            self._has_unlisted, self._header_error = False, None
             raise error
         return picked
 
@@ -320,9 +323,7 @@ class Checkpoint:
     def _bounds(self, homes: Mapping[str, str]) -> Callable[[Sequence[str]], tuple[int, int]]:
         def bounds(names: Sequence[str]) -> tuple[int, int]:
             """They take at least the files that they fill, and at most those that they touch."""
-            counts: dict[str, int] = {}
-            for name in names:
-                counts[homes[name]] = counts.get(homes[name], 0) + 1
+            counts = Counter(homes[name] for name in names)
             listed, files = self.shards.listed or {}, self.content.files
             filled = [path for path, count in counts.items() if count == len(listed.get(path, ()))]
             # A header takes far under 1 kB a tensor.
@@ -361,7 +362,9 @@ class Checkpoint:
         """`homes`, as far as it can be told without fetching."""
         if self.shards.listed is not None:
             layouts = self.shards.cached(self.shards.paths)
-            longer = {path: layout for path, layout in layouts.items() if self._exceeds(layout)}
+            longer = {
+                path: layout for path, layout in layouts.items() if self._has_unindexed(layout)
+            }
             homes = self.listed_homes(CallContext())
             return {**homes, **self._homes_in(longer)} if longer else homes
         return self._homes_in(self.shards.cached(self.shards.paths))

@@ -7,11 +7,12 @@ from typing import Any, Generic, Self, TypeVar
 
 from preheat._errors import UsageError
 from preheat._frameworks import Target
+from preheat._frameworks.base import handed_shape
 from preheat._manifest import TensorInfo
 from preheat._model import reading
 from preheat._model.checkpoint import Checkpoint, Picked
 from preheat._model.held_lease import HeldLease, close_when_dropped
-from preheat._model.slices import handed_shape, load_slices
+from preheat._model.slices import load_slices
 from preheat._model.use import Observer, Use
 from preheat._selection import Layers, Names, Selection, Stage
 from preheat._spans import Spans
@@ -252,10 +253,10 @@ class Model:
         return checkpoint.restarting(begin, call)
 
     def _spare(self) -> dict[str, Spans]:
-        """A loop over tensors must not evict its own earlier ones, or no pass would ever hit."""
+        """What small calls must not evict: all of the model, or no loop over it would ever hit."""
         if self._everything is None:
             content, paths = self._checkpoint.content, self._checkpoint.shards.paths
-            files = [content.files[path] for path in paths] if content.room else []
+            files = [content.files[path] for path in paths] if content.budget else []
             self._everything = spans_of(files)
         return self._everything
 

@@ -7,7 +7,7 @@ from preheat._errors import DiscardedError
 from preheat._frameworks import Framework, Target
 from preheat._manifest import TensorInfo
 from preheat._model.checkpoint import Checkpoint, Picked
-from preheat._model.upload import upload
+from preheat._model.to_device import freed_on_error, to_device
 from preheat._spans import Spans
 from preheat._system import machine
 from preheat._transfer import (
@@ -46,10 +46,10 @@ def load(
     target.check(info for want in wants for info in want.infos)
     checkpoint.content.expect(wants, call)
     # What passes through memory on its way to a device need not be there all at once.
-    in_parts = checkpoint.content.may_pass and not target.is_host
+    in_parts = checkpoint.content.may_use_memory and not target.is_host
     groups = batches(list(_cut_to_fit(wants)), _PASSING_BATCH) if in_parts else batches(wants)
     lag = Lag.MAPPED if target.maps else Lag.BOUNDED
-    try:
+    with freed_on_error(tensors):
         for batch in groups:
             with checkpoint.content.fetch(
                 batch, call, verify=verify, spare=spare, lag=lag
@@ -57,16 +57,13 @@ def load(
                 framework = target.framework()  # imported while the download runs
                 wanted = {layout: infos for layout, _, infos in batch}
                 if link := framework.link():
-                    tensors.update(upload(link, fetch, wanted, call))
+                    tensors.update(to_device(link, fetch, wanted, call))
                     fetch.wait()
                 else:
                     fetch.wait()
                     for layout, infos in wanted.items():
                         tensors.update(_make(framework, fetch[layout], infos))
-    except BaseException:
-        tensors.clear()  # or the traceback would hold a device's memory through a second try
-        raise
-    checkpoint.given.update(want.layout.file.key for want in wants)
+    checkpoint.handed_out.update(want.layout.file.key for want in wants)
     return tensors
 
 
@@ -89,11 +86,11 @@ def stream(
     target.check(info for want in wants for info in want.infos)
     content.expect(wants, call)
     rank = {name: index for index, name in enumerate(names)}
-    if content.may_pass:
+    if content.may_use_memory:
         wants = sorted(_cut_to_fit(wants), key=lambda want: rank[want.infos[0].name])
     made: dict[str, Any] = {}  # tensors that wait for their turn
     turn = 0
-    for batch in batches(wants, _PASSING_BATCH if content.may_pass else None):
+    for batch in batches(wants, _PASSING_BATCH if content.may_use_memory else None):
         queue = [(layout, info) for layout, _, infos in batch for info in infos]
         queue.sort(key=lambda item: rank[item[1].name])
         order = [(layout, info.offset, info.offset + info.size) for layout, info in queue]
@@ -102,18 +99,18 @@ def stream(
             for run in _arrivals(fetch, queue):
                 link = framework.link()
                 if link:
-                    made.update(upload(link, fetch, run, call))
+                    made.update(to_device(link, fetch, run, call))
                 for layout, infos in () if link else run.items():
-                    for group in _apart(fetch[layout], infos):
+                    for group in _mapping_groups(fetch[layout], infos):
                         made.update(_make(framework, fetch[layout], group))
-                checkpoint.given.update(layout.file.key for layout in run)
+                checkpoint.handed_out.update(layout.file.key for layout in run)
                 while turn < len(names) and names[turn] in made:
                     turn += 1
                     yield names[turn - 1], made.pop(names[turn - 1])
             fetch.wait()
 
 
-def _apart(data: FileBytes, infos: Sequence[TensorInfo]) -> list[Sequence[TensorInfo]]:
+def _mapping_groups(data: FileBytes, infos: Sequence[TensorInfo]) -> list[Sequence[TensorInfo]]:
     """Small tensors that a consumer keeps must not hold the memory of large ones that it drops."""
     small = [info for info in infos if info.size < _SMALL_TENSOR]
     is_mixed = 16 * sum(info.size for info in small) < sum(info.size for info in infos)
@@ -123,7 +120,7 @@ def _apart(data: FileBytes, infos: Sequence[TensorInfo]) -> list[Sequence[Tensor
 
 
 def _cut_to_fit(wants: Iterable[Want]) -> Iterator[Want]:
-    """A file's hash can be checked only if it passes whole, so only one that cannot is cut."""
+    """Cut the files that would not fit in memory. Others stay whole, to be checked by hash."""
     for want in wants:
         if want.spans.size <= machine.memory() // 2:
             yield want

@@ -14,7 +14,7 @@ from preheat._units import shown
 
 
 class Shards:
-    """Reads the index when it is made, and each header when it is first asked for."""
+    """A model's weights files. It reads the index at once, and each header when it is asked for."""
 
     def __init__(self, content: SnapshotContent, choice: Choice, call: CallContext) -> None:
         self.content, self.choice = content, choice
@@ -30,7 +30,11 @@ class Shards:
     def _read_index(self, file: File, call: CallContext) -> None:
         try:
             if not self.content.state(file).has():
-                parallel(lambda small: self._prefetch(small, call), [file, *self._config()], 2)
+                parallel(
+                    lambda small: self._prefetch(small, call),
+                    [file, *self._config_to_prefetch()],
+                    2,
+                )
             index = self.content.parse(file, call, _formats.parse_index)
         except (FormatError, NotCachedError):
             if not self.choice.weights:
@@ -61,7 +65,7 @@ class Shards:
         self._index, self.listed = index, listed
         self.paths = self.choice.weights or sorted(listed, key=lambda path: (len(path), path))
 
-    def _config(self) -> list[File]:
+    def _config_to_prefetch(self) -> list[File]:
         """The config, if it should be fetched along with something else that is."""
         if self.choice.config is None or self.content.readers.offline:
             return []
@@ -98,7 +102,7 @@ class Shards:
         """The layouts of these files, in this order. Missing headers are fetched together."""
         found = self.cached(paths)
         if missing := [self.content.files[path] for path in paths if path not in found]:
-            beside = self._config() if self.choice.index is None else []
+            beside = self._config_to_prefetch() if self.choice.index is None else []
 
             def read(file: File) -> None:
                 if file in beside:

@@ -10,9 +10,10 @@ import msgspec
 from preheat import _formats
 from preheat._errors import SliceError
 from preheat._frameworks import Framework, Target
+from preheat._frameworks.base import handed_shape
 from preheat._manifest import BLOCK_SIZE, TensorInfo
 from preheat._model.checkpoint import Checkpoint
-from preheat._model.upload import upload
+from preheat._model.to_device import freed_on_error, to_device
 from preheat._spans import Spans
 from preheat._transfer import CallContext, FileBytes, Layout, Want, batches
 from preheat._units import shown
@@ -20,18 +21,12 @@ from preheat._units import shown
 _MOST_SPANS = 100_000
 
 
-def handed_shape(info: TensorInfo) -> tuple[int, ...]:
-    """A quantised tensor's last axis counts bytes."""
-    rows = math.prod(info.shape[:-1])
-    return (*info.shape[:-1], info.size // rows if rows else 0) if info.raw else info.shape
-
-
 class TensorIndex:
     """An index applied to a tensor that is seen as bytes, with one more axis for an element's."""
 
     def __init__(self, info: TensorInfo, index: Any) -> None:
         self.info = info
-        bits = 8 if info.raw else _formats.dtype_bits(info.dtype) or 8
+        bits = 8 if info.raw else _formats.BITS.get(info.dtype, 8)
         self._packed = bool(bits % 8)
         shape = handed_shape(info)
         if self._packed:  # a row is the smallest part that starts on a byte
@@ -209,21 +204,18 @@ def load_slices(
     ]
     checkpoint.content.expect(wants, call)
     tensors: dict[str, Any] = {}
-    try:
+    with freed_on_error(tensors):
         for batch in batches(wants):
             with checkpoint.content.fetch(batch, call, spare=spare) as fetch:
                 framework = target.framework()
                 wanted = {want.layout: parts[want.layout] for want in batch}
                 if link := framework.link():
                     runs = {it: [r for part in wanted[it] if (r := part.run)] for it in wanted}
-                    tensors.update(upload(link, fetch, runs, call))
+                    tensors.update(to_device(link, fetch, runs, call))
                 fetch.wait()
                 for layout, some in wanted.items():
                     for part in some:
                         if part.info.name not in tensors:
                             tensors[part.info.name] = part.make(framework, fetch[layout])
-    except BaseException:
-        tensors.clear()  # or the traceback would hold a device's memory through a second try
-        raise
-    checkpoint.given.update(layout.file.key for layout in parts)
+    checkpoint.handed_out.update(layout.file.key for layout in parts)
     return {name: tensors[name] for name in indexes}

@@ -1,9 +1,10 @@
 """From a running fetch to tensors on a device, block by block."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from preheat._frameworks import Link, Ring
+from preheat._frameworks import DeviceLink, StagingRing
 from preheat._manifest import BLOCK_SIZE, TensorInfo
 from preheat._transfer import CallContext, Fetch, Layout
 
@@ -18,8 +19,18 @@ class _BlockCopy(NamedTuple):
     at: int
 
 
-def upload(
-    link: Link, fetch: Fetch, wanted: Mapping[Layout, Sequence[TensorInfo]], call: CallContext
+@contextlib.contextmanager
+def freed_on_error(tensors: dict[str, Any]) -> Iterator[None]:
+    """Empty the dict after an error, whose traceback would hold their memory through a retry."""
+    try:
+        yield
+    except BaseException:
+        tensors.clear()
+        raise
+
+
+def to_device(
+    link: DeviceLink, fetch: Fetch, wanted: Mapping[Layout, Sequence[TensorInfo]], call: CallContext
 ) -> dict[str, Any]:
     """The tensors, on the device. They are provisional until `fetch.wait()` returns.
 
@@ -27,19 +38,15 @@ def upload(
     """
     infos = [info for some in wanted.values() for info in some]
     tensors = dict(zip([info.name for info in infos], link.allocate(infos), strict=True))
-    try:
-        with Ring(link, sum(info.size for info in infos)) as ring:
-            for _, layout, info, at in _steps(wanted):
-                call.tick()
-                data, start = fetch[layout], info.offset + at
-                size = min(info.size - at, BLOCK_SIZE)
-                if not data.has(start, start + size):
-                    ring.flush()  # the device works while this waits
-                    fetch.wait_for(layout, start, start + size)
-                ring.send(data.read_into, start, size, tensors[info.name], at)
-    except BaseException:
-        tensors.clear()  # or the traceback would hold the device's memory through a second try
-        raise
+    with freed_on_error(tensors), StagingRing(link, sum(info.size for info in infos)) as ring:
+        for _, layout, info, at in _steps(wanted):
+            call.tick()
+            data, start = fetch[layout], info.offset + at
+            size = min(info.size - at, BLOCK_SIZE)
+            if not data.has(start, start + size):
+                ring.flush()  # the device works while this waits
+                fetch.wait_for(layout, start, start + size)
+            ring.send(data.read_into, start, size, tensors[info.name], at)
     return tensors
 
 
