@@ -27,7 +27,7 @@ _MARGIN = 32 << 10
 
 
 class Budget:
-    """The transfer engine's `Room`."""
+    """The transfer engine's `SpaceBudget`."""
 
     def __init__(self, core: CoreView, max_size: int) -> None:
         self._core, self.max_size = core, max_size

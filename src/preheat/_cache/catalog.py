@@ -14,7 +14,7 @@ from preheat._formats import is_weights
 from preheat._http.urls import may_misread_password
 from preheat._manifest import Snapshot, file_key, is_safe_path
 from preheat._origins import Source, parse_source
-from preheat._store import DiskStore, FileStore, sweep_records
+from preheat._store import DiskStore, FileStore, shelter, sweep_records
 
 T = TypeVar("T")
 
@@ -81,7 +81,7 @@ class Catalog:
                 for name in names
                 if not name.startswith(".")
             }
-            if found and not found <= store.sheltered():
+            if found and not found <= shelter.sheltered(store):
                 with contextlib.suppress(Error):
                     self.shelter_all()
 
@@ -346,7 +346,7 @@ class Catalog:
                     store.records.put(f"only/{outline.id}", b"")
             records += [*imports, *(key for key in marks if key.startswith("uploads/"))]
             keys = [key for it in only for key in (*it.weights, *it.others)]
-            store.keep_in_both(records, keys, again=again)
+            shelter.keep_in_both(store, records, keys, again=again)
         except StoreError as error:
             reason = str(error).partition("\n")[0]
             warn(

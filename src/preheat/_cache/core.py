@@ -129,7 +129,7 @@ class CacheCore:
             origin or self.origin(source),
             copies=copies,
             linkable=lambda file: hub_cache.linkable(pinned, file),
-            room=None if source.scheme == "local" else self.budget,
+            budget=None if source.scheme == "local" else self.budget,
             offline=offline or snapshot.imported or self.is_offline(source),
             trust_unbound=self.settings.trust_hashes,
             peers=self.servers.route(pinned),
@@ -137,7 +137,7 @@ class CacheCore:
 
     def brought(self, snapshot: Snapshot, reader: Reader) -> SnapshotContent:
         """Files that come from `reader` alone, within the budget: an import, an upload."""
-        return SnapshotContent(self.store, snapshot, reader, room=self.budget)
+        return SnapshotContent(self.store, snapshot, reader, budget=self.budget)
 
     def peek(self, snapshot: Snapshot) -> SnapshotContent:
         """What is cached of a snapshot, on the store's word. It fetches and mends nothing."""

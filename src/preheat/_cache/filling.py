@@ -259,7 +259,7 @@ def pull_files(
     folder, spare = opened.folder, spans_of(files)
     with opened.core.lease(spare), giving_out(opened):
         try:
-            if opened.content.room is not None and opened.content.keeps_files:
+            if opened.content.budget is not None and opened.content.keeps_files:
                 copied = [file for file in files if folders.is_copied(file.path, file.size)]
                 opened.content.check_room(spare, extra=sum(file.size for file in copied))
                 opened.unlink_stale(file for file in files if file not in copied)

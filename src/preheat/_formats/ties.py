@@ -4,7 +4,7 @@ import contextlib
 
 import msgspec
 
-from preheat._manifest import Header
+from preheat._manifest import DECODE_ERRORS, Header
 
 TIES_KEY = "preheat.ties"
 
@@ -18,7 +18,7 @@ def ties_of(header: Header | None) -> dict[str, str]:
     """Tools copy metadata to files with other tensors: only the ties that still hold count."""
     text = (header.metadata or {}).get(TIES_KEY) if header else None
     if header is not None and isinstance(text, str):
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+        with contextlib.suppress(*DECODE_ERRORS):
             ties = msgspec.json.decode(text, type=dict[str, str])
             held = {tensor.name for tensor in header.tensors}
             return {name: kept for name, kept in ties.items() if kept in held and name not in held}

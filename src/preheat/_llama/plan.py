@@ -12,7 +12,7 @@ from preheat._llama.options import LlamaOptions, read
 from preheat._llama.placement import LlamaDevice, Placement
 from preheat._llama.stub import can_stub
 from preheat._llama.weights import GgufModel, Tensor
-from preheat._selection import Rank, Selection, Span
+from preheat._selection import LayerRange, Rank, Selection
 from preheat._selection.selection import OUTSIDE_SPAN
 from preheat._units import shown
 
@@ -197,7 +197,7 @@ def share_of(
             )
         assigned = placement.assign(count, options.gpu_layers, split)
         mine = {layer for layer, place in enumerate(assigned) if place in places}
-    elif isinstance(selection.stage, Span):
+    elif isinstance(selection.stage, LayerRange):
         mine = _layers([selection.stage], count)
         mine |= {count} if count - 1 in mine else set()
     elif selection.layers is not None:
@@ -215,7 +215,7 @@ def share_of(
     return [tensor for name in placed.share(_HERE) if (tensor := weights.tensors[name]).size]
 
 
-def _layers(spans: Sequence[Span], count: int) -> set[int]:
+def _layers(spans: Sequence[LayerRange], count: int) -> set[int]:
     layers: set[int] = set()
     for span in spans:
         if (span.start or 0) >= count or (span.stop or 0) > count:

@@ -13,7 +13,7 @@ from preheat._origins import Source, parse_source
 from preheat._origins.source import REMOTE
 from preheat._plans import wildcards
 from preheat._plans.plan import Plan, PlannedModel
-from preheat._selection import Selection, Span
+from preheat._selection import LayerRange, Selection
 from preheat._transfer import CallContext
 
 _LEAST_WEIGHT = 1e-4  # a model with no share still outranks what no one ever asked for
@@ -131,9 +131,9 @@ def _from_server(core: CacheCore, call: CallContext) -> list[RankedModel]:
 
 def _selection(runs: tuple[tuple[int, int], ...] | None) -> Selection:
     """What covers a request for these runs of layers. With more than layers, it was a stage's."""
-    spans = [Span(max(start, 0), stop) for start, stop in runs or () if stop > 0]
+    spans = [LayerRange(max(start, 0), stop) for start, stop in runs or () if stop > 0]
     if not runs or not spans:
         return Selection()
     if runs[0][0] == OUTSIDE:
-        return Selection.of(stage=Span(spans[0].start, spans[-1].stop))
+        return Selection.of(stage=LayerRange(spans[0].start, spans[-1].stop))
     return Selection.of(layers=spans)

@@ -88,7 +88,7 @@ def safetensors(path: str, tensors: Sequence[tuple[Layout, TensorInfo]]) -> Draf
     def place(pair: tuple[Layout, TensorInfo]) -> tuple[int, str, int, str]:
         """The widest elements go first, which leaves every tensor aligned."""
         layout, info = pair
-        return -(_formats.dtype_bits(info.dtype) or 0), layout.file.path, info.offset, info.name
+        return -_formats.BITS.get(info.dtype, 0), layout.file.path, info.offset, info.name
 
     held, ties = untied(tensors)
     ordered = sorted(held, key=place)

@@ -86,7 +86,7 @@ def _groups(
     architecture = checkpoint.architecture(call)
     if not architecture.layers:
         raise FormatError(f"{opened.asked} has no numbered layers, so there is nothing to split.")
-    if odd := next((i for _, i in found.values() if _formats.dtype_bits(i.dtype) is None), None):
+    if odd := next((i for _, i in found.values() if i.dtype not in _formats.BITS), None):
         raise FormatError(
             f"{opened.asked} has tensors of the type {odd.dtype}, which safetensors cannot hold. "
             "It needs no splitting: `--layers` and `--stage` fetch only their own bytes of it."

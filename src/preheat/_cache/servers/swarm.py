@@ -23,7 +23,7 @@ from preheat._peers import (
     Neighbourhood,
     Note,
     Schedule,
-    Wish,
+    WantedPieces,
     parse_note,
 )
 from preheat._spans import Spans
@@ -53,11 +53,11 @@ class Swarm:
         """A client has no `own_id`: it takes pieces, and offers none."""
         self._query, self._fleet, self._store = {"source": str(source)}, fleet, store
         own = own_id or os.urandom(16).hex()
-        self._around = Neighbourhood(own, source.name, is_guest=not own_id)
-        self._schedule = Schedule(self._around)
+        self._neighbourhood = Neighbourhood(own, source.name, is_guest=not own_id)
+        self._schedule = Schedule(self._neighbourhood)
         self._up: object = None
         self._watches: dict[str, SpeedWatchdog] = {}
-        self._files: dict[Wish, tuple[SharedFile, PieceFetcher]] = {}
+        self._files: dict[WantedPieces, tuple[SharedFile, PieceFetcher]] = {}
         self._fetches: dict[Assignment, PieceFetch] = {}
         self._sizes: dict[str, int] = {}
         self._stored: dict[str, tuple[float, FileNote]] = {}
@@ -75,30 +75,30 @@ class Swarm:
 
     def fill(self, file: SharedFile, fetcher: PieceFetcher, *, needs_proof: bool) -> None:
         """See that it gets its missing pieces, in the background."""
-        is_offered = file.is_kept and not self._around.is_guest
+        is_offered = file.is_kept and not self._neighbourhood.is_guest
         key, priority = file.file.key, file.call.priority
-        wish = Wish(key, file.edges, file.order, priority=priority, is_kept=is_offered)
-        wish.needs_proof, file.on_change = needs_proof, self._wake.set
+        wanted = WantedPieces(key, file.edges, file.order, priority=priority, is_kept=is_offered)
+        wanted.needs_proof, file.on_change = needs_proof, self._wake.set
         self._list()
         with self._lock:
-            self._files[wish], self._sizes[wish.key] = (file, fetcher), file.file.size
-            self._add(wish)
+            self._files[wanted], self._sizes[wanted.key] = (file, fetcher), file.file.size
+            self._add(wanted)
 
     def survey(self, file: File) -> list[tuple[SpeedWatchdog, FileNote]]:
         """The neighbours that have some of a file now, those with a proved copy first."""
         self._list()
         with self._lock:
             self._sizes[file.key] = file.size
-            self._add(wish := Wish(file.key, (), ()))
+            self._add(wanted := WantedPieces(file.key, (), ()))
             try:
-                while not self._schedule.is_introduced(wish, time.monotonic()):
+                while not self._schedule.is_introduced(wanted, time.monotonic()):
                     self._lock.wait(_WAKE)
             finally:
-                self._schedule.remove(wish)
+                self._schedule.remove(wanted)
             found = [
                 (self._watches[it.id], note)
-                for it in self._around.neighbours.values()
-                if (note := it.note.files.get(file.key)) and note.has and it.told >= wish.began
+                for it in self._neighbourhood.neighbours.values()
+                if (note := it.note.files.get(file.key)) and note.has and it.told >= wanted.began
             ]
         return sorted(found, key=lambda pair: (not pair[1].proved, -Spans(pair[1].has).size))
 
@@ -119,18 +119,20 @@ class Swarm:
         if (up := self._fleet.up()) is not self._up:
             with self._lock:
                 self._up, self._watches = up, {id_: it for it in up if (id_ := it.server.id)}
-                self._around.list_members(frozenset({self._around.own, *self._watches}))
+                self._neighbourhood.list_members(
+                    frozenset({self._neighbourhood.own, *self._watches})
+                )
 
-    def _add(self, wish: Wish) -> None:
+    def _add(self, wanted: WantedPieces) -> None:
         if not self._runs:
             spawn(self._run, "swarm")
             self._runs = True
-        self._schedule.add(wish, time.monotonic())
+        self._schedule.add(wanted, time.monotonic())
         self._wake.set()
 
     def _note(self, asked: Iterable[str], to: Note | Neighbour) -> Note:
-        keys = {*asked, *(wish.key for wish in self._schedule.wishes)} & self._sizes.keys()
-        held = {} if self._around.is_guest else {key: self._held(key) for key in keys}
+        keys = {*asked, *(wanted.key for wanted in self._schedule.all_wanted)} & self._sizes.keys()
+        held = {} if self._neighbourhood.is_guest else {key: self._held(key) for key in keys}
         return self._schedule.note(held, to)
 
     def _held(self, key: str) -> FileNote:
@@ -164,33 +166,33 @@ class Swarm:
         self._list()
         schedule = self._schedule
         with self._lock:
-            for wish, (file, _) in self._files.items():
-                wish.missing &= ~wish.covered(file.state.present)
-                wish.connections = file.connections
+            for wanted, (file, _) in self._files.items():
+                wanted.missing &= ~wanted.covered(file.state.present)
+                wanted.connections = file.connections
             steps = schedule.step(time.monotonic())
-            for wish, (file, _) in list(self._files.items()):
-                if file.is_stopped or not wish.missing:
-                    schedule.remove(wish)
-                    del self._files[wish]
-                    self._stored.pop(wish.key, None)
+            for wanted, (file, _) in list(self._files.items()):
+                if file.is_stopped or not wanted.missing:
+                    schedule.remove(wanted)
+                    del self._files[wanted]
+                    self._stored.pop(wanted.key, None)
             stopped = [self._fetches[it] for it in steps.stop if it in self._fetches]
             for it in [it for it in self._fetches if it not in schedule.assignments]:
                 if self._fetches.pop(it) not in stopped and it.source:
-                    received[it.source.id] += 0 if it.pieces & it.wish.missing else it.size
+                    received[it.source.id] += 0 if it.pieces & it.wanted.missing else it.size
             for it in steps.begin:
-                if it.wish in self._files:
+                if it.wanted in self._files:
                     self._fetches[it] = self._begin(it)
             for neighbour in steps.tell:
                 asked = (key for key, file in neighbour.note.files.items() if file.wants)
                 note, server = self._note(asked, neighbour), self._watches[neighbour.id]
                 run_soon(functools.partial(self._tell, neighbour, server.server, note))
-            self._runs = runs = bool(schedule.wishes)
+            self._runs = runs = bool(schedule.all_wanted)
         for fetch in stopped:
             fetch.stop()
         return runs
 
     def _begin(self, assignment: Assignment) -> PieceFetch:
-        file, fetcher = self._files[assignment.wish]
+        file, fetcher = self._files[assignment.wanted]
         watch = self._watches[assignment.source.id] if assignment.source else None
         on_failure = functools.partial(self._failed, assignment, file, watch)
         if watch is None:
