@@ -142,6 +142,18 @@ def test_plain_files_beside_revisions_are_never_passed_over(dest, tmp_path, requ
     assert preheat.push(first, dest) == preheat.push(f"{dest}@v1", dest) == first
 
 
+def test_nor_are_they_with_tensors(tmp_path):
+    dest, tensors = tmp_path / "policy", {"w": np.ones(3)}
+    for config in (b"{}", b'{"step": 2}'):
+        models.write({"config.json": config}, dest)
+        assert pulled(preheat.push(tensors, dest, files=dest))["config.json"] == config
+    models.write({"config.json": b"{}"}, dest)
+    with pytest.raises(preheat.UsageError, match="differ from its current revision"):
+        preheat.push(tensors, tmp_path / "other", files=dest)
+    with pytest.raises(preheat.NotFoundError, match="no tag"):
+        preheat.pull(f"{dest}@v9")
+
+
 def test_a_prefix_whose_real_name_has_an_at_sign(minio):
     assert pulled(minio.put(files := version(), "run@2")) == files
 

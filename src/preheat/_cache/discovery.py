@@ -55,8 +55,11 @@ class Discovery:
         try:
             files = self._files(until=POINTER if may_be_pushed and not is_asked else "")
         except (NotFoundError, AccessError):
-            if may_be_pushed and split_tag(source)[1] and (snapshot := self._pushed(None)):
+            prefix, tag = split_tag(source)
+            if may_be_pushed and tag and (snapshot := self._pushed(None)):
                 return snapshot
+            if tag and source.scheme == "local" and os.path.exists(prefix.join(POINTER)):
+                raise self._no_files(False) from None
             raise
         has_pointer = any(file.path == POINTER for file in files)
         if may_be_pushed and not is_asked and (has_pointer or (not files and split_tag(source)[1])):

@@ -100,7 +100,10 @@ def push(
 
         if any(wanted):
             raise UsageError("all, include and exclude choose a source's files, not tensors.")
-        beside = {} if files is None else companions(core, parse_source(files), call)
+        beside = {}
+        if files is not None:
+            source = parse_source(files)
+            beside = companions(core, source, call, is_destination=source.base == place.base)
         return publish(TensorPayload(model, beside, call))
     if not isinstance(model, str | os.PathLike):
         raise UsageError(

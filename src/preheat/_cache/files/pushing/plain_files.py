@@ -12,22 +12,30 @@ from preheat._cache.files.pushing.payload import Payload
 from preheat._cache.opened import OpenedModel
 from preheat._errors import AccessError, UsageError
 from preheat._formats.pulling import is_training_state
+from preheat._manifest import Snapshot
 from preheat._origins import Source
 from preheat._origins.revisions import split_tag
 from preheat._transfer import CallContext, retrying
 
 
+def plain_files(
+    core: CacheCore, source: Source, snapshot: Snapshot, call: CallContext
+) -> Snapshot | None:
+    """Those beside the `snapshot` that a pointer has led to, unless the source names a revision."""
+    is_named = source.is_repo or source.revision or split_tag(source)[1]
+    if snapshot.is_pushed and not (is_named or core.is_offline(source)):
+        origin = core.origin(source)
+        found = Discovery(source, origin, core.store, lambda ask: retrying(ask, call), call)
+        with contextlib.suppress(AccessError):
+            return found.plain_files()
+    return None
+
+
 def plain_source(
     core: CacheCore, opened: OpenedModel, call: CallContext, *, is_destination: bool
 ) -> Source | None:
-    """The pinned source of those files, if the source has them and names no revision."""
-    source, plain = opened.asked, None
-    is_named = source.is_repo or source.revision or split_tag(source)[1]
-    if opened.snapshot.is_pushed and not (is_named or core.is_offline(source)):
-        with contextlib.suppress(AccessError):
-            origin = core.origin(source)
-            found = Discovery(source, origin, core.store, lambda ask: retrying(ask, call), call)
-            plain = found.plain_files()
+    """The pinned source of the `plain_files`, if they are a model's."""
+    plain = plain_files(core, source := opened.asked, opened.snapshot, call)
     if plain is None:
         return None
     if any(_is_of_model(file.path) for file in plain.files):
@@ -52,8 +60,11 @@ def require_same(plain: Payload, current: OpenedModel) -> None:
         plain.hash(plain.files)
         if all(pushed[it.path].checksum == f"sha256:{it.sha256}" for it in plain.files):
             return
-    source = current.asked
-    raise UsageError(
+    raise ambiguous(current.asked, current.snapshot)
+
+
+def ambiguous(source: Source, current: Snapshot) -> UsageError:
+    return UsageError(
         f"{source} has plain files that differ from its current revision. For the revision, give "
-        f"{current.source}\nFor the files, first run: preheat push {source} {source}"
+        f"{source.at(current.revision)}\nFor the files, first push them to {source} itself."
     )

@@ -9,12 +9,13 @@ from preheat import _formats
 from preheat._cache.core import CacheCore
 from preheat._cache.files.digests import BorrowableBytes, FileRange, ManifestHashes, run_jobs
 from preheat._cache.files.pushing.payload import OutgoingFile, Payload
+from preheat._cache.files.pushing.plain_files import ambiguous, plain_files
 from preheat._errors import NotFoundError, UsageError
 from preheat._formats.listing import Listing
 from preheat._formats.pulling import is_training_state
 from preheat._formats.ties import tie_metadata
 from preheat._frameworks.outgoing import TensorBytes, tensor_bytes
-from preheat._manifest import Block, File
+from preheat._manifest import Block, File, Snapshot
 from preheat._origins import Source
 from preheat._transfer import CallContext, Layout
 
@@ -119,16 +120,30 @@ def _sharded(tensors: list[TensorBytes]) -> list[list[TensorBytes]]:
     return shards
 
 
-def companions(core: CacheCore, source: Source, call: CallContext) -> dict[str, bytes]:
+def companions(
+    core: CacheCore, source: Source, call: CallContext, *, is_destination: bool
+) -> dict[str, bytes]:
     """The config, the tokenizer and the like in a source's folder, which need hold no weights."""
-    origin = core.origin(source)
-    snapshot = core.resolve(source, origin, call).snapshot
-    listing = Listing([file.path for file in snapshot.files])
-    folder = source.path if source.path in listing.folders else ""
-    paths = [*listing.loose_files(folder), *listing.loose_files_below(folder, ())]
-    if folder != source.path or not paths:
+    snapshot = core.resolve(source, core.origin(source), call).snapshot
+    files = _small_files(core, source, snapshot, call)
+    if plain := plain_files(core, source, snapshot, call):
+        beside = _small_files(core, source, plain, call)
+        if not (is_destination or beside.items() <= files.items()):
+            raise ambiguous(source, snapshot)
+        files |= beside
+    if not files:
         raise NotFoundError(f"{source} is no folder with a config or a tokenizer. Check files=.")
-    with contextlib.closing(core.content(source, snapshot, origin)) as content:
+    return files
+
+
+def _small_files(
+    core: CacheCore, source: Source, snapshot: Snapshot, call: CallContext
+) -> dict[str, bytes]:
+    listing, folder = Listing([file.path for file in snapshot.files]), source.path
+    if folder and folder not in listing.folders:
+        return {}
+    paths = [*listing.loose_files(folder), *listing.loose_files_below(folder, ())]
+    with contextlib.closing(core.content(source, snapshot)) as content:
         return {
             path.removeprefix(folder).lstrip("/"): (
                 content.parse(content.files[path], call, lambda _, data: data)
