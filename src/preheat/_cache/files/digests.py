@@ -32,7 +32,7 @@ _STEP = 4 * BLOCK_SIZE  # a short job's bytes
 _THREADS = 16  # each has a block in memory, and more would wait for the disk
 _CHUNK = 1 << 20  # it stays in the CPU's cache from its read to its hash
 
-Job = Iterator[object]
+HashJob = Iterator[object]
 """Does its work a step at a time, as it is iterated."""
 
 
@@ -43,7 +43,7 @@ class Hashes(Protocol):
     whole_tensors: bool
     """Whether each tensor has to be seen in one piece."""
 
-    def jobs(self, view: "FileRange") -> Iterable[tuple[int, Job]]:
+    def jobs(self, view: "FileRange") -> Iterable[tuple[int, HashJob]]:
         """What there is to do for the file's next bytes, each job with how many it takes."""
 
 
@@ -70,13 +70,15 @@ class FileRange:
         """Valid until this thread's next call."""
         return self._data.borrow(start, start + size)
 
-    def feed(self, hashers: Sequence[Hasher], spans: Iterable[tuple[int, int]]) -> Job:
+    def feed(self, hashers: Sequence[Hasher], spans: Iterable[tuple[int, int]]) -> HashJob:
         for start, size in spans:
             for at in range(start, start + size, _CHUNK):
                 data = self.of(at, min(_CHUNK, start + size - at))
                 yield [hasher.update(data) for hasher in hashers]
 
-    def by_tensors(self, job: Callable[[list[TensorInfo]], Job]) -> Iterator[tuple[int, Job]]:
+    def by_tensors(
+        self, job: Callable[[list[TensorInfo]], HashJob]
+    ) -> Iterator[tuple[int, HashJob]]:
         for _, found in itertools.groupby(self.tensors, lambda info: info.offset // _STEP):
             group = list(found)
             yield sum(info.size for info in group), job(group)
@@ -96,7 +98,7 @@ class ManifestHashes:
         self._fnv = {i.name: "" if i.size else fnv1a64(b"") for i in layout.tensors if fnv}
         self._checksums = {name: checksum(b"") for name in self._fnv}
 
-    def jobs(self, view: FileRange) -> Iterator[tuple[int, Job]]:
+    def jobs(self, view: FileRange) -> Iterator[tuple[int, HashJob]]:
         size, edges = view.end - view.start, self.layout.edges
         if self._sha256 is not None:
             yield size, view.feed([self._sha256], [(view.start, size)])
@@ -106,13 +108,13 @@ class ManifestHashes:
         for _, blocks in itertools.groupby(itertools.pairwise(inside), lambda b: b[0] // _STEP):
             yield 0, self._digest(view, list(blocks))
 
-    def _name(self, view: FileRange, tensors: list[TensorInfo]) -> Job:
+    def _name(self, view: FileRange, tensors: list[TensorInfo]) -> HashJob:
         for info in tensors:
             self._fnv[info.name] = fnv1a64(data := view.of(info.offset, info.size))
             self._checksums[info.name] = checksum(data)
             yield None
 
-    def _digest(self, view: FileRange, blocks: list[tuple[int, int]]) -> Job:
+    def _digest(self, view: FileRange, blocks: list[tuple[int, int]]) -> HashJob:
         for start, end in blocks:
             self._digests[start] = blake3(view.of(start, end - start)).digest()
         yield None
@@ -156,13 +158,13 @@ class TensorHashes:
             for kind in self._kinds
         }
 
-    def jobs(self, view: FileRange) -> Iterator[tuple[int, Job]]:
+    def jobs(self, view: FileRange) -> Iterator[tuple[int, HashJob]]:
         spans = [(info.offset, info.size) for info in view.tensors]
         for hasher in self._total.values():
             yield view.end - view.start, view.feed([hasher], spans)
         yield from view.by_tensors(functools.partial(self._hash, view))
 
-    def _hash(self, view: FileRange, tensors: list[TensorInfo]) -> Job:
+    def _hash(self, view: FileRange, tensors: list[TensorInfo]) -> HashJob:
         for info in tensors:
             hashers = self._new()
             yield from view.feed(list(hashers.values()), [(info.offset, info.size)])
@@ -186,7 +188,7 @@ def compute(
     yield from (hashes for hashes in files if not hashes.layout.file.size)
     whole_tensors = any(hashes.whole_tensors for hashes in files)
     wants = [Want.whole(layout) for layout in by_layout]
-    jobs: list[tuple[int, Job]] = []
+    jobs: list[tuple[int, HashJob]] = []
     ending: list[H] = []
     digests = None if checked else dict[Layout, Digests]()
     windows = content.scan(wants, call, whole_tensors=whole_tensors, digests=digests)
@@ -207,7 +209,7 @@ def compute(
     yield from ending
 
 
-def run_jobs(jobs: list[tuple[int, Job]], call: CallContext) -> None:
+def run_jobs(jobs: list[tuple[int, HashJob]], call: CallContext) -> None:
     """The long jobs go first, so that the short ones level the cores."""
     stop = threading.Event()
     todo = iter(sorted(jobs, key=lambda job: -job[0]))

@@ -53,7 +53,7 @@ class Hashed(NamedTuple):
     manifest: Manifest
 
 
-class Weights:
+class WeightsHasher:
     """The weights files that a source names. They are read past the cache and its servers."""
 
     def __init__(self, settings: Settings, source: Source, call: CallContext) -> None:

@@ -17,7 +17,7 @@ from preheat._origins.source import TEMPLATE, looks_like_file
 from preheat._transfer import CallContext, Progress, spans_of
 
 
-class _Brought:
+class _ImportReader:
     """Reads the local files under the paths that they have at their origin."""
 
     host = "local"
@@ -30,7 +30,7 @@ class _Brought:
         return self._origin.read("", self._files[file.path], start, end, timeout=timeout)
 
 
-class _Unlisted(OpenedModel):
+class _UnregisteredModel(OpenedModel):
     """An import that fails half way must not become what its source resolves to."""
 
     def register(self) -> None:
@@ -62,16 +62,16 @@ def import_files(
     ]
     # Under the folder's name, which is where a message about a missing file has to point.
     snapshot = Snapshot(local.name, "", tuple(files), imported=True)
-    content = core.brought(snapshot, _Brought(origin, brought, call))
-    with _Unlisted(core, source.at(""), content) as unlisted:
-        files = filling.whole_files(unlisted, call, wanted)
+    content = core.brought(snapshot, _ImportReader(origin, brought, call))
+    with _UnregisteredModel(core, source.at(""), content) as opened:
+        files = filling.whole_files(opened, call, wanted)
         spare = spans_of(files)
         try:
             with core.lease(spare):
-                filling.fill_whole(unlisted, files, call)
+                filling.fill_whole(opened, files, call)
                 return _record(core, source, sorted(files, key=lambda f: f.path), call)
         finally:
-            unlisted.settle(spare)
+            opened.settle(spare)
 
 
 def _placed(files: tuple[File, ...], local: Source, source: Source) -> dict[str, File]:

@@ -32,7 +32,7 @@ class _Mark(NamedTuple):
     is_alive: bool
 
 
-class Marks:
+class RevisionMarks:
     """The marks of one prefix."""
 
     def __init__(

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from preheat import _formats
-from preheat._cache.files.pushing.marks import LASTS, Marks
+from preheat._cache.files.pushing.marks import LASTS, RevisionMarks
 from preheat._cache.files.pushing.payload import OutgoingFile, Payload, reporting
 from preheat._cache.revisions import PushedPrefix
 from preheat._errors import Error, FormatError, warn
@@ -32,7 +32,9 @@ class PrefixTarget:
         self._place, self._call = place, call
         self._origin = LocalOrigin(place) if place.scheme == "local" else BucketOrigin(place)
         self._prefix = PushedPrefix(place, lambda request: retrying(request, call))
-        self._marks = Marks(self._prefix, lambda path: self._origin.upload(path, []), self._delete)
+        self._marks = RevisionMarks(
+            self._prefix, lambda path: self._origin.upload(path, []), self._delete
+        )
         self._done, self.sent = list[int](), list[int]()
 
     def revisions(self) -> list[PushedRevision]:
