@@ -55,7 +55,7 @@ def test_tags_keep_and_rollback(dest, tmp_path, run):
     assert preheat.push(f"{dest}@v1.0", dest, keep=1) == tagged
     [row] = run("ls", dest, "--remote", "--json").json
     assert (row["source"], row["current"], row["tags"]) == (tagged, True, ["v1.0"])
-    assert f"{tagged}  " in run("ls", dest, "--remote").out
+    assert {tagged, "(current)", "v1.0"} <= set(run("ls", dest, "--remote").out.split())
 
     moved = preheat.push(folders[1], dest, tag="v1.0", keep=1)
     assert listed(dest) == [moved]
