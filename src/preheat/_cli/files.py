@@ -110,7 +110,7 @@ def hash_(
 ) -> None:
     """Write a manifest of hashes beside each weights file, which every load then checks."""
     from preheat._cache.files.digests import KINDS
-    from preheat._cache.files.hashing import Weights
+    from preheat._cache.files.hashing import WeightsHasher
 
     if embed and list_:
         raise UsageError("Give --embed or --list, not both.")
@@ -122,7 +122,7 @@ def hash_(
         raise UsageError(f"There is no hash {shown(min(odd))}. Choose from {', '.join(KINDS)}.")
     parsed = parse_source(path)
     with watched(not quiet, str(parsed)) as call:
-        weights = Weights(core_of().settings, parsed, call)
+        weights = WeightsHasher(core_of().settings, parsed, call)
         if list_:
             kinds = [name for name in KINDS if not kind or name in map(str.lower, kind)]
             # llama-gguf-hash --check finds a line by the file's name as it was typed.
