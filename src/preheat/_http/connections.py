@@ -1,4 +1,4 @@
-"""The process's connections: proxies, TLS, and the pool of idle ones.
+"""The process's connections: proxies, and the pool of idle ones.
 
 urllib3 makes each connection, but its pools are not used: they log every URL, signed ones too, and
 do not say whether a connection was reused. This module is imported at the first request.
@@ -26,8 +26,8 @@ from urllib3.util import Url
 
 from preheat._errors import AccessError, Error, OriginError, TransientError, UsageError
 from preheat._http.handshake import USUAL_WAY, Sign, Way
+from preheat._http.tls import keychain_context, tls_context
 from preheat._http.urls import URL_SAFE, Place, basic_auth, may_misread_password, place_of
-from preheat._system.forks import delays_forks, renewed_in_child
 from preheat._system.settings import ca_bundles, path_setting, setting
 
 FAILURES = (OSError, HTTPException, HTTPError)
@@ -46,7 +46,7 @@ _WAITS = 16
 
 
 class _PoolKey(NamedTuple):
-    """All that a connection depends on, so that a changed setting never finds an old one."""
+    """A route: all that a connection depends on, so a changed setting never finds an old one."""
 
     place: Place
     proxy: Place | None
@@ -330,45 +330,3 @@ def _drop_all() -> None:
 
 os.register_at_fork(after_in_child=_drop_all)
 atexit.register(_drop_all)
-
-
-_contexts_lock = renewed_in_child(threading.Lock())
-_contexts: dict[tuple[tuple[str, ...], str], ssl.SSLContext] = {}
-
-
-@delays_forks
-def tls_context(bundles: tuple[str, ...], extra: str) -> ssl.SSLContext:
-    """`bundles` replace the usual authorities. `extra` adds to them, as it is meant for S3."""
-    with _contexts_lock:  # Loading takes tens of milliseconds: once, not once a thread.
-        if (bundles, extra) not in _contexts:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            paths = [*bundles, extra]
-            if not bundles:
-                import certifi
-
-                context.load_default_certs()
-                paths.append(certifi.where())
-            for path in filter(None, dict.fromkeys(paths)):
-                _trust(context, path)
-            _contexts[bundles, extra] = context
-        return _contexts[bundles, extra]
-
-
-def keychain_context() -> ssl.SSLContext:
-    """Leaves trust to macOS. It makes one handshake at a time, so each connection has its own."""
-    import truststore
-
-    return truststore.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-
-
-def _trust(context: ssl.SSLContext, path: str) -> None:
-    try:
-        if os.path.isdir(path):
-            context.load_verify_locations(capath=path)
-        else:
-            context.load_verify_locations(cafile=path)
-    except OSError as error:
-        raise UsageError(
-            f"{path} is missing, or holds no PEM certificate. Check SSL_CERT_FILE, SSL_CERT_DIR, "
-            "REQUESTS_CA_BUNDLE, CURL_CA_BUNDLE and AWS_CA_BUNDLE."
-        ) from error

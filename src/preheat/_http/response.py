@@ -67,6 +67,11 @@ class Response:
             self._connection.set_timeout(seconds)
 
     @property
+    def is_transient(self) -> bool:
+        """Whether the status says that the server is busy or failing, and not that it refuses."""
+        return self.status in (408, 429) or self.status >= 500
+
+    @property
     def redirect(self) -> str | None:
         """Where the reply points to, if it is a redirect. It may be signed: never show it."""
         location = self.header("Location")
@@ -140,6 +145,7 @@ class Response:
         self.close()
 
     def abort(self) -> None:
+        """From another thread: make a read that is waiting fail now."""
         with self._lock:  # Once closed, the connection may be serving another request.
             if self._connection is not None:
                 self._aborted = True
@@ -233,6 +239,12 @@ def _quota_reset(header: str) -> float | None:
     spent = (quota for quota in quotas if not re.search(r"\b(r|remaining) *= *0*[1-9]", quota))
     resets = (re.search(r"\b(?:t|reset) *= *([0-9]{1,9})", quota) for quota in spent)
     return max((float(reset[1]) for reset in resets if reset), default=None)
+
+
+def format_date(seconds: float) -> str:
+    from email.utils import formatdate
+
+    return formatdate(seconds, usegmt=True)
 
 
 def parse_date(text: str) -> float:

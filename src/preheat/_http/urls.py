@@ -59,6 +59,12 @@ def place_of(url: str) -> Place | None:
     return Place(parts.scheme, host, port or _PORTS[parts.scheme])
 
 
+def base_url(url: str) -> str:
+    """An endpoint with no credential, query or trailing slash. Empty if it is not valid."""
+    place = None if may_misread_password(url) else place_of(url)
+    return place.root + urlsplit(url).path.rstrip("/") if place else ""
+
+
 def may_misread_password(url: str) -> bool:
     """Whether what reads as the host, port and path may be a login with a bare `/`, `?` or `#`.
 

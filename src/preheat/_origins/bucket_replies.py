@@ -48,7 +48,7 @@ _CAUSES: tuple[tuple[str, type[Error], str], ...] = (
 _CHECKSUMS = {"crc64nvme": 8, "crc32c": 4, "crc32": 4, "sha256": 32, "sha1": 20, "md5": 16}
 
 
-def document(body: bytes, *names: str) -> "Element | None":
+def parse_xml(body: bytes, *names: str) -> "Element | None":
     """The body's XML, with no namespaces, if its root has one of these names."""
     from xml.etree import ElementTree
 
@@ -91,7 +91,7 @@ def refusal(response: Response, body: bytes, advice: str) -> Error:
     """The error for a status that is no success."""
     status, code = response.status, _error_code(response, body)
     said = f"{response.host} replied {f'{status} {code}'.strip()} for {response.what}"
-    if status in (408, 429) or status >= 500 or code == "RequestTimeout":
+    if response.is_transient or code == "RequestTimeout":
         message = f"{said}. Try again later."
         return TransientError(message, retry_after=response.retry_after, status=status)
     if status == 407:

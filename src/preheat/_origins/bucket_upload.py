@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from preheat._errors import Error, NotFoundError, OriginError, TransientError, UsageError
 from preheat._http.response import Response
 from preheat._origins.base import Twin
-from preheat._origins.bucket_replies import document
+from preheat._origins.bucket_replies import parse_xml
 from preheat._origins.clouds import BucketRequest
 
 if TYPE_CHECKING:
@@ -69,7 +69,8 @@ class Upload:
             kind = {"x-ms-blob-type": "BlockBlob"} if self._scheme == "az" else {}
             self._send(BucketRequest("PUT", self._key, {}, kind, first[0]))
             return
-        parts = itertools.chain((first.pop() for _ in range(1)), parts)  # which lets go of it
+        # Popped, so that the first part's memory goes once it is sent.
+        parts = itertools.chain((first.pop() for _ in range(1)), parts)
         if self._scheme == "az":
             self._write_blocks(parts, resumes)
         else:
@@ -93,14 +94,14 @@ class Upload:
 
     def _write_parts(self, parts: Iterable[bytes], resumes: bool, twin: Twin | None) -> None:
         """S3's way, and GCS's."""
-        begun = self._begun(prefix=self._key) if resumes else []
-        earlier = [name for key, name in begun if key == self._key]
+        unfinished = self._unfinished(prefix=self._key) if resumes else []
+        earlier = [name for key, name in unfinished if key == self._key]
         start = BucketRequest("POST", self._key, {"uploads": ""}, {}, b"")
         name = (
             earlier[0] if earlier else self._send(start, "InitiateMultipartUploadResult/UploadId")
         )
         upload = {"uploadId": name}
-        had = self._parts(upload) if earlier else {}
+        had = self._uploaded_parts(upload) if earlier else {}
 
         def send(request: BucketRequest, wanted: str = "") -> str:
             try:
@@ -131,21 +132,20 @@ class Upload:
                 self._abort(self._key, name)
             raise
 
-    def _begun(self, **query: str) -> list[tuple[str, str]]:
+    def _unfinished(self, **query: str) -> list[tuple[str, str]]:
         """The key and id of each unfinished upload whose key starts with this one."""
         page = self._listing("", {"uploads": "", **query}, "ListMultipartUploadsResult")
         found = [(it.findtext("Key", ""), it.findtext("UploadId")) for it in page.findall("Upload")]
         return [(key, name) for key, name in found if name and key.startswith(self._key)]
 
-    def _parts(self, upload: dict[str, str]) -> dict[tuple[str, str], str]:
+    def _uploaded_parts(self, upload: dict[str, str]) -> dict[tuple[str, str], str]:
         """The ETags of an upload's parts, by number and size."""
         found, query = dict[tuple[str, str], str](), upload
         while True:
             page, before = self._listing(self._key, query, "ListPartsResult"), len(found)
             for it in page.findall("Part"):
-                found[it.findtext("PartNumber", ""), it.findtext("Size", "")] = it.findtext(
-                    "ETag", ""
-                )
+                number, size = it.findtext("PartNumber", ""), it.findtext("Size", "")
+                found[number, size] = it.findtext("ETag", "")
             # Some releases of MinIO crash when they are asked for what follows the last part.
             is_more = page.findtext("IsTruncated") == "true"
             if not (is_more and before < len(found) < MAX_PARTS[self._scheme]):
@@ -153,12 +153,12 @@ class Upload:
             query = upload | {"part-number-marker": page.findtext("NextPartNumberMarker", "")}
 
     def _listing(self, key: str, query: dict[str, str], root: str) -> "Element":
-        """One that only saves time or room, and so is empty where it is refused."""
+        """A listing that only saves time or room, and so is empty where it is refused."""
         from xml.etree.ElementTree import Element
 
         request = BucketRequest("GET", key, query)
         with contextlib.suppress(Error), self._ask(request, _LONGEST_DELAY) as response:
-            if (page := document(response.read(_MAX_LISTING), root)) is not None:
+            if (page := parse_xml(response.read(_MAX_LISTING), root)) is not None:
                 return page
         return Element(root)
 
@@ -167,11 +167,10 @@ class Upload:
             self._ask(BucketRequest("DELETE", key, {"uploadId": name}), _LONGEST_DELAY).discard()
 
     def abort_all(self) -> None:
-        """Of the keys that start with this one."""
+        """Give up the unfinished uploads of every key that starts with this one."""
         if self._scheme != "az":
-            for key, name in (
-                self._begun(prefix=self._key) or self._begun()
-            ):  # MinIO: whole keys only
+            # MinIO takes only a whole key as a prefix.
+            for key, name in self._unfinished(prefix=self._key) or self._unfinished():
                 self._abort(key, name)
 
     def copy(self, source: str) -> bool:
@@ -201,7 +200,7 @@ class Upload:
                 if not wanted:
                     return response.header("ETag")
                 root, _, path = wanted.partition("/")
-                if (found := document(body, root)) is not None:
+                if (found := parse_xml(body, root)) is not None:
                     return found.findtext(path, "")
                 raise TransientError(f"{response.host} did not accept {self._what}.")
             except TransientError as error:

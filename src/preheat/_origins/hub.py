@@ -23,7 +23,7 @@ from preheat._http.response import Response
 from preheat._manifest import DECODE_ERRORS, MAX_HEADER_SIZE, File, file_key
 from preheat._origins import hub_settings, ranges
 from preheat._origins.base import Reply, check_count, collect
-from preheat._origins.hub_client import HubClient, Links
+from preheat._origins.hub_client import HubClient, SignedLinks
 from preheat._origins.source import COMMIT, Source
 
 _T = TypeVar("_T")
@@ -37,7 +37,7 @@ class _Revision(msgspec.Struct):
     sha: str
 
 
-class _Large(msgspec.Struct):
+class _LfsInfo(msgspec.Struct):
     """The hub's description of a file in LFS."""
 
     oid: str | None = None
@@ -45,14 +45,14 @@ class _Large(msgspec.Struct):
     size: int | None = None
 
 
-class _Row(msgspec.Struct, rename={"xet": "xetHash"}):
+class _TreeEntry(msgspec.Struct, rename={"xet": "xetHash"}):
     """An entry of the hub's tree listing."""
 
     type: str
     path: str
     size: int | None = None
     oid: str | None = None
-    lfs: _Large | None = None
+    lfs: _LfsInfo | None = None
     xet: str | None = None
 
 
@@ -62,7 +62,7 @@ class _Sibling(msgspec.Struct, rename={"oid": "blobId", "path": "rfilename"}):
     path: str
     size: int | None = None
     oid: str | None = None
-    lfs: _Large | None = None
+    lfs: _LfsInfo | None = None
 
 
 class _RepoInfo(msgspec.Struct):
@@ -76,7 +76,7 @@ class _NoTreeError(Exception):
 
 
 class HubOrigin:
-    """One repo."""
+    """One repo on the hub."""
 
     def __init__(self, source: Source, token: str | None) -> None:
         self._source = source
@@ -88,7 +88,7 @@ class HubOrigin:
         kind = "" if self._repo.count("/") == 2 else "models/"  # `kernels/org/name` says its own
         self._api = f"{self._endpoint}/api/{kind}{self._repo}"
         self._client = HubClient(self._endpoint, token)
-        self._links = Links(self._client)
+        self._links = SignedLinks(self._client)
 
     def commit(self, *, timeout: float) -> str:
         if self._source.is_pinned:
@@ -141,13 +141,13 @@ class HubOrigin:
             self._links.forget(url)  # The hub may know a better place by the next try.
             raise
 
-    def _rows(self, revision: str, recursive: bool, timeout: float) -> Iterator[_Row]:
+    def _rows(self, revision: str, recursive: bool, timeout: float) -> Iterator[_TreeEntry]:
         url = f"{self._api}/tree/{quote(revision, safe='')}?recursive={str(recursive).lower()}"
         seen: set[str] = set()
         while url not in seen:
             seen.add(url)
             check_count(len(seen), self._source.base)
-            rows, response = self._get(url, list[_Row], "the listing", revision, timeout)
+            rows, response = self._get(url, list[_TreeEntry], "the listing", revision, timeout)
             yield from rows
             if not (url := self._client.next_page(url, response)):
                 return
@@ -155,7 +155,7 @@ class HubOrigin:
             f"The pages of {self._repo}'s listing at {self.host} run in a loop. Check HF_ENDPOINT."
         )
 
-    def _file(self, row: _Row | _Sibling, revision: str) -> File:
+    def _file(self, row: _TreeEntry | _Sibling, revision: str) -> File:
         # A gated repo masks its hashes with stars. A large file's `oid` is only its pointer's.
         blob = row.oid if row.oid and COMMIT.fullmatch(row.oid) else ""
         size = row.size
@@ -168,7 +168,11 @@ class HubOrigin:
         if size is None:
             raise OriginError(f"{self.host} lists {row.path!r} with no size. Check HF_ENDPOINT.")
         identity = (checksum,) if checksum else (self._repo, revision, row.path, size)
-        xet = row.xet if isinstance(row, _Row) and row.xet and _SHA256.fullmatch(row.xet) else ""
+        xet = (
+            row.xet
+            if isinstance(row, _TreeEntry) and row.xet and _SHA256.fullmatch(row.xet)
+            else ""
+        )
         key = file_key("hub", *identity)
         return File(row.path, size, key, checksum=checksum, blob=blob, xet=xet)
 

@@ -19,7 +19,7 @@ _waits: dict[tuple[str, str, bool], float] = {}
 
 
 class HubClient(Client):
-    """Reads the login for each request, so that a process that runs for long takes up a new one."""
+    """The hub's client. It reads the login for each request, and so takes up a new one."""
 
     def __init__(self, endpoint: str, token: str | None) -> None:
         super().__init__(endpoint)
@@ -32,7 +32,7 @@ class HubClient(Client):
         return hub_settings.authorization(self._token)
 
     def request(self, method: str, url: str, **options: Any) -> Response:
-        """A login that is refused may have expired, and a public repo needs none."""
+        """If the login is refused, it tries without: a public repo needs none."""
         if (place := place_of(url)) is None or not self.is_home(place):
             return super().request(method, url, **options)
         login, refusals = self.login, dict[str, Response]()
@@ -80,7 +80,7 @@ class HubClient(Client):
         return response
 
 
-class Links:
+class SignedLinks:
     """The signed links that the hub's addresses lead to, kept to spare a round trip and its quota.
 
     A link lives about an hour. One that was asked for with `Range` may be signed for that range

@@ -1,10 +1,10 @@
 """Whether coding bytes for a link gets them across sooner than sending them as they are."""
 
 import functools
-import ipaddress
 import socket
 
 from preheat._manifest import BLOCK_SIZE
+from preheat._system.network import is_own_address
 from preheat._system.threads import within
 
 TRIAL_SIZE = BLOCK_SIZE // 2
@@ -72,10 +72,6 @@ def is_this_machine(host: str) -> bool:
     """Whether bytes for this host would go over loopback. Nothing is sent to find out."""
     try:
         found = within(_LOOKUP, lambda: socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
-        family, kind, _, _, place = found[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(place)
-            own = probe.getsockname()[0]
     except OSError:
         return False
-    return own == place[0] or ipaddress.ip_address(own).is_loopback
+    return is_own_address(str(found[0][4][0]))

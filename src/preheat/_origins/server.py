@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from typing import TypeVar
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 import msgspec
 from blake3 import blake3
@@ -22,7 +22,7 @@ from preheat._errors import (
 )
 from preheat._http import Client
 from preheat._http.response import Response
-from preheat._http.urls import place_of
+from preheat._http.urls import base_url, place_of
 from preheat._manifest import DECODE_ERRORS, MAX_HEADER_SIZE
 from preheat._origins.group import LAN, Greeting, check_token, group_key
 from preheat._system.settings import setting
@@ -93,13 +93,12 @@ def server_url(text: str, what: str) -> str:
         host, _, path = url.partition("/")
         port = "" if re.search(r":\d+$", host) else f":{DEFAULT_PORT}"
         url = f"http://{host}{port}/{path}"
-    place = place_of(url)
-    if place is None or re.search(r"[@?#]", url):
+    if re.search(r"[@?#]", url) or not (url := base_url(url)):
         raise UsageError(
             f"{what} holds something that is not a server's URL. Write http://host:7070, with "
             "commas between several, and give the token in PREHEAT_TOKEN."
         )
-    return place.root + urlsplit(url).path.rstrip("/")
+    return url
 
 
 def token_setting(name: str) -> str:

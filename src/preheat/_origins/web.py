@@ -18,7 +18,7 @@ _SAMPLE = "bytes=0-255"
 
 
 class WebOrigin:
-    """Files on a plain web server."""
+    """The files under one URL, which cannot be listed."""
 
     def __init__(self, source: Source) -> None:
         self._source = source

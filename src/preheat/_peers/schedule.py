@@ -335,7 +335,7 @@ class Schedule:
         window = max(flow.window(now), total * _UNDER_WAY / sharers)
         most = max(wanted.connections for wanted in self.all_wanted)
         while open_pieces and flow.bytes < window and flow.requests < most * 3 // 2:
-            choices = [(*self._best_claim(it, left, sharers), it) for it, left in open_pieces.items()]
+            choices = [(*self._best_claim(it, open_pieces[it], sharers), it) for it in open_pieces]
             *_, index, view = min(choices, key=lambda choice: choice[:2])
             size = 0 if sharers > 1 else min(flow.window(now) / most, _LARGEST_REQUEST)
             run = view.wanted.run(index, open_pieces[view], size, from_member=False)

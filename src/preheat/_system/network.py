@@ -29,7 +29,8 @@ def reachable_address() -> str:
 
 
 def is_own_address(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback or _source_for(address) == address
+    parsed = ipaddress.ip_address(address)
+    return parsed.is_loopback or parsed.is_unspecified or _source_for(address) == address
 
 
 def _source_for(address: str) -> str:
