@@ -1,7 +1,8 @@
 """An opened snapshot: select, load, stream, slice."""
 
-from preheat._model.checkpoint import Checkpoint, Picked
+from preheat._model.checkpoint import Checkpoint
 from preheat._model.model import Model, Stream, TensorSlice
+from preheat._model.picked import Picked
 from preheat._model.reading import wants_of
 from preheat._model.use import Observer, Use
 from preheat._selection import OUTSIDE

@@ -4,8 +4,8 @@ import contextlib
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -25,6 +25,7 @@ from preheat._formats.families import total_of
 from preheat._formats.names import name_of
 from preheat._formats.ties import ties_of
 from preheat._manifest import TensorInfo
+from preheat._model.picked import Picked
 from preheat._model.shards import Shards
 from preheat._selection import OUTSIDE, Architecture, Selection
 from preheat._transfer import CallContext, Layout, SnapshotContent, Want
@@ -37,37 +38,10 @@ _INPUT = re.compile(r"input|embed|first|pre", re.IGNORECASE)
 _OUTPUT = re.compile(r"output|head|final|last|post", re.IGNORECASE)
 
 
-class Picked(NamedTuple):
-    """A selection's tensors."""
-
-    files: dict[Layout, list[TensorInfo]]
-    """Files in order of first use, and each one's tensors in order of use."""
-    names: Sequence[str] | None
-    """The order of use over all files, or None where it is simply file after file."""
-    layers: tuple[int, ...] | None
-    """The layers that they lie in, `OUTSIDE` included, or None for the whole model."""
-    ties: Mapping[str, Sequence[str]] = {}
-    """For a tensor that has several names in its file, those under which it is wanted."""
-
-    def named(self, tensors: Iterable[tuple[str, T]]) -> Iterator[tuple[str, T]]:
-        """Each tensor under its name, or under all those that are tied."""
-        for held, tensor in tensors:
-            for name in self.ties.get(held, (held,)):
-                yield name, tensor
-
-    def located(self) -> list[tuple[Layout, TensorInfo]]:
-        """Where the bytes of each wanted name lie, file after file."""
-        held = ((info.name, (it, info)) for it, infos in self.files.items() for info in infos)
-        return [(layout, replace(info, name=name)) for name, (layout, info) in self.named(held)]
-
-    @property
-    def size(self) -> int:
-        return sum(info.size for infos in self.files.values() for info in infos)
-
-
 def _ties(
     by_file: Iterable[Mapping[str, str]], is_wanted: Callable[[str], bool]
 ) -> dict[str, list[str]]:
+    """`Picked.ties`, from each file's tied names."""
     found: dict[str, list[str]] = {}
     for name, held in (tie for ties in by_file for tie in ties.items()):
         found.setdefault(held, [held]).append(name)

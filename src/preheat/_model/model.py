@@ -10,8 +10,9 @@ from preheat._frameworks import Target
 from preheat._frameworks.base import handed_shape
 from preheat._manifest import TensorInfo
 from preheat._model import reading
-from preheat._model.checkpoint import Checkpoint, Picked
+from preheat._model.checkpoint import Checkpoint
 from preheat._model.held_lease import HeldLease, close_when_dropped
+from preheat._model.picked import Picked
 from preheat._model.slices import load_slices
 from preheat._model.use import Observer, Use
 from preheat._selection import Layers, Names, Selection, Stage

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 from preheat._errors import DiscardedError
 from preheat._frameworks import Framework, Target
 from preheat._manifest import TensorInfo
-from preheat._model.checkpoint import Checkpoint, Picked
+from preheat._model.checkpoint import Checkpoint
+from preheat._model.picked import Picked
 from preheat._model.to_device import freed_on_error, to_device
 from preheat._spans import Spans
 from preheat._system import machine
