@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import urlencode, urlsplit
 
 from preheat._errors import AccessError, UsageError
+from preheat._http.response import format_date
 from preheat._origins import clouds
 from preheat._origins.clouds import BucketAccess, BucketRequest
 from preheat._system.settings import flag, path_setting, setting
@@ -78,13 +79,13 @@ class AzureAccess(BucketAccess):
         else:
             token = setting("AZURE_STORAGE_TOKEN") or self.leased(lambda: self._log_in(timeout))
             self.is_anonymous = not token
-            headers |= clouds.bearer(token) | {"x-ms-date": _now()}
+            headers |= clouds.bearer(token) | {"x-ms-date": format_date(time.time())}
         return url, headers
 
     def _shared_key(self, request: BucketRequest, path: str) -> dict[str, str]:
         if len(self._key) % 4 or not re.fullmatch(r"[A-Za-z0-9+/]+={0,2}", self._key):
             raise UsageError(f"The key for Azure's {self._account} is not base64. Copy it again.")
-        now, length = _now(), str(len(request.body or b"") or "")
+        now, length = format_date(time.time()), str(len(request.body or b"") or "")
         sent = {"Content-Length": length, "x-ms-date": now, "x-ms-version": _VERSION}
         sent |= request.headers
         lines = [request.method, *(sent.get(name, "") for name in _SIGNED_HEADERS)]
@@ -147,9 +148,3 @@ def _token_from_cli() -> tuple[str, float]:
     except (OSError, ValueError, KeyError, TypeError, subprocess.TimeoutExpired):
         pass  # Its text may quote the token.
     raise AccessError("Azure's `az` command gave no token. Install it, and run `az login`.")
-
-
-def _now() -> str:
-    from email.utils import formatdate
-
-    return formatdate(usegmt=True)

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from preheat._errors import AccessError, NotFoundError, OriginError, TransientError
 from preheat._http import Client
-from preheat._http.response import Response, parse_date
+from preheat._http.response import Response, format_date, parse_date
 from preheat._manifest import MAX_HEADER_SIZE, File, file_key
 from preheat._origins import bucket_replies, bucket_upload, ranges
 from preheat._origins.aws import S3Access
@@ -161,9 +161,7 @@ class BucketOrigin:
         etag = f'"{etag}"' if etag and not etag.endswith('"') else etag
         modified, version = float(int(modified)), ""
         if not etag:
-            from email.utils import formatdate
-
-            version = formatdate(modified, usegmt=True)
+            version = format_date(modified)
         key = file_key(self._source.join(path), size, etag, version)
         return File(path, size, key, etag, version, modified=modified)
 
@@ -177,7 +175,7 @@ class BucketOrigin:
         while True:
             with self._ask(BucketRequest("GET", query=query), base, timeout) as response:
                 body = response.read(MAX_HEADER_SIZE)
-            page = bucket_replies.document(body, "ListBucketResult", "EnumerationResults")
+            page = bucket_replies.parse_xml(body, "ListBucketResult", "EnumerationResults")
             if page is None:
                 raise ranges.error_page(response)
             for row in page.iterfind("Blobs/Blob" if is_azure else "Contents"):

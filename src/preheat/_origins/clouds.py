@@ -6,14 +6,15 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 import msgspec
 
 from preheat._errors import AccessError, TransientError, UsageError
 from preheat._http import Client
 from preheat._http.response import Response
-from preheat._http.urls import may_misread_password, place_of
+from preheat._http.urls import base_url, place_of
+from preheat._manifest import DECODE_ERRORS
 from preheat._system.forks import renewed_in_child
 from preheat._system.settings import flag
 
@@ -128,11 +129,11 @@ def ask_token(
     with Client(url, headers, direct=form is None).request(
         "GET" if body is None else "POST", url, what="a token", body=body, timeout=timeout
     ) as response:
-        if response.status in (408, 429) or response.status >= 500:
+        if response.is_transient:
             raise response.failure()
         try:
             token = msgspec.json.decode(response.read(MAX_TOKEN_REPLY), type=_Token, strict=False)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except DECODE_ERRORS:
             raise AccessError(f"{response.host} gave no token ({response.status}).") from None
     return token.access_token, token.expires_in
 
@@ -181,7 +182,6 @@ def no_login(who: str, error: Exception, advice: str) -> AccessError | Transient
 
 def endpoint_url(text: str, name: str, *, scheme: str = "https") -> str:
     """An endpoint that the user set, with a scheme and with no credential or trailing slash."""
-    url = text if "://" in text else f"{scheme}://{text}"
-    if (place := place_of(url)) is None or may_misread_password(url):
+    if not (url := base_url(text if "://" in text else f"{scheme}://{text}")):
         raise UsageError(f"{name} is not a valid URL. Write it as https://host[:port].")
-    return place.root + urlsplit(url).path.rstrip("/")
+    return url

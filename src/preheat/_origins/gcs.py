@@ -114,7 +114,7 @@ def _send(
     body = body.encode() if isinstance(body, str) else body
     client = Client(url, headers)
     with client.request(method, url, what="a Google token", body=body, timeout=limit) as response:
-        if response.status in (408, 429) or response.status >= 500:
+        if response.is_transient:
             raise response.failure()
         data = response.read(clouds.MAX_TOKEN_REPLY)
     return SimpleNamespace(status=response.status, headers={}, data=data)

@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from preheat._errors import UsageError
-from preheat._http.urls import basic_auth, may_misread_password, place_of
+from preheat._http.urls import base_url, basic_auth
 from preheat._system.settings import flag, path_setting, setting
 
 DEFAULT_ENDPOINT = "https://huggingface.co"
@@ -23,8 +23,7 @@ def endpoint() -> str:
 
 def endpoint_root() -> str:
     """The hub's URL, with no credential and no trailing slash. Empty if it is not valid."""
-    place = None if may_misread_password(endpoint()) else place_of(endpoint())
-    return place.root + urlsplit(endpoint()).path.rstrip("/") if place else ""
+    return base_url(endpoint())
 
 
 def _tokens(token: str | None) -> Iterator[str]:
