@@ -1,6 +1,11 @@
+import contextlib
+import errno
+import os
+from types import SimpleNamespace
+
 import pytest
 
-from preheat._errors import ChangedError, NotFoundError
+from preheat._errors import ChangedError, NotFoundError, OriginError, PreheatWarning
 from preheat._manifest import File
 from preheat._origins import FileReader
 from tests.origins.helpers import DATA, NAME, OpenedModel, drain
@@ -22,6 +27,25 @@ def test_a_listing_follows_links_but_not_loops_or_hidden_folders(folder, tmp_pat
     for name, target in links.items():
         (folder / name).symlink_to(target)
     assert OpenedModel(folder).paths() == [".gitattributes", NAME, "sub/a.json"]
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome"),
+    [
+        (errno.EIO, pytest.raises(OriginError, match=NAME)),
+        (errno.ESTALE, pytest.raises(OriginError, match=NAME)),
+        (errno.EACCES, pytest.warns(PreheatWarning, match=NAME)),
+    ],
+)
+def test_a_listing_leaves_out_no_file_in_silence(folder, monkeypatch, code, outcome):
+    def stat():
+        raise OSError(code, os.strerror(code))
+
+    entries = contextlib.nullcontext([SimpleNamespace(path=str(folder / NAME), stat=stat)])
+    opened = OpenedModel(folder)
+    with monkeypatch.context() as patch, outcome:
+        patch.setattr(os, "scandir", lambda path: entries)
+        opened.paths()
 
 
 def test_a_linked_file_keeps_its_name(folder):

@@ -151,17 +151,15 @@ class LocalOrigin:
         while pending:
             folder, trail = pending.pop()
             try:
-                entries = os.scandir(self._base / folder)
+                scan = os.scandir(self._base / folder)
             except PermissionError:
                 if not folder:
                     raise
                 warn(f"{self._base / folder} cannot be read, and its files are left out.")
                 continue
-            with entries:
+            with scan as entries:
                 for entry in entries:
-                    try:
-                        status = entry.stat()
-                    except OSError:  # A link to nothing.
+                    if (status := _status_of(entry)) is None:
                         continue
                     if stat.S_ISREG(status.st_mode):
                         yield self._file(folder + entry.name, status)
@@ -169,6 +167,19 @@ class LocalOrigin:
                         real = Path(entry.path).resolve()
                         if not any(seen.is_relative_to(real) for seen in trail):
                             pending.append((f"{folder}{entry.name}/", (*trail, real)))
+
+
+def _status_of(entry: os.DirEntry[str]) -> os.stat_result | None:
+    """None for a link to nothing. A failing disk raises, or the model would just lack the file."""
+    try:
+        return entry.stat()
+    except PermissionError:
+        warn(f"{entry.path} cannot be read, and is left out.")
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+            with _explained("read", Path(entry.path)):
+                raise
+    return None
 
 
 class FileReader:
