@@ -46,14 +46,14 @@ def vllm() -> None:
     worker: Any = importlib.import_module("vllm.v1.worker.worker_base").WorkerBase
     # `LLM()` loads plug-ins from within `__post_init__`, so that alone would come too late.
     _before(engine_args, "__post_init__", _lazy("_vllm_arguments", "redirect"))
-    _before(engine_args, "create_engine_config", _lazy("_vllm_arguments", "start"))
+    _before(engine_args, "create_engine_config", _lazy("_vllm_arguments", "before_engine"))
     start = worker.__init__
 
     @functools.wraps(start)
     def start_worker(self: Any, *arguments: Any, **options: Any) -> None:
         start(self, *arguments, **options)
         if _is_asked_for(self.load_config):  # the loaders take long to import
-            _lazy("_vllm_loader", "equip")(self)
+            _lazy("_vllm_loader", "add_reload_calls")(self)
 
     worker.__init__ = start_worker
 

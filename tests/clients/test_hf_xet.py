@@ -214,7 +214,8 @@ def test_over_tls_and_behind_a_proxy(hub, serve, client, listed, certificate, tm
 def test_aliases_and_uploads(hub, serve, client, tmp_path):
     aliased, uploaded, weights = llama(), llama(), "model.safetensors"
     alias = f"acme={hub.plain_url(add(hub, aliased)).removesuffix('files')}"
-    server = serve("--alias", alias, limits={"xet._MOST_PLAIN": 1000}, PREHEAT_WRITE_TOKEN="write")
+    limits = {"xet.MOST_WITHOUT_XET": 1000}
+    server = serve("--alias", alias, limits=limits, PREHEAT_WRITE_TOKEN="write")
     model = {"source": "preheat://team/tuned", "files": stage(server, uploaded)}
     assert call(server, "POST", "models", json=model).status == 201
     for repo, files in (("acme/files", aliased), ("Team/Tuned", uploaded)):

@@ -187,7 +187,7 @@ def redirected(monkeypatch):
     """`redirected(**arguments)` is vLLM's arguments once the plug-in has seen them."""
     config = types.SimpleNamespace(_read_safetensors_metadata_in_dir=lambda path: {})
     monkeypatch.setitem(sys.modules, "vllm.transformers_utils.config", config)
-    monkeypatch.setattr(_vllm_arguments, "_headers", {})
+    monkeypatch.setattr(_vllm_arguments, "_shown_folders", {})
     defaults = {"config_format": "auto", "tokenizer_mode": "auto", "model_loader_extra_config": {}}
     defaults |= {"expert_placement_strategy": "linear", "enable_ep_weight_filter": False}
     unset = "hf_token revision tokenizer tokenizer_revision served_model_name speculative_config"

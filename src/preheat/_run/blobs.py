@@ -52,11 +52,11 @@ class ProgramBlobs:
                 for listing in repo.folder.glob("trees/*.json"):
                     _forget_xet(listing)
 
-    def offer(self, found: FoundModel, file: File) -> None:
-        """The client is about to be given a file's headers."""
+    def link_when_asked(self, found: FoundModel, file: File) -> None:
+        """Before the client is given a file's headers: link its blob if it then wants the lock."""
         repo = HubCacheRepo(found.source, self._cache)
         blob = repo.blob(file)
-        if not _is_linked(file) or blob.exists():
+        if not _is_linkable(file) or blob.exists():
             return
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             attempts = _lock_and_watch(repo.lock(file), stack)
@@ -89,7 +89,7 @@ class ProgramBlobs:
             if now and now[1] == file.size and data.exists():
                 hub_cache.link_blob(found.core, data, blob)
 
-        if _is_linked(file) and blob.parent.is_dir():
+        if _is_linkable(file) and blob.parent.is_dir():
             alive = [thread for thread in self._replacing if thread.is_alive()]
             self._replacing = [*alive, spawn(replace, "replace")]
 
@@ -111,7 +111,7 @@ class ProgramBlobs:
             thread.join()
 
 
-def _is_linked(file: File) -> bool:
+def _is_linkable(file: File) -> bool:
     return bool(file.size) and not folders.is_copied(file.path, file.size)
 
 

@@ -21,13 +21,14 @@ from preheat._errors import (
     UsageError,
     warn,
 )
+from preheat._http.stock_clients import MOST_WITHOUT_XET
 from preheat._manifest import File
 from preheat._origins import Source, hub_settings, parse_source
 from preheat._origins.hub_cache import blob_name
 from preheat._run import descriptions, relay
 from preheat._run.blobs import ProgramBlobs
 from preheat._run.exchange import HttpExchange, read_body
-from preheat._run.models import REST, FoundModel, HubModels
+from preheat._run.models import HUB_REST, FoundModel, HubModels
 from preheat._run.progress import SharedProgress
 from preheat._spans import Span
 from preheat._system import disk
@@ -44,9 +45,8 @@ _DESCRIPTION = re.compile(
 _INFORMATION = re.compile(r"/api/models/(?P<repo>[\w.-]+/[\w.-]+)")
 _UPLOAD = re.compile(r"/api/(?:repos/create|.+/commit/[^/]+|.+/duplicate)")
 _RANGE = re.compile(r"bytes=([0-9]{1,19})-([0-9]{0,19})")
-_BRIEFLY = 3.0  # for the hub's word on what Preheat could answer itself
+_DESCRIPTION_WAIT = 3.0  # for the hub's word on what Preheat could answer itself
 _STRANGERS_WAIT = 2.0
-_LARGEST_PLAIN = 50_000_000_000  # that huggingface_hub will download without Xet
 
 
 class Endpoint(socketserver.ThreadingTCPServer):
@@ -175,9 +175,9 @@ class _ProgramRequest(HttpExchange):
                 reply = stack.enter_context(self._ask_hub(edit=edit))
             elif not is_owned and time.monotonic() > server.hub_rests_until:
                 try:
-                    reply = stack.enter_context(self._ask_hub(timeout=_BRIEFLY, edit=edit))
+                    reply = stack.enter_context(self._ask_hub(timeout=_DESCRIPTION_WAIT, edit=edit))
                 except OriginError:
-                    server.hub_rests_until = time.monotonic() + REST
+                    server.hub_rests_until = time.monotonic() + HUB_REST
             # A server's login may see what the program's does not.
             is_hidden = reply and reply.status >= 400 and found is not None and found.checked
             if reply and not (can_answer and (reply.status >= 500 or is_hidden)):
@@ -206,10 +206,9 @@ class _ProgramRequest(HttpExchange):
         headers = [("ETag", etag), ("X-Repo-Commit", commit), ("Accept-Ranges", "bytes")]
         is_hubs = found.source.scheme == "hf"
         if self.command == "HEAD":
-            self.server.blobs.offer(found, file)
-            if (
-                is_hubs and file.size > _LARGEST_PLAIN
-            ):  # if it is not linked, it needs the hub's Xet
+            self.server.blobs.link_when_asked(found, file)
+            # If it cannot be linked, the client needs the hub's Xet.
+            if is_hubs and file.size > MOST_WITHOUT_XET:
                 with contextlib.suppress(OriginError):
                     return self._pass_on()
             # Clients get the bytes from there, so a branch that moves meanwhile changes nothing.

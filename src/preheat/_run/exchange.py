@@ -9,13 +9,13 @@ from http.server import BaseHTTPRequestHandler
 from typing import BinaryIO
 
 from preheat._errors import UsageError
+from preheat._http.stock_clients import SKIPS_INTERIM
 from preheat._run.relay import RelayedReply
 from preheat._system.threads import spawn
 from preheat._units import format_size
 
 _MAX_BODY = 2 << 30  # the hub takes large files elsewhere, and a commit of 1 GB at most
 _INTERIM_EVERY = 4.0  # clients give up after 10 s of silence
-_SKIPS_INTERIM = re.compile(r"python|curl|wget|aria2|llama", re.IGNORECASE)
 
 Headers = Iterable[tuple[str, str]]
 
@@ -112,7 +112,7 @@ class HttpExchange(BaseHTTPRequestHandler):
                     self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
         agent = self.headers.get("User-Agent", "")
-        speaks = self.request_version == "HTTP/1.1" and _SKIPS_INTERIM.search(agent)
+        speaks = self.request_version == "HTTP/1.1" and SKIPS_INTERIM.search(agent)
         thread = spawn(speak, "interim")
         try:
             yield

@@ -28,7 +28,7 @@ from preheat._run.progress import SharedProgress
 from preheat._transfer import CallContext, SnapshotContent, spans_of
 
 _FRESH = 2.0  # a client asks for a model's files one after another: one check does for several
-REST = 30.0
+HUB_REST = 30.0
 """Seconds for which a hub that did not answer is not waited for again."""
 _SHORT_WAIT = 2.0
 
@@ -72,7 +72,7 @@ class HubModels:
         self._settings, self._progress = settings, progress
         self._cores: dict[str, CacheCore] = {}
         self._found: dict[tuple[str, Source], tuple[FoundModel, float]] = {}
-        self._turns: dict[Source, threading.Lock] = {}
+        self._resolving: dict[Source, threading.Lock] = {}
         self._used: set[str] = set()
 
     def core(self, token: str) -> CacheCore:
@@ -87,7 +87,7 @@ class HubModels:
         self._found = {}
 
     def find(self, source: Source, token: str) -> FoundModel:
-        with self._turns.setdefault(source, threading.Lock()):
+        with self._resolving.setdefault(source, threading.Lock()):
             known = self._found = {
                 k: it for k, it in self._found.items() if it[1] > time.monotonic()
             }
@@ -97,7 +97,7 @@ class HubModels:
                 found = self._resolve(self.core(token), source)
             except ServerOwnedError:  # a stock client has no other way to name it
                 found = self._resolve(self.core(token), source.under("preheat"))
-            lasts = _FRESH if found.checked and not source.is_pinned else REST
+            lasts = _FRESH if found.checked and not source.is_pinned else HUB_REST
             self._found = {**self._found, (token, source): (found, time.monotonic() + lasts)}
             return found
 
@@ -122,7 +122,7 @@ class HubModels:
         with found.content() as content, found.core.lease(spare):
             try:
                 with self._progress.call(found.source, file.size) as call:
-                    opened = _owner(found, content, file, call)
+                    opened = _model_of(found, content, file, call)
                     opened.own([file])
                     filling.fill_whole(opened, [file], call)
                     progress = call.progress
@@ -135,7 +135,7 @@ class HubModels:
                 found.core.settle(spare)
 
 
-def _owner(
+def _model_of(
     found: FoundModel, content: SnapshotContent, file: File, call: CallContext
 ) -> OpenedModel:
     """The repo's main model, unless the file is the weights of another."""

@@ -43,7 +43,7 @@ class RelayedReply:
         edit: JsonEdit | None = None,
     ) -> None:
         """`own` is the URL at which the program knows the hub."""
-        self._hub, self._own, self._edit = hub_settings.endpoint_root(), own, edit
+        self._hub, self._own = hub_settings.endpoint_root(), own
         sent = {name.title(): ", ".join(headers.get_all(name, ())) for name in headers}
         sent = {name: value for name, value in sent.items() if not _OF_ONE_HOP.fullmatch(name)}
         if urlsplit(hub_settings.endpoint()).username is not None:

@@ -17,6 +17,7 @@ from aiohttp import web
 from blake3 import blake3
 
 from preheat._errors import Error, IntegrityError, warn
+from preheat._http.stock_clients import MOST_WITHOUT_XET
 from preheat._manifest import File
 from preheat._origins import Source
 from preheat._server import links
@@ -34,7 +35,6 @@ _CHUNK = 128 << 10  # the largest that clients take
 _CHUNK_HEADER = 8
 _TERM = 16 << 20  # a request each, and a client holds each in memory
 _LEAST_OFFERED = 4 * _TERM  # clients begin with four connections
-_MOST_PLAIN = 50_000_000_000  # huggingface_hub refuses a larger file without Xet
 _LIFE = 3600  # seconds, of a token and of a URL. Clients renew both
 _LISTING_WAIT = 10.0
 _Listing = asyncio.Future[Sequence[File] | None]
@@ -51,7 +51,7 @@ async def offer(
     """The headers that tell huggingface_hub to get this file by Xet, or none."""
     if request.method != "HEAD" or "hf_hub/" not in request.headers.get("User-Agent", ""):
         return {}
-    if file.size <= _MOST_PLAIN:
+    if file.size <= MOST_WITHOUT_XET:
         # Among peers, each server that a connection reached would want all of the file first.
         may_gain = file.size >= _LEAST_OFFERED and not service.options.peers
         # hf_xet has a TLS of its own, which may not trust the authority that its caller does.

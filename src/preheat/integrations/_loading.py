@@ -74,7 +74,7 @@ def unsupported(module: str, why: str) -> FrameworkError:
     )
 
 
-def run(
+def with_opened(
     source: Location,
     cache: Cache | None,
     progress: ProgressOption,

@@ -6,7 +6,6 @@ import importlib
 import json
 import os
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from preheat._cache import Cache
@@ -84,10 +83,12 @@ def _extend_loader() -> None:
 
     def weights(self: Any, source: Any, **options: Any) -> Any:
         path, cache = source.model_or_path, Cache()
-        is_update = getattr(self.load_config, "is_preheat_update", None)
+        if not hasattr(self.load_config, "is_preheat_update"):  # it is of another format
+            return get_weights(self, source, **options)
+        is_update = self.load_config.is_preheat_update
         if is_update and path in _models and _models[path].source.scheme == "local":
             del _models[path]  # a trainer saves over its folder, so the first version is gone
-        if is_update is None or (path not in _models and os.path.isdir(path)):
+        if path not in _models and os.path.isdir(path):
             return get_weights(self, source, **options)
         version = _models.get(path) or EngineModel.pin(path, source.revision, cache)
         is_special = source.allow_patterns_overrides or self.load_config.draft_model_idx is not None
@@ -98,13 +99,9 @@ def _extend_loader() -> None:
         wants = source.preheat_filter() if hasattr(source, "preheat_filter") else bool
         if is_update:  # it must not fail with some of the weights replaced
             version.preload(cache, wants).wait()
-        return _prefixed(source.prefix, version.stream(cache, wants))
+        return ((source.prefix + name, tensor) for name, tensor in version.stream(cache, wants))
 
     loader.Source.init_new, loader._get_weights_iterator = staticmethod(source_with_model), weights
-
-
-def _prefixed(prefix: str, weights: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    return ((prefix + name, tensor) for name, tensor in weights)
 
 
 def _rank_filter(model: Any, config: Any) -> NameFilter:

@@ -13,7 +13,8 @@ from preheat.integrations._vllm_follow import ServerFollower
 
 FOLLOW = "follow"
 
-_headers: dict[Path, tuple[EngineModel, Cache]] = {}
+_shown_folders: dict[Path, tuple[EngineModel, Cache]] = {}
+"""The folders whose headers vLLM gets from `show_headers`."""
 
 
 def cache_for(options: Any) -> Cache:
@@ -62,14 +63,14 @@ def redirect(args: Any) -> None:
     args.model_loader_extra_config = options
 
 
-def start(args: Any) -> None:
-    """An engine is about to be made."""
+def before_engine(args: Any) -> None:
+    """Start to follow, and to fetch what the ranks on this machine are sure to need."""
     redirect(args)
     if follower := vars(args).pop("preheat_follower", None):
         follower.start_with_server()
-    is_cut = args.pipeline_parallel_size > 1 or args.enable_expert_parallel
+    is_shared_out = args.pipeline_parallel_size > 1 or args.enable_expert_parallel
     is_remote = "ray" in (args.distributed_executor_backend, args.data_parallel_backend)
-    if not is_cut and not is_remote and (shown := _headers.get(Path(args.model))):
+    if not is_shared_out and not is_remote and (shown := _shown_folders.get(Path(args.model))):
         version, cache = shown
         version.preload(cache)  # vLLM takes many seconds to get to its loader
 
@@ -79,16 +80,16 @@ def show_headers(folder: str, version: EngineModel, cache: Cache) -> None:
 
     It is given them from here, since stubs of the files would look like a model to others too.
     """
-    if not _headers:
+    if not _shown_folders:
         module: Any = importlib.import_module("vllm.transformers_utils.config")
         read = internal(module, "_read_safetensors_metadata_in_dir")
 
         def read_headers(path: Path) -> Any:
-            if path not in _headers:
+            if path not in _shown_folders:
                 return read(path)
-            version, cache = _headers[path]
+            version, cache = _shown_folders[path]
             infos = version.tensors(cache).values()
             return {info.name: {"dtype": info.dtype, "shape": list(info.shape)} for info in infos}
 
         module._read_safetensors_metadata_in_dir = read_headers
-    _headers[Path(folder)] = version, cache
+    _shown_folders[Path(folder)] = version, cache

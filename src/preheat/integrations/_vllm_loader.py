@@ -25,8 +25,8 @@ from preheat.integrations._engines import (
 from preheat.integrations._vllm_arguments import FOLLOW, cache_for, show_headers
 
 
-def equip(worker: Any) -> None:
-    """Give a worker the calls that reload it. Importing this module has registered the loader."""
+def add_reload_calls(worker: Any) -> None:
+    """Every worker comes here, so the import of this module has also registered the loader."""
     worker.preheat_fetch, worker.preheat_reload = partial(_fetch, worker), partial(_reload, worker)
 
 

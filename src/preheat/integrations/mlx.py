@@ -58,7 +58,7 @@ def load(
             opened, call, prepare, framework="mlx", selection=selection, verify=verify
         )
 
-    tensors, builder = _loading.run(source, cache, progress, fetch)
+    tensors, builder = _loading.with_opened(source, cache, progress, fetch)
     return builder.build(tensors), builder.tokenizer
 
 

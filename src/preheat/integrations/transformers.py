@@ -83,7 +83,7 @@ def from_pretrained(
         names = sorted(tensors, key=lambda name: (homes.get(name, ""), name))
         return {name: tensors[name] for name in names}, builder
 
-    tensors, builder = _loading.run(source, cache, progress, load)
+    tensors, builder = _loading.with_opened(source, cache, progress, load)
     return builder.build(tensors)
 
 
@@ -128,4 +128,4 @@ def _folder(source: Location, cache: Cache | None, globs: Iterable[str]) -> Conf
         finally:
             opened.settle({})
 
-    return _loading.run(source, cache, False, fetch)
+    return _loading.with_opened(source, cache, False, fetch)
