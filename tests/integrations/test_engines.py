@@ -106,6 +106,21 @@ def test_a_rank_is_ready_only_for_checked_weights_that_fit(hub, cache):
     models.assert_same(dict(new.stream(cache, bool)), models.reference(files))
 
 
+@pytest.mark.parametrize("follows", [True, False])
+def test_only_a_rank_that_follows_removes_the_versions_that_it_has_left(hub, cache, follows):
+    first = hub.add("org/tiny", FILES)
+    EngineModel(SOURCE, first).folder(cache)
+    rank = RankWeights(EngineModel(SOURCE, first), cache, bool, follows=follows)
+    commits = [hub.add("org/tiny", models.llama(seed=seed)) for seed in (1, 2, 3)]
+    for commit in commits:
+        rank.prepare(version := EngineModel(SOURCE, commit), wait=True)
+        left = [rank._loaded_lease, rank._next_lease]
+        rank = RankWeights(version, cache, bool, follows=follows)
+        for lease in filter(None, left):  # once dropped, another thread would close it
+            lease.close()
+    assert {model.revision for model in cache.list()} == {first, *commits[follows:]}
+
+
 def test_the_slowest_rank_counts():
     assert RankState.of(["loaded", "fetching", "ready"]) is RankState.FETCHING
     assert RankState.of(["loaded", "ready"]) is RankState.READY

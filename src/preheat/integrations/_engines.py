@@ -12,11 +12,13 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 from preheat._cache import Cache, OpenedModel, core_of, filling
+from preheat._cache.following import move_on_to
 from preheat._errors import Error, UsageError
 from preheat._formats.names import suffix
 from preheat._formats.pulling import FileFilter
 from preheat._frameworks import Target
 from preheat._manifest import TensorInfo
+from preheat._model.held_lease import HeldLease
 from preheat._origins import Source, parse_source
 from preheat._selection import Selection
 from preheat._transfer import CallContext, Job, Priority, watched
@@ -104,6 +106,10 @@ class EngineModel(NamedTuple):
 
         return Job(call, lambda: core_of(cache).run(source, call, fill))
 
+    def supersede(self, cache: Cache) -> HeldLease:
+        """Remove the followed revisions that no process holds any more, and hold this one."""
+        return self._run(cache, lambda opened, call: move_on_to(core_of(cache), opened))
+
     def config(self, cache: Cache) -> Mapping[str, Any]:
         return self._run(cache, lambda opened, call: opened.checkpoint(call).shards.config(call))
 
@@ -126,8 +132,13 @@ class RankState(enum.StrEnum):
 class RankWeights:
     """The version that a rank has loaded, and the next one on its way."""
 
-    def __init__(self, version: EngineModel, cache: Cache, wants: NameFilter) -> None:
-        self.wants, self._version, self._cache = wants, version, cache
+    def __init__(
+        self, version: EngineModel, cache: Cache, wants: NameFilter, *, follows: bool = False
+    ) -> None:
+        """One that `follows` removes what it has moved on from: its machine may have no other."""
+        self.wants, self._version, self._cache, self._follows = wants, version, cache, follows
+        self._loaded_lease = version.supersede(cache) if follows else None
+        self._next_lease: HeldLease | None = None
         self._shapes, self._config = self._outline(version)
         self._next: tuple[EngineModel, Job] | None = None
 
@@ -138,6 +149,7 @@ class RankWeights:
         if self._next is None or self._next[0] != version:
 
             def fetch() -> None:
+                self._next_lease = version.supersede(self._cache) if self._follows else None
                 self._check(version)
                 version.preload(self._cache, self.wants).wait()
 

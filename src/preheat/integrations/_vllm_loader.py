@@ -37,7 +37,7 @@ class VllmLoader(DefaultModelLoader):  # type: ignore[misc]
     def __init__(self, load_config: Any) -> None:
         options = dict(load_config.model_loader_extra_config)
         self._models = models_in(options.pop(FOLDERS, {}))
-        options.pop(FOLLOW, None)
+        self._follows = options.pop(FOLLOW, False)
         own = copy.copy(load_config)
         own.load_format, own.model_loader_extra_config = "auto", options
         super().__init__(own)
@@ -72,7 +72,7 @@ class VllmLoader(DefaultModelLoader):  # type: ignore[misc]
         earlier: RankWeights | None = getattr(self._model, "preheat_weights", None)
         wants = earlier.wants if earlier else self._filter()
         if source.model_or_path == self._config.model and not source.prefix:
-            self._model.preheat_weights = RankWeights(version, cache, wants)
+            self._model.preheat_weights = RankWeights(version, cache, wants, follows=self._follows)
         is_unused = source.is_unused_weight or (lambda name: False)
         for name, tensor in version.stream(
             cache, lambda name: wants(source.prefix + name) and not is_unused(name)
