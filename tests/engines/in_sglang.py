@@ -43,6 +43,7 @@ def main(source, update):
     from sglang.srt.arg_groups.overrides import resolving_view
     from sglang.srt.arg_groups.resolution_hooks import run_hook
     from sglang.srt.configs.load_config import LoadConfig
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
     from sglang.srt.layers.utils import PPMissingLayer
     from sglang.srt.model_loader.loader import DefaultModelLoader, get_model_loader
     from sglang.srt.server_args import ServerArgs
@@ -52,7 +53,11 @@ def main(source, update):
     run_hook(handle_model_source_paths, server_args := ServerArgs.from_cli_args(typed))
     args = resolving_view(server_args)
 
-    layers = torch.nn.ModuleList([PPMissingLayer(), PPMissingLayer(), torch.nn.Linear(1, 1)])
+    # The second of two ranks that share four experts. Its own `__init__` needs their processes.
+    torch.nn.Module.__init__(experts := object.__new__(FusedMoE))
+    vars(experts).update(_num_global_routed=4, _num_local_routed=2, _expert_storage_rank=1)
+    vars(experts).update(_has_fused_shared=False, uses_expert_location=True)
+    layers = torch.nn.ModuleList([PPMissingLayer(), PPMissingLayer(), experts])
     model = torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"layers": layers})})
     config = SimpleNamespace(model_path=args.model_path, revision=args.revision, hf_config=None)
     config.quantization = None

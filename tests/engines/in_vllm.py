@@ -15,6 +15,20 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 PROMPT = [504, 3575, 282, 4649, 314]  # "The capital of France is"
 
 
+def use_own_experts():
+    """The CPU's kernel ignores `expert_map`, and so reads past a rank's experts and crashes."""
+    from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+
+    apply = CPUUnquantizedExperts.apply
+
+    def apply_own(self, *, topk_ids, topk_weights, expert_map, **rest):
+        own = expert_map[topk_ids].to(topk_ids.dtype)
+        chosen = {"topk_ids": own.clamp(min=0), "topk_weights": topk_weights * (own >= 0)}
+        return apply(self, expert_map=None, **chosen, **rest)
+
+    CPUUnquantizedExperts.apply = apply_own
+
+
 class RankWorker(CPUWorker):
     """Has a cache of its own, as on a machine of its own."""
 
@@ -25,6 +39,8 @@ class RankWorker(CPUWorker):
     def load_model(self, *arguments, **options):
         """A pipeline's buffers are made in a warm-up, which the CPU build skips."""
         super().load_model(*arguments, **options)
+        if self.parallel_config.enable_expert_parallel:
+            use_own_experts()
         runner = self.model_runner
         make = runner.get_model().make_empty_intermediate_tensors
         runner.intermediate_tensors = make(runner.max_num_tokens, runner.dtype, runner.device)
@@ -38,13 +54,14 @@ class RankWorker(CPUWorker):
 
 
 def generate(llm):
-    if llm.llm_engine.vllm_config.parallel_config.enable_expert_parallel:
-        return llm.collective_rpc("digests")  # the CPU's kernel cannot run a share of the experts
     size = llm.llm_engine.model_config.get_vocab_size()
     prompt = {"prompt_token_ids": [token % size for token in PROMPT]}
     sampling = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
     [output] = llm.generate(prompt, sampling, use_tqdm=False)[0].outputs
-    return {"tokens": list(output.token_ids), "logprob": output.cumulative_logprob}
+    result = {"tokens": list(output.token_ids), "logprob": output.cumulative_logprob}
+    if llm.llm_engine.vllm_config.parallel_config.enable_expert_parallel:
+        result["ranks"] = llm.collective_rpc("digests")  # a few tokens may not use every expert
+    return result
 
 
 def reload(llm, source):

@@ -99,8 +99,9 @@ def test_each_expert_parallel_rank_fetches_its_experts(hub, generate, tmp_path):
     transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(folder := tmp_path / "moe")
     hub.add("org/moe", models.write(tokenizer_files(), folder))
     options = {"tensor_parallel_size": 2, "enable_expert_parallel": True, **RANKS}
-    [ranks] = generate("org/moe", **options, **PREHEAT)
-    assert [ranks] == generate(folder, **options)
+    [got] = generate("org/moe", **options, **PREHEAT)
+    assert [got] == generate(folder, **options)
+    ranks = got["ranks"]
     assert any(digest != ranks[1][name] for name, digest in ranks[0].items() if "experts" in name)
     size = (folder / "model.safetensors").stat().st_size
     for [held] in held_by_ranks():
