@@ -19,18 +19,20 @@ def test_a_pull_without_weights_is_no_model_until_a_pull_with_them(hub, cache, s
     assert not any(
         r.file and r.file.endswith("safetensors") for r in hub.requests if r.file not in SMALL
     )
-    assert not cache.list()[0].complete
+    assert [(model.complete, model.path) for model in cache.list()] == [(False, None)]
     assert all(it.ok for it in cache.verify())
     hub.down()
     assert preheat.Cache(offline=True).pull(SOURCE, weights=False) == folder
     hub.up()
     assert cache.pull(SOURCE) == folder
-    assert models.read(folder) == files
+    assert (models.read(folder), cache.list()[0].path) == (files, str(folder))
 
 
 def test_weights_that_cannot_be_loaded_are_left_out_too(hub, cache):
     hub.add("org/name", {"config.json": b"{}", "pytorch_model.bin": b"pickle"})
     assert models.read(cache.pull(SOURCE, weights=False)) == {"config.json": b"{}"}
+    assert cache.list()[0].path is None
+    assert str(cache.pull(SOURCE)) == cache.list()[0].path
 
 
 def test_a_source_with_nothing_else_says_so(hub, cache):
