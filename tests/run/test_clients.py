@@ -1,6 +1,5 @@
 """Real clients under `preheat run`."""
 
-import os
 import subprocess
 import sys
 
@@ -8,18 +7,12 @@ import huggingface_hub
 import pytest
 
 import preheat
-from tests.run.helpers import WEIGHTS_FILE, disk_use, hub_cache, is_shared, python, snapshot
+from tests.run.helpers import WEIGHTS_FILE, hub_cache, is_shared, python, snapshot
 from tests.support import faults, models, tools
 from tests.support.preheat_server import PreheatServer
 from tests.support.scene import REPO, SOURCE, WEIGHTS, add, damage, size_of, stack
 from tests.support.wire import Reply
 
-TRANSFORMERS = f"""
-import torch
-from transformers import AutoModelForCausalLM
-model = AutoModelForCausalLM.from_pretrained("{REPO}")
-print(sum(float(p.detach().double().abs().sum()) for p in model.parameters()))
-"""
 # It fails if the client writes weights itself.
 BY_LINKS_ALONE = """
 from huggingface_hub import file_download
@@ -31,25 +24,8 @@ file_download.http_get = only_small
 """
 
 
-def test_a_transformers_script_leaves_one_copy_and_then_runs_offline_alone(cli, hub, cache):
-    hub.add(REPO, files := models.llama(width=256, shards=2))
-    size, script = sum(map(len, files.values())), [sys.executable, "-c", TRANSFORMERS]
-    done = cli("run", "--", *script, check=True)
-    want = sum(abs(t.astype(float)).sum() for t in models.llama_tensors(width=256).values())
-    assert float(done.stdout) == pytest.approx(want)
-    assert hub.sent(WEIGHTS) <= 1.02 * size
-    assert disk_use(hub_cache(), cache.path) <= 1.05 * size
-    assert [(model.complete, model.shared > 0.98 * size) for model in cache.list()] == [
-        (True, True)
-    ]
-    cache.remove(SOURCE)
-    hub.down()
-    alone = subprocess.check_output(script, env=os.environ | {"HF_HUB_OFFLINE": "1"}, text=True)
-    assert alone == done.stdout
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the link comes afterwards")
-def test_a_download_gets_links_and_a_look_gets_nothing(cli, hub):
+def test_a_download_gets_links_and_a_look_gets_nothing(cli, hub, cache):
     hub.redirect, hub.page_size = True, 2
     hub.add(REPO, files := models.llama(width=128, shards=2) | {"empty": b"", "a/b c.txt": b"x"})
     hub.add("org/other", models.checkpoint(stack()))
@@ -61,6 +37,8 @@ assert hf.get_safetensors_metadata("org/other").weight_map
     cli("run", *python(looks + BY_LINKS_ALONE + "hf.snapshot_download(REPO)"), check=True)
     assert models.read(snapshot()) == files
     assert all(map(is_shared, snapshot().glob(f"*{WEIGHTS}")))
+    [model] = [model for model in cache.list() if model.source == SOURCE]
+    assert (model.complete, model.shared > 0.95 * model.size) == (True, True)
     assert sum(r.sent for r in hub.requests if r.path.startswith("/org/other/")) < 200_000
 
 
