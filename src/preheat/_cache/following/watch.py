@@ -100,10 +100,12 @@ class SourceWatch:
         return [opened]
 
     def _open_cached(self, snapshot: Snapshot) -> OpenedModel:
-        with self._open(snapshot, offline=True) as opened, contextlib.suppress(NotCachedError):
+        with self._open(snapshot, offline=True) as opened:
             opened.is_followed = True
             if plain.is_plain(snapshot):
-                plain.require_whole(opened, self._call)
+                # These come again if it is fetched, and an earlier one in the list may do.
+                with contextlib.suppress(NotCachedError, NotFoundError, FormatError):
+                    plain.require_whole(opened, self._call)
         return opened
 
     def _open(self, snapshot: Snapshot, *, offline: bool = False) -> OpenedModel:
