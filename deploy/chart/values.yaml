@@ -27,7 +27,7 @@ server:
   host: 0.0.0.0           # "::" on an IPv6 cluster
   port: 7070
   storage:
-    size: 200Gi           # for each server
+    size: 200Gi           # for each server. To change it, follow the steps that `helm upgrade` gives
     className: ""
   maxSize: ""             # by default, 90% of storage.size
   policy: ""              # demand, lru or lfu
@@ -35,6 +35,7 @@ server:
   allow: []               # prefixes that it may fetch from, beside the hub
   public: []              # patterns of sources that need no token
   limitRate: ""
+  logFormat: plain        # or json; for the nodes' members too
   plan: ""                # a plan's text. Each server fetches all of it from the origin at start
   tlsSecret: ""           # a kubernetes.io/tls Secret
   serviceType: ClusterIP

@@ -76,6 +76,9 @@ app.kubernetes.io/component: node-cache
 {{- with $server.limitRate }}
 {{ include "preheat.argument" (list "limit-rate" (include "preheat.size" .)) }}
 {{- end }}
+{{- if eq (toString $server.logFormat) "json" }}
+- --log-format=json
+{{- end }}
 {{- if $server.tlsSecret }}
 - --cert=/etc/preheat/tls/tls.crt
 - --key=/etc/preheat/tls/tls.key
@@ -91,11 +94,15 @@ app.kubernetes.io/component: node-cache
 {{ if kindIs "string" . }}{{ . }}{{ else }}{{ int64 . }}{{ end }}
 {{- end }}
 
+{{/* Of a quantity, as typed or as the API has respelt it: it keeps 0.5Ti as 512Gi. */}}
+{{- define "preheat.bytes" -}}
+{{- $units := dict "m" 1e-3 "" 1 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 -}}
+{{ mulf (regexFind "^[0-9.]+" .) (get $units (regexFind "[A-Za-z]*$" .)) | int64 }}
+{{- end }}
+
 {{/* The other tenth of the volume is for the file system itself, and for shrinking by copy. */}}
 {{- define "preheat.budget" -}}
-{{- $size := .Values.server.storage.size -}}
-{{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 -}}
-{{- $bytes := mulf (regexFind "^[0-9.]+" $size) (get $units (regexFind "[A-Za-z]+$" $size)) 0.9 -}}
+{{- $bytes := mulf (include "preheat.bytes" .Values.server.storage.size) 0.9 -}}
 {{ include "preheat.size" (.Values.server.maxSize | default $bytes) }}
 {{- end }}
 

@@ -1,3 +1,4 @@
+{{- include "preheat.checkStorage" . }}
 {{- $name := include "preheat.name" . }}
 {{- $server := .Values.server }}
 {{- $pod := dict "root" . "own" $server "component" "server" "volumes" list "serves" true "maxSize" (include "preheat.budget" .) }}

@@ -1,0 +1,3 @@
+installed() { have etcd; }
+
+install_tool() { conda_install etcd etcd; }

@@ -1,0 +1,3 @@
+installed() { have kubectl; }
+
+install_tool() { conda_install kubernetes-client kubectl; }
