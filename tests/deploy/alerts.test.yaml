@@ -90,6 +90,37 @@ tests:
               summary: a keeps having errors of the kind origin.
               description: For denied, check the clients' token; for origin_access, the server's login. Else read its log.
 
+  - name: a disk that stays behind alerts, one that catches up does not
+    interval: 1m
+    input_series:
+      - {series: 'preheat_unwritten_bytes{job="preheat", instance="a"}', values: 1e9+0x40}
+      - {series: 'preheat_unwritten_bytes{job="preheat", instance="b"}', values: 1e9+0x19 0 1e9+0x19}
+    alert_rule_test:
+      - eval_time: 35m
+        alertname: PreheatDiskBehind
+        exp_alerts:
+          - exp_labels: {job: preheat, instance: a, severity: warning}
+            exp_annotations:
+              summary: The disk of a has been behind its downloads for half an hour.
+              description: Once memory is full, clients wait for that disk. Give the server a faster volume.
+
+  - name: a peer that is down alerts only while it is missed
+    interval: 1m
+    input_series:
+      - {series: 'preheat_members{job="preheat", instance="busy", state="down"}', values: 2+0x30}
+      - {series: 'preheat_members{job="preheat", instance="busy", state="up"}', values: 1+0x30}
+      - {series: 'preheat_origin_bytes_total{job="preheat", instance="busy"}', values: 0+1e6x30}
+      - {series: 'preheat_members{job="preheat", instance="idle", state="down"}', values: 2+0x30}
+      - {series: 'preheat_origin_bytes_total{job="preheat", instance="idle"}', values: 1e6+0x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: PreheatMemberDown
+        exp_alerts:
+          - exp_labels: {job: preheat, instance: busy, state: down, severity: warning}
+            exp_annotations:
+              summary: busy keeps reading origins while it cannot use 2 of its peers.
+              description: The `member` lines of its log say which, and why.
+
   - name: one server down, and then both
     interval: 1m
     input_series:

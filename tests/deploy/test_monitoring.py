@@ -39,6 +39,18 @@ def test_a_release_has_the_same_alerts_for_its_own_servers(tmp_path):
     assert json.loads(objects["ConfigMap/preheat-dashboard"]["data"]["preheat.json"]) == DASHBOARD
 
 
+def test_the_nodes_members_are_scraped_too():
+    nodes = {"enabled": True, "maxSize": "1GB", "fromServer": True}
+    objects = render(monitoring={"serviceMonitor": True}, nodeCache=nodes)
+    wanted = objects["ServiceMonitor/preheat-nodes"]["spec"]["selector"]["matchLabels"]
+    services = {
+        name: it["metadata"]["labels"] for name, it in objects.items() if "Service/" in name
+    }
+    assert [name for name, labels in services.items() if wanted.items() <= labels.items()] == [
+        "Service/preheat-nodes"
+    ]
+
+
 def test_the_dashboards_queries_parse(tmp_path):
     queries = [re.sub(r"\$__\w+", "5m", query) for query in QUERIES]
     rules = [{"record": f"query{n}", "expr": query} for n, query in enumerate(queries)]
@@ -47,17 +59,20 @@ def test_the_dashboards_queries_parse(tmp_path):
 
 def test_the_server_has_every_metric_and_label_that_they_use(node, hub):
     hub.add("org/name", models.llama())
-    node.objects = render(server={"public": ["*"]})
+    node.objects = render(server={"public": ["*"], "logFormat": "json"})
     node.start_servers()
+    assert json.loads(node.processes[0].log.read_text().splitlines()[0])["event"] == "started"
     for _ in range(2):
         node.get("/org/name/resolve/main/model.safetensors")
     families = text_string_to_metric_families(node.get("/metrics").decode())
     samples = [sample for family in families for sample in family.samples]
 
     text = "\n".join([ALERTS, json.dumps(DASHBOARD["templating"]), *QUERIES])
-    assert set(re.findall(r"preheat_\w+", text)) <= {sample.name for sample in samples}
+    used, own = set(re.findall(r"preheat_\w+", text)), {sample.name for sample in samples}
+    assert used <= own
+    assert {name for name in own - used if re.match("preheat_(?!load_seconds)", name)} == set()
     labels = {(sample.name, *label) for sample in samples for label in sample.labels.items()}
-    filters = re.findall(r'(preheat_\w+)\{[^}]*\b(result)!?="(\w+)"', text)
+    filters = re.findall(r'(preheat_\w+)\{[^}]*\b(result|state)!?="(\w+)"', text)
     assert filters
     assert set(filters) <= labels
     for grouped, name in re.findall(r"by \(([^)]*)\) \(\w+\((preheat_\w+)", text):

@@ -183,7 +183,7 @@ def test_a_plan_is_preloaded(hub, serve, tmp_path):
     source = f"hf://{add(hub, llama())}"
     (plan := tmp_path / "plan.yaml").write_text(f"models:\n  - {source}\n")
     server = serve("--plan", plan)
-    until(lambda: f"plan: {source}" in server.log)
+    until(lambda: f"preload source={source}" in server.log)
     assert listed(server)[source]["complete"]
 
 

@@ -120,7 +120,7 @@ def test_a_removed_upload_gives_its_name_back(owner):
         load("hf://team/tuned")
     assert call(owner.server, "DELETE", "models", source="hf://team/tuned").status == 409
     assert call(owner.server, "DELETE", "models", source="preheat://team/tuned").status == 200
-    with pytest.raises(preheat.NotFoundError, match="neither an alias nor an upload"):
+    with pytest.raises(preheat.NotFoundError, match="Nothing has been pushed"):
         load("preheat://team/tuned")
     for _ in ("up", "down"):
         assert_same(load("hf://team/tuned"), reference(owner.strangers))

@@ -7,6 +7,7 @@ with PreheatServer(tmp_path / "server", "--public", "*", env={"PREHEAT_TOKEN": "
 It inherits the test's environment, so start it after the `hub` or bucket fixture has set theirs.
 """
 
+import json
 import os
 import re
 import subprocess
@@ -69,7 +70,7 @@ class PreheatServer:
 
     def ready(self):
         deadline = time.monotonic() + 90
-        while not (found := re.search(r"HF_ENDPOINT=(\S+:(\d+))\n", self.log)):
+        while not (found := re.search(r'(?:HF_ENDPOINT=|"url": ")(\S+:(\d+))[\n"]', self.log)):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
                 raise RuntimeError(f"preheat serve did not start:\n{self.log}")
@@ -84,6 +85,11 @@ class PreheatServer:
     def log(self):
         """All that it has printed."""
         return (self.folder / "output.log").read_text()
+
+    def events(self, event):
+        """The whole lines of that kind so far, from a server with `--log-format json`."""
+        lines = map(json.loads, self.log.split("\n")[:-1])
+        return [line for line in lines if line["event"] == event]
 
     def stop(self):
         """SIGTERM. Returns its exit status."""

@@ -45,6 +45,25 @@ groups:
           summary: "{{ $labels.instance }} keeps having errors of the kind {{ $labels.kind }}."
           description: For denied, check the clients' token; for origin_access, the server's login. Else read its log.
 
+      - alert: PreheatDiskBehind
+        expr: preheat_unwritten_bytes{job="preheat"} > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The disk of {{ $labels.instance }} has been behind its downloads for half an hour.
+          description: Once memory is full, clients wait for that disk. Give the server a faster volume.
+
+      # A member is tried only when it is needed, so an idle server's word on it may be old.
+      - alert: PreheatMemberDown
+        expr: |
+          preheat_members{job="preheat", state="down"} > 0
+            and ignoring (state) increase(preheat_origin_bytes_total{job="preheat"}[10m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps reading origins while it cannot use {{ $value }} of its peers."
+          description: The `member` lines of its log say which, and why.
+
       - alert: PreheatServerDown
         expr: up{job="preheat"} == 0
         for: 5m

@@ -1,17 +1,19 @@
 {{- $monitoring := .Values.monitoring }}
-{{- if $monitoring.serviceMonitor }}
+{{- $watched := dict "" "preheat.serverSelector" }}
+{{- if and .Values.nodeCache.enabled .Values.nodeCache.swarm }}{{ $_ := set $watched "-nodes" "preheat.nodeSelector" }}{{ end }}
+{{- range $suffix, $selector := ternary $watched dict $monitoring.serviceMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata: {{- include "preheat.metadata" (list . "" $monitoring.labels) | nindent 2 }}
+metadata: {{- include "preheat.metadata" (list $ $suffix $monitoring.labels) | nindent 2 }}
 spec:
   selector:
-    # Only the headless Service has these, so no server is counted twice.
-    matchLabels: {{- include "preheat.serverSelector" . | nindent 6 }}
+    # Only a headless Service has these, so no member is counted twice.
+    matchLabels: {{- include $selector $ | nindent 6 }}
   endpoints:
     - port: http
       path: /metrics
-      {{- if .Values.server.tlsSecret }}
+      {{- if $.Values.server.tlsSecret }}
       scheme: https
       tlsConfig: {{ toJson $monitoring.tlsConfig }}
       {{- end }}

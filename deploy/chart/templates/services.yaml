@@ -22,7 +22,7 @@ spec:
 # Lists every node's member, for the swarm.
 apiVersion: v1
 kind: Service
-metadata: {{- include "preheat.metadata" (list . "-nodes") | nindent 2 }}
+metadata: {{- include "preheat.metadata" (list . "-nodes" (dict "app.kubernetes.io/component" "node-cache")) | nindent 2 }}
 spec:
   clusterIP: None
   selector: {{- include "preheat.nodeSelector" . | nindent 4 }}

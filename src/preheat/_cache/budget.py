@@ -5,7 +5,8 @@ import functools
 import heapq
 import itertools
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from preheat._cache import folders
@@ -37,6 +38,8 @@ class Budget:
         """The bytes that this object has freed."""
         self.evictions = 0
         """The layers and models that it has dropped."""
+        self.on_evicted: Callable[[HeldModel, int], object] = lambda model, size: None
+        """Told how many bytes each step has taken from each model."""
 
     def make(self, need: int, keep: Mapping[str, Spans], *, whole: bool) -> int:
         most = self.max_size - self._margin
@@ -62,6 +65,8 @@ class Budget:
                     break
                 eviction.carry_out(step)
                 self.evictions += len(step.units)
+                for model, size in eviction.losses(step).items():
+                    self.on_evicted(model, size)
                 or_not = False
                 if usage - store.usage() < step.size // 2:
                     store.recount()  # someone has changed the folder unannounced
@@ -164,6 +169,7 @@ class Eviction:
         self._present: dict[str, Spans] = {}
         self._claims: dict[str, list[Unit]] = {}
         self._loose = Step()  # the files that have bytes which no unit claims
+        self._losers: dict[str, HeldModel] = {}  # by file key, the last to give it up
         self._read: set[str] = set()
         self._ties = itertools.count()
 
@@ -306,7 +312,7 @@ class Eviction:
         is_empty = not kept and key not in self._spare
         is_cheap = self._at_any_cost or least.size <= _MOST_COPIED * most
         if is_empty or (is_cheap and (kept.size < present or has_slack)):
-            self._loose.kept[key], self._loose.freed[key] = kept, freed
+            self._loose.kept[key], self._loose.freed[key], self._losers[key] = kept, freed, model
 
     def _worth_a_copy(self, key: str) -> tuple[Spans, int]:
         """A file that has to be copied loses as many of its next coldest layers as pay for it."""
@@ -317,6 +323,12 @@ class Eviction:
             if kept.size <= _MOST_COPIED * freed or not claims or claims[0].is_whole:
                 return kept, freed
             del claims[0]
+
+    def losses(self, step: Step) -> Counter[HeldModel]:
+        losses = Counter[HeldModel]()
+        for key, size in step.freed.items():
+            losses[self._losers[key]] += size
+        return losses
 
     def carry_out(self, step: Step) -> None:
         gone = [unit.model for unit in step.units if unit.is_whole]

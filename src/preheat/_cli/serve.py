@@ -10,8 +10,8 @@ import typer
 
 from preheat._cache import Cache, core_of
 from preheat._cache.servers.roster import starting
-from preheat._cli.output import say, tell
-from preheat._errors import Error
+from preheat._cli.output import say
+from preheat._errors import Error, warn
 from preheat._http.urls import place_of
 from preheat._origins.group import LAN
 from preheat._origins.server import DEFAULT_PORT
@@ -49,6 +49,9 @@ def serve(
     cert: Annotated[Path | None, _option("FILE", "Serve HTTPS with this PEM certificate.")] = None,
     key: Annotated[Path | None, _option("FILE", "The certificate's key.")] = None,
     plan: Annotated[Path | None, _option("PLAN.yaml", "Preload this in the background.")] = None,
+    log_format: Annotated[
+        str, _option("plain|json", "The form of the log on stderr. Or PREHEAT_LOG_FORMAT.")
+    ] = "",
 ) -> None:
     """Share this cache over HTTP, with Preheat and with any client of the hub."""
     if not all(map(importlib.util.find_spec, ("aiohttp", "prometheus_client"))):
@@ -65,6 +68,7 @@ def serve(
         limit_rate=limit_rate,
         cert=cert,
         key=key,
+        log_format=log_format,
     )
     wishes = None
     if plan is not None:
@@ -76,9 +80,10 @@ def serve(
         if LAN in options.peers and (place := place_of(url)):
             from preheat._server.membership import Membership
 
-            leaving.callback(Membership(service, place.port, tell).stop)
+            leaving.callback(Membership(service, place.port).stop)
         startup.close()
-        _print_banner(service, url)
+        if not options.logs_json:  # a container's two streams are read as one
+            _print_banner(service, url)
         if wishes is not None:
             spawn(lambda: _preload(service, wishes), "plan")
 
@@ -107,13 +112,14 @@ def _print_banner(service: "Service", url: str) -> None:
 
 def _preload(service: "Service", plan: "Plan") -> None:
     from preheat._plans.runner import ModelOutcome, PlanRound
+    from preheat._server.log import log_preload
     from preheat._transfer import CallContext, Priority
 
     def each(outcome: ModelOutcome, _: object) -> None:
-        tell(f"plan: {outcome.source}: {outcome.error or outcome.status}")
+        log_preload(outcome.source, outcome.status, outcome.fetched, outcome.error)
 
     run = PlanRound(service.core, CallContext(priority=Priority.BACKGROUND))
     try:
         run.carry_out(plan, from_server=False, each=each)
     except Error as error:
-        tell(f"warning: The plan was not carried out. {error}")
+        warn(f"The plan was not carried out. {error}")

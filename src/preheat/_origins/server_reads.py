@@ -103,6 +103,13 @@ class ServerReader:
         """`query` names the file. `on_reply` is shown each reply before its body is read."""
         self.host = watch.server.host
         self.watch, self._query, self._on_reply, self.bases = watch, query, on_reply, bases
+        self.path = query["path"]
+        self.received = 0
+        """Bytes of that file, as they came over the wire."""
+
+    def count(self, size: int) -> None:
+        self.received += size
+        self.watch.count(size)
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
         return _ResumingReply(self, file, start, end)
@@ -131,7 +138,7 @@ class ServerReader:
         if not (holds := first.header(FRAMES_HEADER)):
             reply = ranges.read_range(send, file, coding.start, coding.end, pin=False)
         elif holds == f"bytes {span}/{file.size}":
-            reply = FramedReply(first, coding, self.watch.count)
+            reply = FramedReply(first, coding, self.count)
         else:
             first.close()
             raise first.broken("its frames are of another range")
@@ -188,7 +195,7 @@ class _ResumingReply:
                 self.is_waiting = False
             self._at += count
             if not isinstance(self._reply, FramedReply):
-                self._watch.count(count)
+                self._reader.count(count)
             if count and self._at == self._coding.end:
                 self._coding.ended()
             return count

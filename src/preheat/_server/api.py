@@ -16,7 +16,7 @@ from preheat._cache.servers import DemandEntry, DemandReply, Resolved, Runs
 from preheat._cache.servers.owned import owned_error
 from preheat._demand import Demand
 from preheat._errors import ChangedError
-from preheat._manifest import MANIFEST_VERSION, MAX_FILE_SIZE, File, Manifest, fingerprint
+from preheat._manifest import MANIFEST_VERSION, MAX_FILE_SIZE, File, Manifest
 from preheat._model import Picked
 from preheat._origins import Source
 from preheat._origins.server import OWNER_HEADER
@@ -101,16 +101,12 @@ async def snapshot(service: Service, request: web.Request) -> web.Response:
     source = requested_source(service, request)
     stamp = service.core.catalog.stamp(source)  # first: a push may come between the two
     served, checked = await _snapshot(service, request, source)
-    found = served.snapshot
-    # A client that names no version takes no other revision for a bucket's or a URL's files.
-    if request.headers.get("User-Agent") == "preheat" and not served.source.is_repo:
-        found = msgspec.structs.replace(found, revision=fingerprint(found.files))
-    return json_reply(Resolved(found, checked, stamp))
+    return json_reply(Resolved(served.snapshot, checked, stamp))
 
 
 async def file(service: Service, request: web.Request) -> web.StreamResponse:
     served, file = await _file(service, request)
-    reply = FileDownload(service, request, stock=False)
+    reply = FileDownload(service, request, via="swarm" if request.query.get("cached") else "api")
     reply.writer.response.headers["ETag"] = f'"{file.key}"'
     span = asked_span(request, file.size, (file.key,))
     reply.writer.encoder = await service.encoder.for_reply(request, served.source.name, file, span)
@@ -151,7 +147,7 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
                 start = runs.pop()[1][0]
             runs.append((layout.file, (start, info.offset + info.size)))
     head = _formats.safetensors_header(tensors, None)
-    reply = FileDownload(service, request, stock=False)
+    reply = FileDownload(service, request, via="api")
     response = reply.writer.response
     response.content_length = len(head) + sum(info.size for info in tensors)
     response.headers["X-Repo-Commit"] = served.snapshot.revision
@@ -161,7 +157,7 @@ async def layer(service: Service, request: web.Request) -> web.StreamResponse:
         is_trusted = service.access.is_trusted(request)
         if is_trusted or service.is_new_use(request.remote or "?", use.model, str(use.layers)):
             await _note(service, use)
-        async with reply.counted():
+        async with reply.counted(served):
             reply.writer.preamble = head
             for part in runs:
                 await reply.part(served, *part)

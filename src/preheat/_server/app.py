@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import functools
 import gc
-import logging
 import platform
 import resource
 import signal
@@ -18,9 +17,9 @@ from importlib.resources import files
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
-from preheat._errors import Error, UsageError, warn
+import preheat
+from preheat._errors import Error, UsageError
 from preheat._http.urls import Place, place_of
 from preheat._origins import hub_settings
 from preheat._origins.group import GREETING
@@ -29,6 +28,7 @@ from preheat._server import api, hub, members, status
 from preheat._server.access import IS_PUBLIC
 from preheat._server.changes import WriteRoutes
 from preheat._server.fetches import ServedFile
+from preheat._server.log import Size, log, logging_to_stderr
 from preheat._server.ollama import OllamaRoutes
 from preheat._server.options import ServerOptions, is_loopback
 from preheat._server.proofs import SentReply
@@ -126,11 +126,7 @@ class App:
         except Exception:
             self._service.metrics.errors["internal"] += 1
             raise
-        # Clients probe for optional files all the time, which is no error of anyone's.
-        if refusal.headers.get("X-Error-Code") != "EntryNotFound":
-            self._service.metrics.errors[refusal.kind] += 1
-        if refusal.status >= 500:
-            warn(str(refusal))
+        self._service.refused(request, refusal)
         return refusal.reply()
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -173,9 +169,8 @@ def serve(options: ServerOptions, on_ready: Callable[[Service, str], object]) ->
         for name in ("_codec", "_http.connections"):  # or the first pieces would wait for these
             import_module(f"preheat.{name}")
         gc.freeze()  # each collection would walk all those modules
-    # A client that does not speak HTTP is told so, and is not worth a traceback here.
-    logging.getLogger("aiohttp.server").addFilter(lambda record: not _is_bad_http(record))
-    asyncio.run(_serve(options, on_ready))
+    with logging_to_stderr(as_json=options.logs_json, tokens=(options.token, options.write_token)):
+        asyncio.run(_serve(options, on_ready))
 
 
 async def _serve(options: ServerOptions, on_ready: Callable[[Service, str], object]) -> None:
@@ -209,7 +204,9 @@ async def _serve(options: ServerOptions, on_ready: Callable[[Service, str], obje
             asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
         keeper = asyncio.create_task(_keep_house(service, app, runner))
         on_ready(service, place.root)
+        _log_start(service, place.root)
         number = await signals.get()
+        log("stopping", signal=number.name, open_requests=len(app.active))
         service.is_draining = True
         await site.stop()
         deadline = time.monotonic() + (_DRAIN if number == signal.SIGTERM else 0)
@@ -217,11 +214,25 @@ async def _serve(options: ServerOptions, on_ready: Callable[[Service, str], obje
             await asyncio.sleep(0.02)
         for task in (keeper, *filter(None, app.active.values())):
             task.cancel()
-        await asyncio.gather(service.fetches.stop(everything=True), app.changes.stop())
+        await asyncio.gather(service.fetches.stop(everything=True), app.changes.preloads.stop())
     finally:
         await runner.cleanup()
+        service.core.transfer_log.close()
     if number == signal.SIGINT:
         raise KeyboardInterrupt
+
+
+def _log_start(service: Service, url: str) -> None:
+    settings, options = service.core.settings, service.options
+    log(
+        "started",
+        url=url,
+        version=preheat.__version__,
+        cache=str(settings.path),
+        budget=settings.max_size and Size(settings.max_size),
+        limit_rate=options.rate and Size(options.rate),
+        peers=",".join(options.peers),
+    )
 
 
 async def _keep_house(service: Service, app: App, runner: web.AppRunner) -> None:
@@ -290,7 +301,3 @@ def _return_freed_memory(*, is_member: bool) -> None:
     if platform.libc_ver()[0] == "glibc":
         for option, value in (_MEMBER_MALLOC if is_member else _MALLOC).items():
             ctypes.CDLL(None).mallopt(option, value)
-
-
-def _is_bad_http(record: logging.LogRecord) -> bool:
-    return isinstance(record.exc_info and record.exc_info[1], HttpProcessingError)

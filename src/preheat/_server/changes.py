@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import itertools
-import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
@@ -12,9 +11,9 @@ from typing import TYPE_CHECKING, TypeVar
 import msgspec
 from aiohttp import web
 
-from preheat._cache import adoption, filling
+from preheat._cache import adoption
 from preheat._cache.servers.owned import owned_error
-from preheat._errors import CancelledError, ChangedError, Error, NoSpaceError
+from preheat._errors import ChangedError, NoSpaceError
 from preheat._manifest import MAX_HEADER_SIZE, File
 from preheat._origins import Source
 from preheat._origins.push_messages import (
@@ -25,21 +24,24 @@ from preheat._origins.push_messages import (
     PublishedReply,
     StagedFile,
     WantedReply,
+    blocks_in,
     hashed_file,
 )
 from preheat._origins.revisions import check_tag
-from preheat._selection import Selection
 from preheat._server import uploads
 from preheat._server.access import remote_source
-from preheat._server.api import admitted, layer_number, parameter
+from preheat._server.api import layer_number, parameter
 from preheat._server.incoming import IncomingFile
+from preheat._server.log import Size, client_of, log
 from preheat._server.origins import aliased
+from preheat._server.preloads import PreloadRoutes
 from preheat._server.replies import Handler, Refusal, json_reply, small_body
 from preheat._server.revisions import RevisionRoutes
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
+from preheat._server.transfer_log import LoggedTransfer
 from preheat._system import disk
-from preheat._transfer import CallContext, Job, Layout, Priority, spans_of
+from preheat._transfer import Layout, spans_of
 from preheat._units import format_size
 
 if TYPE_CHECKING:
@@ -51,17 +53,6 @@ MAX_UPLOAD = 100 * 10**9  # twice the largest file that the hub's own client wil
 _STAGED_FOR = 3600.0  # after this, a file that no model has named is removed
 _STALL = 60.0
 _CHUNK = 1 << 20
-_RUNNING, _REMEMBERED = 64, 256  # preloads
-
-
-class _PreloadRequest(msgspec.Struct, forbid_unknown_fields=True):
-    """The request that starts a preload."""
-
-    source: str
-    layers: str | int | list[int] | None = None
-    stage: str | None = None
-    names: str | list[str] | None = None
-    stack: str | None = None
 
 
 def _length(request: web.Request) -> int:
@@ -70,37 +61,43 @@ def _length(request: web.Request) -> int:
     return request.content_length
 
 
-async def _chunks(request: web.Request) -> AsyncIterator[bytes]:
+async def _chunks(request: web.Request, transfer: LoggedTransfer) -> AsyncIterator[bytes]:
     left = _length(request)
     while left:
         try:
             async with asyncio.timeout(_STALL):
-                chunk = await request.content.readexactly(min(left, _CHUNK))
+                with transfer.moving():
+                    chunk = await request.content.readexactly(min(left, _CHUNK))
         except asyncio.IncompleteReadError:
             raise Refusal(400, "The body is shorter than its Content-Length.", "request") from None
         left -= len(chunk)
         yield chunk
 
 
-async def _whole_body(request: web.Request, most: int) -> bytes:
+async def _whole_body(request: web.Request, most: int, transfer: LoggedTransfer) -> bytes:
     if _length(request) > most:
         raise Refusal(413, f"This route takes a body of {most:,} bytes at most.", "request")
-    return b"".join([chunk async for chunk in _chunks(request)])
+    return b"".join([chunk async for chunk in _chunks(request, transfer)])
+
+
+def _published(request: web.Request, pinned: Source, tag: str | None = None) -> web.Response:
+    log("published", source=str(pinned), tag=tag, **client_of(request))
+    return json_reply(PublishedReply(str(pinned)), status=201)
 
 
 class WriteRoutes:
-    """The routes that need the write token, with the staged files and preloads they leave."""
+    """The routes that need the write token, with the staged files that they leave."""
 
     def __init__(self, service: Service) -> None:
         self._service, self._core = service, service.core
         self._leases: dict[str, tuple[float, contextlib.ExitStack]] = {}
         """On staged files, by key."""
-        self._incoming: dict[str, IncomingFile] = {}
-        """Those of them that come in blocks."""
+        self._incoming: dict[str, tuple[IncomingFile, str]] = {}
+        """Those of them that come in blocks, each with the name that it was offered for."""
         self._related: dict[str, RelatedModels] = {}
         """By the name that is being pushed."""
         self._revisions = RevisionRoutes(service)
-        self._jobs: dict[str, tuple[str, Job]] = {}
+        self.preloads = PreloadRoutes(service)
         self._turn = asyncio.Lock()  # each revision builds on the one before
 
     def routes(self) -> Iterator[tuple[str, str, Handler]]:
@@ -114,9 +111,9 @@ class WriteRoutes:
             ("POST", "models", self._post_model),
             ("PUT", "layer", self._put_layer),
             ("DELETE", "models", self._delete_model),
-            ("POST", "preloads", self._post_preload),
-            ("GET", "preloads/{id}", self._preload),
-            ("DELETE", "preloads/{id}", self._preload),
+            ("POST", "preloads", self.preloads.start),
+            ("GET", "preloads/{id}", self.preloads.report),
+            ("DELETE", "preloads/{id}", self.preloads.report),
         ):
             yield method, path, functools.partial(self._guarded, handler)
 
@@ -138,15 +135,24 @@ class WriteRoutes:
             message = f"The file has {format_size(size)}. The limit here is {format_size(most)}."
             raise Refusal(413, message, "request")
 
-    async def _receive(self, request: web.Request, path: str) -> Layout:
+    def _logged(
+        self, request: web.Request, name: str
+    ) -> contextlib.AbstractContextManager[LoggedTransfer]:
+        return self._core.transfer_log.request("received", name, **client_of(request))
+
+    async def _receive(self, request: web.Request, path: str, name: str = "") -> Layout:
         uploads.file_of(path, 0, "")
         self._check_size(size := _length(request))
         if (free := disk.free_space(self._core.settings.path)) is not None and 2 * size > free:
             raise NoSpaceError(
                 f"An upload needs twice its size for a moment; the server has {format_size(free)}."
             )
-        with contextlib.closing(uploads.UploadSpool(self._core)) as spool:
-            async for chunk in _chunks(request):
+        with (
+            self._logged(request, name) as transfer,
+            contextlib.closing(uploads.UploadSpool(self._core)) as spool,
+        ):
+            async for chunk in _chunks(request, transfer):
+                transfer.count(path, len(chunk), len(chunk), {})
                 await in_thread(functools.partial(spool.write, chunk))
             file = spool.describe(path, request.query.get("sha256", ""))
             self._hold([file])
@@ -203,29 +209,39 @@ class WriteRoutes:
     async def _put_offer(self, request: web.Request) -> web.Response:
         core, path = self._core, parameter(request, "path")
         name = self._name(parameter(request, "source")).name
-        body = await _whole_body(request, MAX_HEADER_SIZE)
-        incoming = await in_thread(
-            lambda: IncomingFile(core, path, msgspec.json.decode(body, type=FileOffer))
-        )
-        self._check_size(size := incoming.file.size)
-        self._hold([incoming.file])
-        related = self._related.get(name)
-        wanted = await in_thread(lambda: incoming.begin(related or core.bases.related(name, size)))
+        with self._logged(request, name) as transfer:
+            body = await _whole_body(request, MAX_HEADER_SIZE, transfer)
+            incoming = await in_thread(
+                lambda: IncomingFile(core, path, msgspec.json.decode(body, type=FileOffer))
+            )
+            self._check_size(size := incoming.file.size)
+            self._hold([incoming.file])
+            known = self._related.get(name)
+            wanted = await in_thread(
+                lambda: incoming.begin(known or core.bases.related(name, size))
+            )
+            kept = size - incoming.raw_size(it.offset for it in wanted)
+            transfer.count(path, kept, len(body), {"cache": kept})
         if incoming.file.key in self._leases:  # or another push has published it meanwhile
-            self._incoming[incoming.file.key] = incoming
+            self._incoming[incoming.file.key] = incoming, name
         return json_reply(WantedReply(wanted))
 
     async def _put_blocks(self, request: web.Request) -> web.Response:
-        body = await _whole_body(request, MAX_BLOCKS_BODY)
         key = hashed_file("", 0, parameter(request, "sha256")).key
-        if (incoming := self._incoming.get(key)) is None:
-            raise ChangedError("No file with that SHA-256 is on offer. Offer it again.")
-        self._hold([incoming.file])
-        return json_reply(WantedReply(await in_thread(lambda: incoming.receive(body))))
+        with self._logged(request, self._incoming.get(key, (None, ""))[1]) as transfer:
+            body = await _whole_body(request, MAX_BLOCKS_BODY, transfer)
+            if key not in self._incoming:
+                raise ChangedError("No file with that SHA-256 is on offer. Offer it again.")
+            self._hold([(incoming := self._incoming[key][0]).file])
+            again = await in_thread(lambda: incoming.receive(body))
+            taken = {at for at, _, _ in blocks_in(body)} - {it.offset for it in again}
+            transfer.count(incoming.file.path, incoming.raw_size(taken), len(body), {})
+        return json_reply(WantedReply(again))
 
     async def _post_model(self, request: web.Request) -> web.Response:
         model, source, files = await self._model(request)
-        await in_thread(lambda: uploads.prove(self._core, files))
+        with self._logged(request, source.name):
+            await in_thread(lambda: uploads.prove(self._core, files))
         pinned = await self._change(
             lambda: uploads.publish(self._core, source, files, model.tag, model.stamp)
         )
@@ -233,68 +249,26 @@ class WriteRoutes:
         self._related.pop(source.name, None)
         if keep := model.keep:  # only now, so that followers do not wait for it
             await self._change(lambda: uploads.trim(self._core, source, keep))
-        return json_reply(PublishedReply(str(pinned)), status=201)
+        return _published(request, pinned, model.tag)
 
     async def _put_layer(self, request: web.Request) -> web.Response:
         source, number = self._name(parameter(request, "source")), layer_number(request)
-        layout = await self._receive(request, uploads.layer_path(number))
+        layout = await self._receive(request, uploads.layer_path(number), source.name)
         try:
             pinned = await self._change(
                 lambda: uploads.add_layer(self._core, source, number, layout)
             )
         finally:
             self._release([layout.file.key])
-        return json_reply(PublishedReply(str(pinned)), status=201)
+        return _published(request, pinned)
 
     async def _delete_model(self, request: web.Request) -> web.Response:
         source = self._core.named(given := remote_source(parameter(request, "source")))
         if source.scheme != given.scheme:
             raise owned_error(given)
-        return json_reply({"freed": await self._change(lambda: uploads.remove(self._core, source))})
-
-    async def _post_preload(self, request: web.Request) -> web.Response:
-        asked = msgspec.json.decode(await small_body(request), type=_PreloadRequest)
-        source = admitted(self._service, request, asked.source)
-        selection = Selection.of(
-            layers=asked.layers, stage=asked.stage, names=asked.names, stack=asked.stack
-        )
-        done = [name for name, (_, job) in self._jobs.items() if job.done()]
-        if len(self._jobs) - len(done) >= _RUNNING:
-            raise Refusal(429, f"{_RUNNING} preloads are running. Wait for one.", "request")
-        for name in done[:-_REMEMBERED]:
-            del self._jobs[name]
-        name, call, core = (
-            os.urandom(8).hex(),
-            CallContext(priority=Priority.BACKGROUND),
-            self._core,
-        )
-        job = Job(
-            call, lambda: core.run(source, call, lambda it: filling.preload(it, selection, call))
-        )
-        self._jobs[name] = str(source), job
-        return json_reply(self._describe(name), status=201)
-
-    async def _preload(self, request: web.Request) -> web.Response:
-        if (name := request.match_info["id"]) not in self._jobs:
-            raise Refusal(404, "There is no such preload.", "not_found")
-        if request.method == "DELETE":
-            await in_thread(self._jobs[name][1].cancel)
-        return json_reply(self._describe(name))
-
-    def _describe(self, name: str) -> dict[str, object]:
-        source, job = self._jobs[name]
-        state, why = "running", None
-        if job.done():
-            try:
-                job.wait()
-                state = "done"
-            except Error as error:
-                state, why = (
-                    "cancelled" if isinstance(error, CancelledError) else "failed",
-                    str(error),
-                )
-        counts = {"done": job.progress.done, "total": job.progress.total}
-        return {"id": name, "source": source, "state": state, "error": why, **counts}
+        freed = await self._change(lambda: uploads.remove(self._core, source))
+        log("removed", source=str(source), bytes=Size(freed), **client_of(request))
+        return json_reply({"freed": freed})
 
     def tidy(self) -> None:
         oldest = time.monotonic() - _STAGED_FOR
@@ -308,6 +282,3 @@ class WriteRoutes:
         with self._core.store.exclusive():
             for key in itertools.filterfalse(self._core.store.is_leased, keys):
                 adoption.release(self._core, key)
-
-    async def stop(self) -> None:
-        await asyncio.gather(*(in_thread(job.cancel) for _, job in self._jobs.values()))

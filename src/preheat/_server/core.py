@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from preheat._cache import CacheCore
 from preheat._cache.history import Request
+from preheat._cache.inventory import HeldModel
 from preheat._cache.resolve import Resolution
 from preheat._cache.servers import Servers
 from preheat._cache.servers.owned import hub_spelling
@@ -15,14 +16,21 @@ from preheat._cache.settings import Settings
 from preheat._errors import NotFoundError, StoreError
 from preheat._manifest import Snapshot, file_key
 from preheat._origins import Origin, Source, parse_source
+from preheat._server.log import Size, log
+from preheat._server.meter import Meter, MeteredReader
 from preheat._server.options import ServerOptions
-from preheat._server.origins import AliasOrigin, HubReplies, MeteredReader, OriginMeter, aliased
+from preheat._server.origins import AliasOrigin, HubReplies, aliased
+from preheat._server.transfer_log import TransferLog
 from preheat._transfer import CallContext, SnapshotContent
 
 
 def upload_key(name: str) -> str:
     """The record which says that a name is an upload's, and has no origin."""
     return f"uploads/{file_key(hub_spelling(name))}"
+
+
+def _log_eviction(model: HeldModel, size: int) -> None:
+    log("evicted", source=str(model.source), bytes=Size(size))
 
 
 class ServerCore(CacheCore):
@@ -33,7 +41,10 @@ class ServerCore(CacheCore):
     def __init__(self, options: ServerOptions) -> None:
         super().__init__(Settings.read(None, None, None, (), None, None), None)
         self.aliases = options.aliases
-        self.meter = OriginMeter(options.rate)
+        self.transfer_log = TransferLog()
+        self.meter = Meter(options.rate, self.transfer_log)
+        if self.budget is not None:
+            self.budget.on_evicted = _log_eviction
         self.hub_replies = HubReplies(self)
         self.id = self._read_id()
         self.peers = Servers(options.peers, self.store, self.bases, own_id=self.id)
@@ -92,7 +103,8 @@ class ServerCore(CacheCore):
         self, source: Source, origin: Origin, call: CallContext, *, insist: bool = False
     ) -> Resolution:
         if source.scheme == "preheat" and self.named(source.under("hf")).scheme == "hf":
-            raise NotFoundError(f"{source.name} is neither an alias nor an upload. Check the name.")
+            message = f"Nothing has been pushed to {source.name}, and it is under no --alias."
+            raise NotFoundError(message)
         return super().resolve(source, origin, call, insist=insist)
 
     def is_offline(self, source: Source) -> bool:
@@ -111,5 +123,6 @@ class ServerCore(CacheCore):
         offline: bool = False,
     ) -> SnapshotContent:
         content = super().content(source, snapshot, origin, offline=offline)
-        content.readers.origin = MeteredReader(content.readers.origin, self.meter, source)
+        pinned = source.at(snapshot.revision)
+        content.readers.origin = MeteredReader(content.readers.origin, self.meter, pinned)
         return content

@@ -5,28 +5,32 @@ for the hash. Any other range is sent only from confirmed bytes, and the one tha
 client's copy is not given if wrong bytes may lie before it.
 """
 
+import asyncio
 import contextlib
 import functools
 import math
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 from aiohttp import HttpVersion11, web
 
 from preheat import _formats
-from preheat._errors import DiscardedError, Error, StoreError, warn
+from preheat._errors import DiscardedError, Error, StoreError
+from preheat._http.stock_clients import SKIPS_INTERIM
 from preheat._manifest import File, Level
 from preheat._origins.server import CACHE_HEADER
 from preheat._peers import BLOCKS_HEADER, MOST_BLOCKS, blocks_header
 from preheat._server.body import Body, PassingBody, StoredBody, TrueDigests
 from preheat._server.fetches import ServedFile
+from preheat._server.log import client_of
 from preheat._server.proofs import has_hash
 from preheat._server.replies import Refusal, refusal_for
 from preheat._server.sender import BodySender, ReplyWriter, StockSender
 from preheat._server.service import Service
 from preheat._server.snapshots import ServedSnapshot, not_here
 from preheat._server.threads import finishes, in_thread
+from preheat._server.transfer_log import LoggedTransfer
 from preheat._spans import Span, Spans
 from preheat._transfer import MISMATCHES
 
@@ -37,7 +41,6 @@ _PEERS = 6.0  # for their word on a resume, after up to 3 s to find which are up
 _RANGE = re.compile(r"bytes=\s*([0-9]{0,19})-([0-9]{0,19})\s*", re.IGNORECASE)
 
 # What clients are known to do, by their User-Agent.
-_SKIPS_INTERIM = re.compile(r"python|curl|wget|aria2|llama|preheat", re.IGNORECASE)
 _SPLITS_DOWNLOADS = re.compile(r"aria2|axel|lftp", re.IGNORECASE)  # its first request is no range
 _HUB_LIBRARY = "hf_hub"  # it never goes on with a download by a closed range
 
@@ -67,11 +70,27 @@ def describe(response: web.StreamResponse, size: int, span: Span | None) -> None
         response.headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
 
 
-class FileDownload:
-    """One request for a file's bytes. A `stock` one is on the hub's protocol."""
+def _logged(
+    service: Service, request: web.Request, served: ServedSnapshot, via: str
+) -> contextlib.AbstractContextManager[LoggedTransfer]:
+    return service.core.transfer_log.request("sent", served.source, via=via, **client_of(request))
 
-    def __init__(self, service: Service, request: web.Request, *, stock: bool) -> None:
-        self._service, self._request, self._stock = service, request, stock
+
+async def confirm_ahead(
+    service: Service, request: web.Request, served: ServedSnapshot, files: Sequence[File], via: str
+) -> None:
+    """For a reply that says where to get these files: the wait is part of their transfer."""
+    with _logged(service, request, served, via) as transfer:
+        transfer.paths.update(file.path for file in files)
+        await asyncio.gather(*(service.prover.confirm(served, file) for file in files))
+
+
+class FileDownload:
+    """One request for a file's bytes, `via` the api, the swarm, the hub's routes, xet or ollama."""
+
+    def __init__(self, service: Service, request: web.Request, *, via: str) -> None:
+        self._service, self._request, self._via = service, request, via
+        self._stock = stock = via not in ("api", "swarm")
         self.writer = ReplyWriter(request)
         self._agent = request.headers.get("User-Agent", "")
         self._is_guarded = stock and self._agent.partition("/")[0] != "preheat"
@@ -83,13 +102,16 @@ class FileDownload:
         self._is_relayed = True
 
     @contextlib.asynccontextmanager
-    async def counted(self) -> AsyncIterator[None]:
+    async def counted(self, served: ServedSnapshot) -> AsyncIterator[None]:
         """Around all that is sent. An error after the headers cuts the connection."""
         metrics = self._service.metrics
         is_impatient = self._stock and self._request.version >= HttpVersion11
-        speaks = is_impatient and _SKIPS_INTERIM.search(self._agent)
+        speaks = is_impatient and SKIPS_INTERIM.search(self._agent)
         try:
-            with self.writer.kept_alive() if speaks else contextlib.nullcontext():
+            with (
+                _logged(self._service, self._request, served, self._via) as self._transfer,
+                self.writer.kept_alive() if speaks else contextlib.nullcontext(),
+            ):
                 yield
             await self.writer.start()
             metrics.seconds.labels(self._result).observe(time.monotonic() - self._began)
@@ -99,7 +121,6 @@ class FileDownload:
             self.writer.cut()
             if isinstance(error, Error):
                 metrics.errors[refusal_for(error).kind] += 1
-                warn(f"A reply was cut short. {error}")
         finally:
             if self.writer.is_started:
                 metrics.requests[self._result] += 1
@@ -113,8 +134,9 @@ class FileDownload:
             describe(response, file.size, span)
             await self._describe_copy(served, file, span or (0, file.size))
             return response
-        async with self.counted():
-            if not self._stock and self._request.query.get("cached"):
+        async with self.counted(served):
+            self._transfer.paths.add(file.path)
+            if self._via == "swarm":
                 await self._piece(served, file, span)
                 return response
             for attempt in range(1, MISMATCHES + 1):
@@ -187,8 +209,7 @@ class FileDownload:
 
     @property
     def _program(self) -> str:
-        name = re.search(r"[\w.-]{1,40}", self._agent, re.ASCII)
-        return _HUB_LIBRARY if f"{_HUB_LIBRARY}/" in self._agent else name[0] if name else "-"
+        return client_of(self._request)["program"] or "-"
 
     async def _check_start(
         self, served: ServedSnapshot, file: File, start: int, truth: TrueDigests
@@ -251,9 +272,10 @@ class FileDownload:
             return
         is_here = view is not None and view.data.has(*span)
         if view and is_here and (not self._is_guarded or _is_confirmed(view, span)):
-            while start < end:
-                before, start = start, await self.writer.send(view, start, end)
-                on_sent(before, start)
+            with self._transfer.moving():
+                while start < end:
+                    before, start = start, await self.writer.send(view, start, end)
+                    on_sent(before, start)
             return
         service.fetches.refuse_if_spoilt(file)
         start_by = math.inf if self._stock else self._began + _START
@@ -268,7 +290,7 @@ class FileDownload:
                 else StoredBody(*given, hashed=hashed)
             )
             sender = (StockSender if self._stock else BodySender)(
-                body, span, served.core.meter, self.writer, start_by, on_sent
+                body, span, served.core.meter, self.writer, start_by, on_sent, self._transfer
             )
             if hashed and isinstance(sender, StockSender):
                 sender.on_unconfirmed = lambda it: service.sent.add(file.key, it, self._program)
@@ -286,17 +308,21 @@ class FileDownload:
     def _count(
         self, served: ServedSnapshot, file: File, present: Spans, start: int, end: int
     ) -> None:
-        sent = self._service.metrics.served
+        metrics, size, relayed = self._service.metrics, end - start, 0
+        if misses := self._service.prover.take_misses(file, (start, end)):
+            present = present - misses
         cached = sum(high - low for low, high in present.within(start, end))
-        sent["hit"] += cached
-        if fetched := end - start - cached:
-            relayed = Spans(present.gaps(start, end)) & (
-                served.route.taken(file) if served.route else Spans()
-            )
-            self._result = "peer" if relayed.size == fetched and self._is_relayed else "miss"
+        if fetched := size - cached:
+            if served.route:
+                relayed = (Spans(present.gaps(start, end)) & served.route.taken(file)).size
+            self._result = "peer" if relayed == fetched and self._is_relayed else "miss"
             self._is_relayed = self._result == "peer"
-            sent["peer"] += relayed.size
-            sent["miss"] += fetched - relayed.size
+        metrics.served.update(hit=cached, peer=relayed, miss=fetched - relayed)
+        metrics.pieces_sent += size * (self._via == "swarm")
+        coder = self.writer.encoder
+        wire, deltas = (coder.last_wire, coder.last_deltas) if coder else (size, 0)
+        parts = {"cache": cached, "origin": fetched - relayed, "peers": relayed, "deltas": deltas}
+        self._transfer.count(file.path, size, wire, parts)
 
 
 def _present(view: ServedFile | None, span: Span) -> Spans:

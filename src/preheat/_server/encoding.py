@@ -6,12 +6,11 @@ import functools
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, Counter
 from xxhash import xxh3_128_digest
 
 from preheat import _formats
@@ -26,6 +25,7 @@ from preheat._server.threads import in_thread
 from preheat._spans import Span
 from preheat._system.machine import cores
 
+CODINGS = ("compression", "delta")
 _BATCH = 1 << 20  # raw bytes in one turn on a thread
 _PIECE_BATCH = 5 << 20  # a whole piece, which then goes in one write. Few ask for those at once
 _MOST_THREADS = 16  # more would only queue for the GIL
@@ -72,14 +72,18 @@ class FrameEncoder:
     """What a server's framed replies share: the threads, the latest frames, the counts."""
 
     def __init__(
-        self, finder: BaseFinder, access: AccessPolicy, registry: CollectorRegistry
+        self,
+        finder: BaseFinder,
+        access: AccessPolicy,
+        raw_bytes: Counter[str],
+        wire_bytes: Counter[str],
     ) -> None:
+        """It adds to the two counters, by `CODINGS`."""
         self.finder, self.cache = finder, FrameCache()
         self.threads = ThreadPoolExecutor(min(cores() + 1, _MOST_THREADS), "preheat-encode")
         self.own = threading.local()
         """Each thread's buffer."""
-        self.raw_bytes = _counters("coded", "Bytes of files that were sent as frames.", registry)
-        self.wire_bytes = _counters("wire", "What those frames took on the wire.", registry)
+        self.raw_bytes, self.wire_bytes = raw_bytes, wire_bytes
         self._access = access
         self._may_read = {
             trusted: functools.partial(_may_read, access, trusted) for trusted in (False, True)
@@ -102,12 +106,6 @@ class FrameEncoder:
         return reply if offer.compresses or reply.bases else None
 
 
-def _counters(name: str, text: str, registry: CollectorRegistry) -> list[Counter]:
-    """Of frames that are no deltas, and of those that are."""
-    family = Counter(f"preheat_{name}_bytes", text, ["coding"], registry=registry)
-    return [family.labels(coding) for coding in ("compression", "delta")]
-
-
 def _may_read(access: AccessPolicy, trusted: bool, name: str) -> bool:
     with contextlib.suppress(Error):
         return access.may_read(parse_source(name), trusted=trusted)
@@ -120,6 +118,8 @@ class ReplyEncoder:
     def __init__(self, shared: FrameEncoder, file: File, span: Span, *, compresses: bool) -> None:
         self._shared, self._file, self.span, self._compresses = shared, file, span, compresses
         self.batch = _BATCH
+        self.last_wire = self.last_deltas = 0
+        """What the latest frames take, and how many raw bytes of them are deltas."""
         self.bases: list[tuple[int, BaseBlock]] = []
         """Each with the offset of the block that it is a base for."""
         self._reader: BaseReader = shared.finder.reader()
@@ -138,9 +138,11 @@ class ReplyEncoder:
         shared = self._shared
         made = shared.threads.submit(lambda: list(self._frames(view, start, end)))
         frames = await asyncio.wrap_future(made)
+        self.last_wire = sum(len(frame) for _, _, frame in frames)
+        self.last_deltas = sum(size for size, is_delta, _ in frames if is_delta)
         for size, is_delta, frame in frames:
-            shared.raw_bytes[is_delta].inc(size)
-            shared.wire_bytes[is_delta].inc(len(frame))
+            shared.raw_bytes[CODINGS[is_delta]] += size
+            shared.wire_bytes[CODINGS[is_delta]] += len(frame)
             start += size
         return [frame for _, _, frame in frames], start
 

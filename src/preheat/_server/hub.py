@@ -72,7 +72,7 @@ async def _resolve(
     headers = {"ETag": f'"{etag}"', "X-Repo-Commit": commit}
     if headers["ETag"] in request.headers.get("If-None-Match", ""):
         return web.Response(status=304, headers=headers)
-    reply = FileDownload(service, request, stock=True)
+    reply = FileDownload(service, request, via="hub")
     reply.writer.response.headers.update(headers | await xet.offer(service, request, served, file))
     return await reply.file(served, file, asked_span(request, file.size, (etag, file.key)))
 

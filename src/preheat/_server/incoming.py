@@ -118,6 +118,9 @@ class IncomingFile:
         with self._core.bases.reader() as reader, self._content() as content:
             content.put(self._layout, [block for block, _ in copies], sound())
 
+    def raw_size(self, offsets: Iterable[int]) -> int:
+        return sum(self._blocks[offset].size for offset in offsets)
+
     def receive(self, body: bytes | bytearray) -> list[WantedBlock]:
         """Keep these blocks. Returns those that have to come again, since their base is amiss."""
         from preheat import _codec

@@ -4,14 +4,15 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from preheat._cache.servers import mdns
 from preheat._cache.servers.roster import LASTS, OWN_MEMBER, Roster
 from preheat._errors import StoreError
-from preheat._origins.group import LAN, MOST_ADDRESSES, Announcement
+from preheat._origins.group import MOST_ADDRESSES, Announcement
+from preheat._server.log import WARNING, log
 from preheat._server.service import Service
 from preheat._system import network
 from preheat._system.threads import spawn
@@ -34,10 +35,10 @@ def announcement(service: Service, addresses: Sequence[str], port: int) -> Annou
 
 
 class Membership:
-    """Keeps a listening server announced until it drains, and tells `report` who else is there."""
+    """Keeps a listening server announced until it drains."""
 
-    def __init__(self, service: Service, port: int, report: Callable[[str], object]) -> None:
-        self._service, self._port, self._report = service, port, report
+    def __init__(self, service: Service, port: int) -> None:
+        self._service, self._port = service, port
         self._roster = Roster.shared(service.options.token)
         self._roster.is_kept = True
         self._addresses: list[str] = []
@@ -91,12 +92,14 @@ class Membership:
         self._beacon = None
 
     def _keep(self) -> None:
-        due, known = 0.0, -1
+        due, was_alone = 0.0, False
         while not (self._service.is_draining or self._stopped.is_set()):
             members = self._roster.members()
-            others = sum(it.announcement.id != self._service.core.id for it in members)
-            if others != known and self._asked.is_set():
-                self._report(_company(known := others, self._roster))
+            own = self._service.core.id
+            is_alone = self._asked.is_set() and all(it.announcement.id == own for it in members)
+            if is_alone and not was_alone:
+                log("alone", WARNING, reason=self._roster.why_alone)
+            was_alone = is_alone
             if time.monotonic() >= due:
                 period = max(_PERIOD, len(members) / _HEARD_A_SECOND)
                 due, lasts = time.monotonic() + period, round(LASTS * period / _PERIOD)
@@ -106,9 +109,3 @@ class Membership:
                     self._beacon.announce(lasts)
             self._stopped.wait(_TICK)
         self._leave()
-
-
-def _company(others: int, roster: Roster) -> str:
-    if others:
-        return f"{LAN}: {others:,} other member{'s' * (others > 1)}."
-    return f"{LAN}: No other member is known, so this one works alone for now. {roster.why_alone}"

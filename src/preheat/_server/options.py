@@ -13,6 +13,7 @@ from preheat._origins import Source, parse_source
 from preheat._origins.group import LAN, check_token
 from preheat._origins.server import server_url, token_setting
 from preheat._origins.source import REMOTE
+from preheat._system.settings import setting
 from preheat._units import parse_size, shown
 
 
@@ -30,6 +31,7 @@ class ServerOptions:
     rate: int | None
     cert: Path | None
     key: Path | None
+    logs_json: bool
     token: str = field(repr=False)
     write_token: str = field(repr=False)
 
@@ -46,6 +48,7 @@ class ServerOptions:
         limit_rate: str | None,
         cert: Path | None,
         key: Path | None,
+        log_format: str = "",
     ) -> Self:
         host = host.strip().strip("[]")
         if host and place_of(Place("http", host, port).root) is None:
@@ -69,6 +72,11 @@ class ServerOptions:
             raise UsageError("PREHEAT_WRITE_TOKEN has to differ from PREHEAT_TOKEN.")
         if key is not None and cert is None:
             raise UsageError("--key needs --cert.")
+        log_format = (log_format or setting("PREHEAT_LOG_FORMAT") or "plain").lower()
+        if log_format not in ("plain", "json"):
+            raise UsageError(
+                f"--log-format and PREHEAT_LOG_FORMAT take plain or json, not {shown(log_format)}."
+            )
         aliases = dict(map(_alias, alias))
         if len(aliases) < len(alias):
             raise UsageError("Two of the --alias options have the same name.")
@@ -83,6 +91,7 @@ class ServerOptions:
             rate=None if limit_rate is None else _rate(limit_rate),
             cert=cert,
             key=key,
+            logs_json=log_format == "json",
             token=token,
             write_token=write_token,
         )

@@ -1,9 +1,8 @@
-"""What a server adds to origins: names for buckets' models, a meter, and the hub's replies."""
+"""What a server adds to origins: names for buckets' models, and the hub's replies."""
 
 import asyncio
 import contextlib
 import math
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -21,10 +20,9 @@ from preheat._errors import (
     NoSuchRevisionError,
     NotFoundError,
     StoreError,
-    TransientError,
 )
 from preheat._manifest import MAX_HEADER_SIZE, File, Snapshot, file_key
-from preheat._origins import Reader, Reply, Source, hub_settings, open_origin
+from preheat._origins import Reply, Source, hub_settings, open_origin
 from preheat._origins.base import own_checksum
 from preheat._origins.hub_client import HubClient
 from preheat._origins.revisions import split_tag
@@ -32,7 +30,6 @@ from preheat._server.threads import finishes, in_thread, remember
 from preheat._system.threads import spawn
 from preheat._transfer import CallContext
 
-_STEP = 0.02  # seconds' worth in one read, so that the line sees no bursts
 Json = dict[str, Any]
 
 FRESH = 5.0
@@ -120,75 +117,6 @@ class AliasOrigin:
             f"{self._source.base} has no revision {self._source.revision!r}: it stands for a "
             "folder, which has `main`, as it is now, and what `preheat push` has kept there."
         )
-
-
-class OriginMeter:
-    """Counts the bytes from all origins, and holds them to `--limit-rate`. For any thread."""
-
-    def __init__(self, rate: int | None) -> None:
-        self.total = 0
-        self.dropped_at = -math.inf
-        """When a body last broke off: a link that was working may soon be again."""
-        self.open: dict[Reply, tuple[Source, File]] = {}
-        """The replies that are being read, for a client or for a preload."""
-        self.most = max(int(rate * _STEP), 1) if rate else None
-        self._rate = rate
-        self._free_at = 0.0
-        self._lock = threading.Lock()
-
-    def count(self, size: int) -> float:
-        """Returns the seconds to wait before reading on."""
-        with self._lock:
-            self.total += size
-            if not self._rate:
-                return 0.0
-            now = time.monotonic()
-            self._free_at = max(self._free_at, now - _STEP) + size / self._rate
-            return self._free_at - now
-
-
-class MeteredReader:
-    """A `Reader` whose bytes a meter counts."""
-
-    def __init__(self, reader: Reader, meter: OriginMeter, source: Source) -> None:
-        self.host = reader.host
-        self._reader, self._meter, self._source = reader, meter, source
-
-    def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        reply = self._reader.read(revision, file, start, end, timeout=timeout)
-        self._meter.open[reply] = self._source, file
-        return _MeteredReply(reply, self._meter)
-
-    def checksum(self, file: File, *, timeout: float) -> str:
-        return own_checksum(self._reader, file, timeout)
-
-
-class _MeteredReply:
-    """A `Reply` that is counted and slowed as it is read."""
-
-    def __init__(self, reply: Reply, meter: OriginMeter) -> None:
-        self.start, self.end, self.sized = reply.start, reply.end, reply.sized
-        self._reply, self._meter = reply, meter
-        self._aborted = threading.Event()
-
-    def readinto(self, buffer: memoryview) -> int:
-        try:
-            count = self._reply.readinto(buffer[: self._meter.most])
-        except TransientError:
-            if not self._aborted.is_set():
-                self._meter.dropped_at = time.monotonic()
-            raise
-        if (wait := self._meter.count(count)) > 0:
-            self._aborted.wait(wait)
-        return count
-
-    def close(self) -> None:
-        self._meter.open.pop(self._reply, None)
-        self._reply.close()
-
-    def abort(self) -> None:
-        self._aborted.set()
-        self._reply.abort()
 
 
 def repo_path(source: Source, route: str) -> str:

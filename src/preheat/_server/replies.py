@@ -105,7 +105,7 @@ async def slow_json_reply(
         if (error := task.exception()) is None:
             await response.write(msgspec.json.encode(task.result()))
         elif request.transport is not None:
-            errors.warn(f"A reply was cut short. {error}")
+            errors.warn(f"A reply to {request.remote} was cut short. {error}")
             request.transport.abort()
         return response
     finally:

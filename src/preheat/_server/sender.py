@@ -15,8 +15,9 @@ from preheat._origins.frames import FRAMES_HEADER
 from preheat._server.body import Body
 from preheat._server.encoding import ReplyEncoder
 from preheat._server.fetches import ServedFile
-from preheat._server.origins import OriginMeter
+from preheat._server.meter import Meter
 from preheat._server.threads import finishes, in_thread
+from preheat._server.transfer_log import LoggedTransfer
 from preheat._spans import Span
 from preheat._transfer import OUTAGE
 
@@ -155,7 +156,7 @@ async def _has_room(socket: int) -> bool:
 class BodyReader:
     """Follows a body to its end and its confirmation, through outages. It sends nothing."""
 
-    def __init__(self, body: Body, span: Span, meter: OriginMeter) -> None:
+    def __init__(self, body: Body, span: Span, meter: Meter) -> None:
         self._body, self._meter = body, meter
         self._at, self._end = span
         self._failing_since = self._retry_at = 0.0
@@ -208,14 +209,16 @@ class BodySender(BodyReader):
         self,
         body: Body,
         span: Span,
-        meter: OriginMeter,
+        meter: Meter,
         writer: ReplyWriter,
         start_by: float,
         on_sent: Callable[[int, int], object],
+        transfer: LoggedTransfer,
     ) -> None:
         """The headers go out by the time `start_by`, with or without a byte."""
         super().__init__(body, span, meter)
         self._writer, self._start_by, self._on_sent = writer, start_by, on_sent
+        self._transfer = transfer
         self.has_taken = False
         """Whether any byte has been sent, or set aside to be."""
 
@@ -225,7 +228,8 @@ class BodySender(BodyReader):
 
     async def _take(self, view: ServedFile, end: int) -> None:
         self.has_taken = True
-        start, self._at = self._at, await self._writer.send(view, self._at, end)
+        with self._transfer.moving():
+            start, self._at = self._at, await self._writer.send(view, self._at, end)
         self._on_sent(start, self._at)
 
     async def _wait(self) -> None:

@@ -1,89 +1,34 @@
-"""The parts of a running server that its routes share, and what `/metrics` says of them."""
+"""The parts of a running server that its routes share."""
 
 import contextlib
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
 
 import msgspec
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
+from aiohttp import web
 
 from preheat._cache.history import Request
 from preheat._cache.inventory import HeldModel, held_models
 from preheat._errors import Error
 from preheat._manifest import File
 from preheat._origins import Source
-from preheat._server.access import AccessPolicy
+from preheat._server.access import AccessPolicy, remote_source
 from preheat._server.core import ServerCore
 from preheat._server.encoding import FrameEncoder
 from preheat._server.fetches import SharedFetch, SharedFetches
 from preheat._server.learning import HashLearner
+from preheat._server.log import ERROR, INFO, WARNING, client_of, log
+from preheat._server.member_log import MemberLog, member_states
+from preheat._server.metrics import Metrics
 from preheat._server.options import ServerOptions
 from preheat._server.proofs import FileProver, SentBlocks
-from preheat._server.replies import KINDS
+from preheat._server.replies import Refusal
 from preheat._server.snapshots import ServedSnapshot, SnapshotCache
 from preheat._server.threads import in_thread
 from preheat._transfer import CallContext, Priority
 
-# What is passed on from a peer is a hit or a miss there, so hit rates leave `peer` out.
-RESULTS = ("hit", "miss", "peer")
-# From a config that is cached to a large shard over a home line.
-_BUCKETS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 900, 3600)
 _ONE_USE = 30.0  # a client's requests for one model, this close together, are one use of it
 _SWEEP_EVERY = 600.0
-
-
-class Metrics(Collector):
-    """A server's counters, and their rendering for Prometheus. No label holds a model's name."""
-
-    def __init__(self, core: ServerCore, transfers: Callable[[], int]) -> None:
-        self._core, self._transfers = core, transfers
-        self.requests = Counter(dict.fromkeys(RESULTS, 0))
-        self.served = Counter(dict.fromkeys(RESULTS, 0))
-        self.errors = Counter(dict.fromkeys(KINDS, 0))
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-        ProcessCollector(registry=self.registry)
-        self.seconds = Histogram(
-            "preheat_load_seconds",
-            "Time from a request for a file, a range or a layer to its last byte.",
-            ["result"],
-            buckets=_BUCKETS,
-            registry=self.registry,
-        )
-        for result in RESULTS:
-            self.seconds.labels(result)
-
-    def render(self) -> bytes:
-        """This blocks."""
-        return generate_latest(self.registry)
-
-    def collect(self) -> Iterator[Metric]:
-        core, budget = self._core, self._core.budget
-        for name, text, label, counts in (
-            ("requests", "Requests for bytes. A hit had them all cached.", "result", self.requests),
-            ("served_bytes", "Bytes sent. A hit was cached when asked for.", "result", self.served),
-            ("errors", "Requests that were refused or cut short.", "kind", self.errors),
-        ):
-            family = CounterMetricFamily(f"preheat_{name}", text, labels=[label])
-            for value, count in list(counts.items()):
-                family.add_metric([value], count)
-            yield family
-        for name, text, count in (
-            ("origin_bytes", "Bytes of files read from origins.", core.meter.total),
-            ("evictions", "Layers and models evicted.", budget.evictions if budget else 0),
-            ("evicted_bytes", "Bytes freed by eviction.", budget.evicted if budget else 0),
-        ):
-            yield CounterMetricFamily(f"preheat_{name}", text, count)
-        for name, text, count in (
-            ("cache_size_bytes", "Disk space that the cache takes.", core.store.usage()),
-            ("cache_max_bytes", "The budget, or 0 without one.", budget.max_size if budget else 0),
-            ("transfers", "Files that are being fetched.", self._transfers()),
-        ):
-            yield GaugeMetricFamily(f"preheat_{name}", text, count)
 
 
 class Service:
@@ -98,8 +43,9 @@ class Service:
         self.sent = SentBlocks(core, options)
         self.prover = FileProver(self.fetches, self.sent)
         self.learner = HashLearner(core)
-        self.metrics = Metrics(core, lambda: len(self.transfers()))
-        self.encoder = FrameEncoder(core.bases, self.access, self.metrics.registry)
+        self.members = MemberLog()
+        self.metrics = metrics = Metrics(core, self.members, lambda: len(self.transfers()))
+        self.encoder = FrameEncoder(core.bases, self.access, metrics.coded, metrics.wire)
         self.is_draining = False
         self._swept = -math.inf
         self._noted: dict[tuple[str, ...], float] = {}
@@ -115,6 +61,26 @@ class Service:
         elif fetch.checksums and view.awaits_hash:
             self.fetches.join(served, served.direct, file, (0, file.size), Priority.READ_AHEAD, 0)
         self.learner.schedule(served, file)
+
+    def refused(self, request: web.Request, refusal: Refusal) -> None:
+        """Count it and log it. Of the query, which may hold anything, only a source is shown."""
+        # Clients probe for optional files all the time, which is no error of anyone's.
+        if refusal.headers.get("X-Error-Code") == "EntryNotFound":
+            return
+        self.metrics.errors[refusal.kind] += 1
+        source = None
+        with contextlib.suppress(Refusal, Error):
+            source = str(remote_source(request.query.get("source", "")))
+        log(
+            "refused",
+            ERROR if refusal.status >= 500 else INFO if refusal.status == 404 else WARNING,
+            status=refusal.status,
+            kind=refusal.kind,
+            request=f"{request.method} {request.path}",
+            source=source,
+            **client_of(request),
+            reason=str(refusal),
+        )
 
     def note(self, served: ServedSnapshot, file: File, client: str) -> None:
         """Count a read of weights as a use of their model. With no `client`, as a preload."""
@@ -162,6 +128,9 @@ class Service:
         if time.monotonic() - self._swept >= _SWEEP_EVERY:
             self._swept = time.monotonic()
             in_thread(self._sweep)
+        self.core.transfer_log.tidy()
+        if self.options.peers:
+            self.members.update(member_states(self.core))
         self.prover.tidy()
         self.encoder.cache.tidy()
         await self.fetches.stop()

@@ -51,6 +51,7 @@ class ServedSnapshot:
         self.route = core.peers.route(self.source)
         self.peered = self.direct.through(self.route) if self.route else self.direct
         """What is fetched goes through this, and is shared out among the members."""
+        self.peered.readers.tap = functools.partial(core.meter.tap, self.source)
         self.branches: dict[str, Source] = {}
         """Those that have resolved to it."""
         self._layouts: dict[str, Layout] = {}
@@ -279,8 +280,10 @@ class SnapshotCache:
             snapshot, older = core.resolve(source, core.origin(source), call, insist=insist)
         except OriginError as error:
             if isinstance(error, NotCachedError) and core.is_upload(source):
-                message = f"{source.name} has no revision {source.revision!r}. It was uploaded."
-                raise NoSuchRevisionError(message) from None
+                raise NoSuchRevisionError(
+                    f"{source.name} has no revision {source.revision!r}. "
+                    f"`preheat ls {source.name} --remote` lists them."
+                ) from None
             if cached := self._best_cached(source) or from_members():
                 return cached, False
             raise

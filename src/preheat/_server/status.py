@@ -14,20 +14,23 @@ from preheat._manifest import File, Snapshot
 from preheat._model import OUTSIDE
 from preheat._origins import Source
 from preheat._origins.group import LAN
+from preheat._server.metrics import Metrics
 from preheat._server.replies import Refusal, json_reply
 from preheat._server.service import Service
 from preheat._server.threads import in_thread
 from preheat._spans import Spans
+from preheat._transfer import unwritten_bytes
 from preheat._units import format_age, format_ranges, format_size, printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
 _MOST_ROWS, _MOST_CELLS, _CELLS = 200, 256, 48
+_DISK = ("it keeps up", "served from memory meanwhile")
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --dim: #777f88; --on: #e2622b }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.5rem; margin: 0 } h2 { font-size: 1.05rem; margin: 2rem 0 .4rem }
 small, th, dt, p { color: var(--dim); font-weight: 400; font-size: .85rem }
-dl { display: grid; grid-template-columns: repeat(auto-fit, minmax(11rem, 1fr)); gap: .8rem }
+dl { display: grid; grid-template-columns: repeat(auto-fill, minmax(14rem, 1fr)); gap: .8rem }
 dl div { border: 1px solid var(--line); border-radius: 8px; padding: .7rem .9rem }
 dd { margin: 0; font-size: 1.5rem } dd small { display: block }
 table { width: 100%; border-collapse: collapse }
@@ -36,6 +39,10 @@ td { white-space: nowrap } td:first-child { white-space: normal; overflow-wrap: 
 .bar { display: flex; gap: 1px; width: 18rem; max-width: 30vw; height: .7rem; margin-top: .3rem }
 .bar i { flex: 1; background: var(--line) } .bar .on { background: var(--on) }
 td .bar + small { display: block; max-width: 18rem; white-space: normal; overflow-wrap: anywhere }
+@media (max-width: 40rem) {
+  td { white-space: normal; font-size: .85rem } td:first-child { min-width: 7rem }
+  .bar { max-width: 20vw } dl { grid-template-columns: 1fr 1fr }
+}
 """
 
 
@@ -82,12 +89,20 @@ def _render(service: Service, *, trusted: bool) -> str:
     ]
     budget = f"of {format_size(core.budget.max_size)}" if core.budget else "no budget"
     evicted = format_size(core.budget.evicted if core.budget else 0)
-    cards = (
+    meter, unwritten = core.meter, unwritten_bytes()
+    cards = [
         ("Hit rate, by bytes", *_rate(metrics.served, format_size, "served")),
         ("Hit rate, by requests", *_rate(metrics.requests, "{:,}".format, "requests")),
-        ("From origins", format_size(core.meter.total), "since the server started"),
+        ("From origins", format_size(meter.from_origins), "since the server started"),
         ("Cache", format_size(core.store.usage()), f"{budget}, {evicted} evicted"),
-    )
+        _coding("Sent compressed", metrics, "compression"),
+        _coding("Sent as deltas", metrics, "delta"),
+        ("Waiting for the disk", format_size(unwritten), _DISK[bool(unwritten)]),
+    ]
+    if service.options.peers:
+        wire, given = format_size(meter.from_peers_wire), format_size(metrics.pieces_sent)
+        caption = f"{wire} on the wire<br>{given} given out"
+        cards.append(("From members", format_size(meter.from_peers), caption))
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>Preheat</title>'
         '<meta name="viewport" content="width=device-width"><meta http-equiv="refresh" content="5">'
@@ -107,7 +122,9 @@ def _render(service: Service, *, trusted: bool) -> str:
 
 
 def _members(service: Service) -> str:
-    fleet, received = service.core.peers.fleet, service.core.peers.received
+    fleet, received = service.core.peers.fleet, Counter[str]()
+    for server, size in service.core.meter.by_peer():
+        received[server.last_id] += size
     servers = [watch.server for watch in fleet.up(quiet=True)] + fleet.down()
     servers = [server for server in servers if server.last_id != service.core.id]
     servers.sort(key=lambda server: (-received[server.last_id], server.name, server.host))
@@ -115,7 +132,7 @@ def _members(service: Service) -> str:
         (
             f"{_text(server.name)}<br><small>{_text(server.why)}</small>",
             _text(server.host),
-            "up" if server.id else "left out",
+            "up" if server.id else "down",
             format_size(received[server.last_id]),
         )
         for server in servers[:_MOST_ROWS]
@@ -125,6 +142,12 @@ def _members(service: Service) -> str:
     heads = ("Member", "Address", "State", "Received from it")
     table = _table(heads, rows, f"No other member is known. {why}")
     return f"<h2>Members</h2>{table}{_more(len(servers))}"
+
+
+def _coding(title: str, metrics: Metrics, coding: str) -> tuple[str, str, str]:
+    raw, wire = metrics.coded[coding], metrics.wire[coding]
+    caption = f"{format_size(wire)} on the wire, {wire / raw:.0%}" if raw else "none so far"
+    return title, format_size(raw), caption
 
 
 def _more(rows: int) -> str:

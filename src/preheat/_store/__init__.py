@@ -1,6 +1,6 @@
 """Where blocks are kept: on disk, in memory, or in a user's own store."""
 
-from preheat._store.backlog import abandon_writes, wait_for_writes
+from preheat._store.backlog import abandon_writes, unwritten_bytes, wait_for_writes
 from preheat._store.base import FileStore, Lag, Store, StoredFile, copy_blocks
 from preheat._store.disk import DiskStore
 from preheat._store.disk_mirror import DiskMirror
@@ -26,5 +26,6 @@ __all__ = [
     "abandon_writes",
     "copy_blocks",
     "sweep_records",
+    "unwritten_bytes",
     "wait_for_writes",
 ]

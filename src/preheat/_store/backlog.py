@@ -324,13 +324,17 @@ class _Writer:
         self._exit_began = self._exit_began or time.monotonic()
         if time.monotonic() - self._exit_began > _QUIET_EXIT:
             self._exit_began = float("inf")
-            with _changed:
-                left = format_size(sum(segment.unwritten for segment in _segments))
+            left = format_size(unwritten_bytes())
             with contextlib.suppress(OSError, ValueError):
                 message = f"preheat: writing the last {left} to the cache. Ctrl-C leaves it out."
                 print(message, file=sys.stderr, flush=True)
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # not a REPL's
         return self.is_stopped or isinstance(error, KeyboardInterrupt)
+
+
+def unwritten_bytes() -> int:
+    """What waits in this process's memory for its disks. It does not block."""
+    return sum(segment.unwritten for it in set(_writer.turns) for segment in it.segments)
 
 
 def wait_for_writes() -> None:

@@ -1,6 +1,6 @@
 """The one transfer engine. Its callers get at bytes through `SnapshotContent`, and nothing else."""
 
-from preheat._store import Lag, abandon_writes
+from preheat._store import Lag, abandon_writes, unwritten_bytes
 from preheat._transfer.call import CallContext, Job, Priority, Progress
 from preheat._transfer.content import SMALL_READS, SnapshotContent
 from preheat._transfer.digests import Digests
@@ -45,5 +45,6 @@ __all__ = [
     "retrying",
     "spans_by_key",
     "spans_of",
+    "unwritten_bytes",
     "watched",
 ]

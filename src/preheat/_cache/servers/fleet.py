@@ -98,6 +98,10 @@ class Fleet:
         """The servers that are known and not in use. It does not block."""
         return [server for server in self._keys if self._is_missing(server)]
 
+    def known(self) -> list[Server]:
+        """The servers that have answered or failed. It does not block."""
+        return [it for it in self._keys if it.id or (it.why and self._is_missing(it))]
+
     def is_whole(self) -> bool:
         """Whether every known server is in use."""
         return not self.down()

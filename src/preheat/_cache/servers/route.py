@@ -1,5 +1,6 @@
 """One snapshot's way through the servers: whom to ask for each file, and what they know of it."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +11,7 @@ from preheat._cache.servers.swarm import Swarm, shun
 from preheat._errors import Error, FormatError, warn
 from preheat._http.response import Response
 from preheat._manifest import BLOCK_SIZE, Block, File, Level
-from preheat._origins import Reader, Source
+from preheat._origins import Reader, Reply, Source
 from preheat._origins.frames import BaseSource, ModelBases
 from preheat._origins.server import CACHE_HEADER, Server
 from preheat._origins.server_reads import ServerReader, SpeedWatchdog
@@ -55,7 +56,8 @@ class ServerPeers:
         if _formats.has_header(file.path):
             query = self._query(file) | _CACHED
             holders = (it for it, note in self._holders(file) if not note.has[0][0])
-            readers[:0] = [_HeaderReader(it, query, lambda response: None) for it in holders][:2]
+            took = functools.partial(self._took, file)
+            readers[:0] = [_HeaderReader(it, query, took) for it in holders][:2]
         return readers
 
     def _holders(self, file: File, *, afresh: bool = False) -> list[tuple[SpeedWatchdog, FileNote]]:
@@ -130,14 +132,17 @@ class ServerPeers:
                 raise response.broken("it came without its digests") from None
             for block, fetcher in blocks:
                 told[block.offset], fetchers[block.offset] = block, fetcher or sender
-            with self._lock:
-                self._taken.setdefault(file.file.key, Spans()).add(*span)
+            self._took(file.file, span)
 
         reader = ServerReader(watch, self._query(file.file) | _CACHED, on_reply, self._bases)
         return file.fetch_from(reader, told, span, on_failure)
 
+    def _took(self, file: File, span: Span) -> None:
+        with self._lock:
+            self._taken.setdefault(file.key, Spans()).add(*span)
+
     def taken(self, file: File) -> Spans:
-        """What has come of a file as pieces. It does not block."""
+        """What has come of a file from members. It does not block."""
         return self._taken.get(file.key) or Spans()
 
     def fetchers(self, file: File) -> Mapping[int, str]:
@@ -216,6 +221,17 @@ class ServerPeers:
 
 class _HeaderReader(ServerReader):
     """A member that has a file's header. Blocks come from it only as the swarm's pieces."""
+
+    def __init__(
+        self, watch: SpeedWatchdog, query: Mapping[str, str], on_read: Callable[[Span], object]
+    ) -> None:
+        super().__init__(watch, query, lambda response: None)
+        self._on_read = on_read
+
+    def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
+        reply = super().read(revision, file, start, end, timeout=timeout)
+        self._on_read((start, end))
+        return reply
 
     def available(self, file: File) -> Spans:
         return Spans()

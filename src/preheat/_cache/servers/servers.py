@@ -14,7 +14,7 @@ from preheat._cache.servers.fleet import Fleet
 from preheat._cache.servers.owned import ServerOrigin, owned_error, rightly_named
 from preheat._cache.servers.route import ServerPeers
 from preheat._cache.servers.stamps import SeenPush, SeenPushes
-from preheat._cache.servers.swarm import Swarm, received
+from preheat._cache.servers.swarm import Swarm
 from preheat._cache.servers.usage import reporter
 from preheat._errors import (
     AccessError,
@@ -82,8 +82,6 @@ class Resolved(msgspec.Struct, omit_defaults=True):
 
 class Servers:
     """A cache's way to its servers: resolving, ranking, and telling and asking of demand."""
-
-    received = received
 
     def __init__(
         self, urls: Sequence[str], store: FileStore, bases: BaseSource, *, own_id: str = ""

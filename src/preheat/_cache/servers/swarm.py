@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import time
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import msgspec
@@ -40,8 +40,6 @@ _WAKE = 0.1
 _STORE_LASTS = 0.5  # seconds for which one look at the store serves every note
 _REMEMBERED = 64
 
-received = Counter[str]()
-"""The bytes that this process has had from each member as pieces, by its id."""
 _swarms = OrderedDict[object, "Swarm"]()
 os.register_at_fork(after_in_child=_swarms.clear)
 
@@ -177,8 +175,7 @@ class Swarm:
                     self._stored.pop(wanted.key, None)
             stopped = [self._fetches[it] for it in steps.stop if it in self._fetches]
             for it in [it for it in self._fetches if it not in schedule.assignments]:
-                if self._fetches.pop(it) not in stopped and it.source:
-                    received[it.source.id] += 0 if it.pieces & it.wanted.missing else it.size
+                del self._fetches[it]
             for it in steps.begin:
                 if it.wanted in self._files:
                     self._fetches[it] = self._begin(it)
