@@ -4,7 +4,6 @@ ollama checks digests, but not that of a blob which an interrupted pull has left
 comes from the model's own header. So a manifest waits until the model has passed its hash.
 """
 
-import asyncio
 import contextlib
 import re
 import time
@@ -14,14 +13,14 @@ from collections.abc import Iterator
 import msgspec
 from aiohttp import web
 
-from preheat._errors import Error, NotFoundError, StoreError, UsageError, warn
+from preheat._errors import Error, NotFoundError, StoreError, UsageError
 from preheat._formats.gguf_parts import FileRun
 from preheat._manifest import file_key
 from preheat._origins import Source
 from preheat._origins.server import API
 from preheat._server import api, links, ollama_login
 from preheat._server.access import is_proxied
-from preheat._server.delivery import FileDownload, asked_span, describe
+from preheat._server.delivery import FileDownload, asked_span, confirm_ahead, describe
 from preheat._server.hub import repo_source
 from preheat._server.ollama_models import LayerBuilder, OllamaLayer, choose_files
 from preheat._server.proofs import ask_peers
@@ -69,7 +68,7 @@ class OllamaRoutes:
 
     async def _manifest(self, request: web.Request) -> web.StreamResponse:
         try:
-            work = self._describe(await self._served(request), request.match_info["tag"])
+            work = self._describe(request, await self._served(request))
             # ollama waits for any time, and takes a manifest's hash, spaces and all, for its id.
             if is_proxied(request):
                 return await slow_json_reply(request, work)
@@ -77,10 +76,11 @@ class OllamaRoutes:
         except NotFoundError as error:  # of a 404, ollama shows only "file does not exist"
             raise UsageError(str(refusal_for(error))) from None
 
-    async def _describe(self, served: ServedSnapshot, tag: str) -> dict[str, object]:
+    async def _describe(self, request: web.Request, served: ServedSnapshot) -> dict[str, object]:
+        tag = request.match_info["tag"]
         chosen = await in_thread(lambda: choose_files(served.files, tag, served.source.repo))
         weights = [served.files[path] for path in (*chosen.weights, *chosen.projector)]
-        await asyncio.gather(*(self._service.prover.confirm(served, file) for file in weights))
+        await confirm_ahead(self._service, request, served, weights, "ollama")
         files = [*weights, *(served.files[path] for path in chosen.texts.values())]
         name = file_key(_RECIPE, *((file.path, file.key) for file in files))
         # With no published hash, a file that is fetched again may not be what it was.
@@ -117,9 +117,7 @@ class OllamaRoutes:
             return await self._send(request, source, await self._layer(source, digest))
         except (Refusal, Error) as error:  # ollama would take an error's body for the blob's
             refusal = refusal_for(error) if isinstance(error, Error) else error
-            self._service.metrics.errors[refusal.kind] += 1
-            if refusal.status >= 500:
-                warn(str(refusal))
+            self._service.refused(request, refusal)
             return web.Response(status=refusal.status)
 
     async def _send(
@@ -127,13 +125,13 @@ class OllamaRoutes:
     ) -> web.StreamResponse:
         served = (await self._service.snapshots.find(source.at(layer.revision))).served
         span = asked_span(request, layer.size, (layer.digest,))
-        reply = FileDownload(self._service, request, stock=True)
+        reply = FileDownload(self._service, request, via="ollama")
         response = reply.writer.response
         describe(response, layer.size, span)
         response.headers.update({"Location": location} if location else {})
         if request.method == "HEAD":
             return response
-        async with reply.counted():
+        async with reply.counted(served):
             if location:  # it gives this reply 30 s
                 await reply.writer.start()
             for run in _within(layer.runs, span or (0, layer.size)):

@@ -16,12 +16,12 @@ from collections.abc import Sequence
 from aiohttp import web
 from blake3 import blake3
 
-from preheat._errors import Error, IntegrityError, warn
+from preheat._errors import Error, IntegrityError
 from preheat._http.stock_clients import MOST_WITHOUT_XET
 from preheat._manifest import File
 from preheat._origins import Source
 from preheat._server import links
-from preheat._server.delivery import FileDownload, asked_span, describe
+from preheat._server.delivery import FileDownload, asked_span, confirm_ahead, describe
 from preheat._server.fetches import ServedFile
 from preheat._server.origins import repo_path
 from preheat._server.replies import Refusal, json_reply, slow_json_reply
@@ -163,7 +163,7 @@ class XetRoutes:
 
         async def plan() -> dict[str, object]:
             try:
-                await service.prover.confirm(served, file)
+                await confirm_ahead(service, request, served, [file], "xet")
             except IntegrityError as error:
                 raise _final(error) from None
             link = links.sign(
@@ -190,8 +190,7 @@ class XetRoutes:
             for listed in await asyncio.shield(listing) or ():
                 if listed.xet == name and listed.path in served.files:
                     return served.files[listed.path]
-        message = f"{served.source} has no file of that Xet hash."
-        warn(f"{message} Set HF_HUB_DISABLE_XET=1 on the client that asked for it.")
+        message = f"{served.source} has no file of that Xet hash. Set HF_HUB_DISABLE_XET=1."
         raise Refusal(404, message, "not_found")
 
     async def _term(self, request: web.Request) -> web.StreamResponse:
@@ -204,11 +203,11 @@ class XetRoutes:
         size = _framed_size(end - start)
         if (asked := asked_span(request, size, ("",))) not in (None, (0, size)):
             raise Refusal(416, "Ask for all of a term.", "request")
-        reply = FileDownload(service, request, stock=True)
+        reply = FileDownload(service, request, via="xet")
         reply.writer = XorbWriter(request, end - start)
         describe(reply.writer.response, size, asked)
         try:
-            async with reply.counted():
+            async with reply.counted(served):
                 await reply.confirmed_part(served, file, (start, end))
         except IntegrityError as error:
             raise _final(error) from None
@@ -217,5 +216,4 @@ class XetRoutes:
 
 def _final(error: Error) -> Refusal:
     """hf_xet shows no message, and would try again for many minutes after a 502."""
-    warn(str(error))
     return Refusal(409, str(error), "integrity")
