@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.helpers import MIB, ProxyNginx, add, llama, serve
+from tests.server.helpers import MIB, ProxyNginx, add, llama, serve, until
 from tests.server.test_api import call, stage
 from tests.server.test_fleet import with_peers
 from tests.support import faults, namespace
@@ -18,6 +18,7 @@ from tests.support.xet import list_xet_hashes
 __all__ = ["serve"]
 TOKEN = "hf_" + "s3cr" * 10
 NAME = "data.bin"
+SERVED = "preheat_served_bytes_total"
 OWN_HOST = "proxy_set_header Host $http_host;"
 SIZE = 17 * MIB + 12_345  # two terms, the second with a short last chunk
 
@@ -127,6 +128,8 @@ def test_cold_and_warm_downloads_cost_one_origin_read(hub, serve, client, listed
     assert client.download(server.url, repo, cache, token=TOKEN) == data
     assert client.download(server.url, repo, tmp_path / "new", token=TOKEN) == data
     assert hub.sent(NAME) == SIZE
+    until(lambda: server.metric(SERVED) == 2 * SIZE)
+    assert server.metric(SERVED, result="miss") == SIZE
 
     client.list_on_hub(hub, repo, tmp_path / "later")
     hub.down()
@@ -182,7 +185,7 @@ def test_several_servers_behind_one_name(hub, serve, client, listed, tmp_path):
     with ProxyNginx(tmp_path / "nginx", first.url, terms) as proxy:
         assert client.download(proxy.url, repo, cache, token=TOKEN) == data
     assert hub.sent(NAME) == SIZE
-    assert second.metric("preheat_served_bytes_total") >= SIZE
+    assert second.metric(SERVED) >= SIZE
 
 
 def test_a_slow_link_outlasts_the_time_out_and_the_token(hub, serve, listed, tmp_path):

@@ -3,12 +3,13 @@
 import hashlib
 import os
 import subprocess
+from functools import partial
 
 import pytest
 import urllib3
 
 from tests.llama.models import tensors_of, write_model
-from tests.server.helpers import ProxyNginx, add, serve, shared_server, together
+from tests.server.helpers import ProxyNginx, add, serve, shared_server, together, until
 from tests.server.test_chat_template import CHATS, prompt_for, real_templates
 from tests.server.test_fleet import with_peers
 from tests.support import faults, models, namespace, tools
@@ -88,10 +89,13 @@ def assert_read_once(hub, *files):
 def test_cold_and_warm_pulls_cost_one_origin_read(hub, server, ollama, weights):
     data, other = weights().read_bytes(), weights().read_bytes()
     repo = add(hub, {NAME: data, "tiny-Q4_K_M.gguf": other})
+    missed = partial(server.metric, "preheat_served_bytes_total", result="miss")
+    before = missed()
     for tag in ("Q8_0", "q8_0"):
         ollama.pull(server, f"{repo}:{tag}")
         assert ollama.blob(data).read_bytes() == data
         ollama.blob(data).unlink()
+        until(lambda: missed() - before == len(data))
     assert_read_once(hub, data)
 
     shown = ollama.call("show", model=ollama.pull(server, repo))
