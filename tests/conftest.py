@@ -1,4 +1,5 @@
 import functools
+import gc
 import itertools
 import os
 import subprocess
@@ -21,6 +22,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("preheat")
 
+# The idle threads of torch and numpy spin, on cores that other tests' processes need.
+os.environ["OMP_NUM_THREADS"] = "1"
 USER_ENV = dict(os.environ)
 # No hyphen: obstore escapes it in a GCS bucket's name, which the emulator then does not know.
 NAMES = (f"test{number}" for number in itertools.count())
@@ -36,6 +39,10 @@ if not (done.exists() and pathlib.Path(done.read_text()).is_dir()):
         repo, cache_dir=folder, ignore_patterns=["*/*"], token=False, **wanted))
 print(done.read_text())
 """
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all of torch and transformers
 
 
 def set_env(monkeypatch, env):
