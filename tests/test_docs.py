@@ -16,6 +16,10 @@ def pages(*patterns):
     return sorted(path.relative_to(docs.ROOT).as_posix() for path in found)
 
 
+def read(*patterns):
+    return "".join((docs.ROOT / page).read_text() for page in pages(*patterns))
+
+
 PAGES = pages("README.md", "docs/**/*.md")
 REFERENCE = pages("docs/reference/*.md", "docs/internals/*.md")  # tests/guides runs the others
 RUN_ELSEWHERE = ("# Not run by the tests:", "# Run by tests/")
@@ -67,7 +71,25 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_pages_that_the_code_names_exist():
-    paths = (docs.ROOT / it for it in pages("src/**/*.py", "src/**/*.js", "deploy/**/*.*"))
-    named = {page for it in paths for page in re.findall(r"docs/[\w/-]+\.md", it.read_text())}
+    named = set(
+        re.findall(r"docs/[\w/-]+\.md", read("src/**/*.py", "src/**/*.js", "deploy/**/*.*"))
+    )
     assert named
     assert named <= set(PAGES)
+
+
+def test_the_modules_and_classes_that_the_internals_name_exist():
+    package, text = docs.ROOT / "src/preheat", read("docs/internals/*.md")
+    modules = set(re.findall(r"`(_\w[\w/.]*)`", text))
+    assert {it for it in modules if not any(package.glob(f"{it}*"))} == set()
+    classes = set(re.findall(r"^class (\w+)", read("src/**/*.py"), re.MULTILINE))
+    assert set(re.findall(r"`((?:[A-Z][a-z]+)+)`", text)) - classes == set()
+
+
+def test_every_public_name_is_in_the_reference():
+    """Flags are left to `--help`, and the keys of JSON to `surface.txt` itself."""
+    before = r"python \S*\.|command preheat .*?|setting |browser |route \w+ /v1/"
+    pinned = rf"^(?:{before})(?<![\w-])([a-zA-Z][\w-]*)(?: is .*)?$"
+    names = set(re.findall(pinned, read("tests/surface.txt"), re.MULTILINE))
+    assert {"follow", "PREHEAT_CACHE", "ollama-layer", "dropConfig", "unpin"} <= names
+    assert names - set(re.findall(r"[\w-]+", read(*REFERENCE))) == set()
