@@ -1,5 +1,7 @@
 """What all commands have in common: help, tables, and the nearest names."""
 
+import re
+
 import pytest
 import typer
 
@@ -27,6 +29,11 @@ def every_command(words=(), command=None):
     yield words
     for name, inner in getattr(command, "commands", {}).items():
         yield from every_command((*words, name), inner)
+
+
+def is_one_name(line):
+    """A source or a path, which is not to be broken, with at most a setting's name before it."""
+    return re.fullmatch(r" *([A-Z_]+ +)?\S+", line)
 
 
 def test_help_lists_every_command_and_cuts_nothing_off(run):
@@ -80,6 +87,7 @@ def test_every_table_fits_80_columns_with_its_sources_whole(
             [source, "inspect", source],
             [f"{LONGER}/pytorch_model.bin", "inspect", longer],
             [source, "profile", source, "--layers", "0:3"],
+            [source, "doctor", source],
             [longer, "ls"],
             [revision, "ls", pushed, "--remote"],
             [source, "peers"],
@@ -91,7 +99,7 @@ def test_every_table_fits_80_columns_with_its_sources_whole(
             text = run(*words).out
             assert whole in text
             lines = [it for it in text.splitlines() if not it.startswith("preheat llama seed")]
-            assert [it for it in lines if len(it) > 80 and " " in it.strip()] == [], words
+            assert [it for it in lines if len(it) > 80 and not is_one_name(it)] == [], words
 
 
 @pytest.mark.parametrize(

@@ -10,18 +10,18 @@ from pathlib import Path
 
 import pytest
 
+from preheat._diagnosis.profile import PHASES, _split, _TimedRequest, profile
 from preheat._frameworks import Target
 from preheat._origins import parse_source
 from preheat._selection import Selection
-from preheat._simulate.profile import PHASES, _split, _TimedRequest, profile
 from preheat._simulate.trace import trace_of
 from preheat._transfer import CallContext
-from tests.files.conftest import run
+from tests.cli.conftest import _brief_probes, run
 from tests.preload.traces import skewed
 from tests.support import tools
 from tests.support.scene import until
 
-__all__ = ["run"]
+__all__ = ["_brief_probes", "run"]
 
 A, B, C = (f"hf://org/{name}" for name in "abc")
 

@@ -55,6 +55,7 @@ GROUPS = {
         "split": CommandEntry("files:split", "Write a model with a layer a file"),
     },
     "Measure and set up": {
+        "doctor": CommandEntry("doctor:doctor", "Say what bounds a cold start, and what to change"),
         "profile": CommandEntry("profile:profile", "Time a load, layer by layer"),
         "simulate": CommandEntry("simulate:simulate", "Find how large a cache your requests need"),
         "completion": CommandEntry(

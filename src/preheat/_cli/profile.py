@@ -10,24 +10,18 @@ import typer
 
 from preheat._cache import Cache, core_of
 from preheat._cli import options
-from preheat._cli.output import say, say_json, say_table, say_wrapped
+from preheat._cli.doctor import say_verdict
+from preheat._cli.output import say, say_json, say_table
 from preheat._frameworks import Target
 from preheat._origins import parse_source
 from preheat._transfer import watched
 from preheat._units import format_size
 
 if TYPE_CHECKING:
-    from preheat._simulate.profile import Profile, Timing
+    from preheat._diagnosis.profile import Profile, Timing
 
 _BAR = 16
 _MARKS = {"waiting": ".", "transfer": "#", "checking": "+", "mapping": "="}
-_ADVICE = {
-    "opening": "Resolving the source and reading headers. A pinned source is not resolved again.",
-    "waiting": "Requests are slow to be answered. Preload, or run `preheat serve` nearby.",
-    "transfer": "The link or the origin is the limit. Preload, or run `preheat serve` nearby.",
-    "checking": "Hashing, and writing to the cache. More cores or a faster disk would help.",
-    "mapping": "Reading pages in. `preheat preload --ram`, or a Pool, has them ready.",
-}
 
 
 def profile(
@@ -46,7 +40,7 @@ def profile(
     json: options.Json = False,
 ) -> None:
     """Time each layer's load, and name the bottleneck."""
-    from preheat._simulate.profile import profile as measure
+    from preheat._diagnosis.profile import profile as measure
 
     selection = options.selection(layers, stage, names, stack, by_layer=True)
     parsed = parse_source(source)
@@ -96,7 +90,8 @@ def _say(result: "Profile") -> None:
     seconds = result.opening if worst == "opening" else getattr(result.total, worst)
     say("\n" + "   ".join(f"{mark} {phase}" for phase, mark in _MARKS.items()))
     part = seconds / (result.opening + result.total.seconds)
-    say_wrapped(f"Bottleneck: {worst}, {part:.0%} of the time. {_ADVICE[worst]}")
+    say(f"Most time goes to {worst}: {part:.0%} of {seconds / part:,.2f} s.\n")
+    say_verdict(result.cause, result.advice, result.problems)
 
 
 def _milliseconds(seconds: float) -> str:

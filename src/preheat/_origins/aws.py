@@ -109,6 +109,7 @@ class S3Access(BucketAccess):
         # The SDK's first place too. Importing botocore takes over 0.1 s.
         key, secret = setting("AWS_ACCESS_KEY_ID"), setting("AWS_SECRET_ACCESS_KEY")
         if key and secret:
+            self.login_origin = "AWS_ACCESS_KEY_ID"
             return _Keys(key, secret, setting("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"))
         if key or secret:
             raise UsageError(
@@ -118,6 +119,7 @@ class S3Access(BucketAccess):
         try:
             if (credentials := self.leased(self._find_credentials)) is None:
                 return None
+            self.login_origin = f"{credentials.method}, in the profile {self._name or 'default'}"
             return _Keys(*credentials.get_frozen_credentials()[:3])
         except Exception as error:
             failure = error  # Raised from outside this block, ours does not carry it.

@@ -55,7 +55,9 @@ class AzureAccess(BucketAccess):
                 "set AZURE_STORAGE_ACCOUNT_NAME or AZURE_STORAGE_CONNECTION_STRING."
             )
         self._key, self._sas = fields.get("accountkey", ""), fields.get("sharedaccesssignature", "")
+        self.login_origin = "the connection string"
         if not self._key and not self._sas:
+            self.login_origin = _login_origin()
             self._key = setting(*_KEYS)
             self._sas = setting("AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_SAS_KEY")
         self._skips_login = flag("AZURE_SKIP_SIGNATURE")
@@ -114,6 +116,15 @@ class AzureAccess(BucketAccess):
         query |= {"client_id": client} if client else {}
         headers = {"Metadata": "true", "X-Identity-Header": setting("IDENTITY_HEADER")}
         return clouds.machine_token(f"{url}?{urlencode(query)}", headers, timeout)
+
+
+def _login_origin() -> str:
+    """In the order in which `sign` looks."""
+    names = [*_KEYS, "AZURE_STORAGE_SAS_TOKEN", "AZURE_STORAGE_SAS_KEY", "AZURE_STORAGE_TOKEN"]
+    if setting("AZURE_CLIENT_ID") and setting("AZURE_TENANT_ID"):
+        names += ["AZURE_FEDERATED_TOKEN_FILE", "AZURE_CLIENT_SECRET"]
+    last = "the `az` command" if flag("AZURE_USE_AZURE_CLI") else "this machine's identity"
+    return next(filter(setting, names), last)
 
 
 def _connection_string() -> dict[str, str]:

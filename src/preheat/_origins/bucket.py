@@ -38,6 +38,11 @@ class BucketOrigin:
         self._checksums: dict[str, str] = {}
         self._has_answered = False
 
+    @property
+    def login_origin(self) -> str:
+        """Where the credentials of its last request came from, or nothing."""
+        return "" if self._access.is_anonymous else self._access.login_origin
+
     def commit(self, *, timeout: float) -> None:
         return None
 

@@ -65,6 +65,8 @@ class BucketAccess:
     """How to give credentials."""
     hint = ""
     """What else to try when access is refused."""
+    login_origin = ""
+    """Where `sign` found credentials, unless it `is_anonymous`. Safe to show."""
 
     def __init__(self, bucket: str) -> None:
         self.bucket = bucket

@@ -37,6 +37,7 @@ class GcsAccess(BucketAccess):
         token = ""
         if not self._skips_login:
             token = setting("GOOGLE_BEARER_TOKEN") or self.leased(lambda: self._log_in(timeout))
+            self.login_origin = self.login_origin or _login_origin()
         self.is_anonymous = not token
         return self.url_of(request), clouds.bearer(token)
 
@@ -62,6 +63,12 @@ class GcsAccess(BucketAccess):
         if login is None:
             raise UsageError(f"{where} holds no valid Google login: {self.how}.")
         raise clouds.no_login(f"The login in {where}", failure, f"Check it, or {self.how}.")
+
+
+def _login_origin() -> str:
+    if setting("GOOGLE_BEARER_TOKEN"):
+        return "GOOGLE_BEARER_TOKEN"
+    return _saved_login()[0] or "this machine's account"
 
 
 def _saved_login() -> tuple[str, str | bytes]:

@@ -26,13 +26,19 @@ def endpoint_root() -> str:
     return base_url(endpoint())
 
 
-def _tokens(token: str | None) -> Iterator[str]:
-    """The user's tokens for the hub, in order of precedence."""
+def _tokens(token: str | None) -> Iterator[tuple[str, str]]:
+    """The user's tokens for the hub, each after where it was found, in order of precedence."""
     if token is not None:
-        yield token.strip()
+        yield "hf_token", token.strip()
     elif not flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
-        yield from filter(None, map(setting, ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")))
-        yield _saved_token().strip()
+        for name in filter(setting, ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")):
+            yield name, setting(name)
+        path = Path(path_setting("HF_TOKEN_PATH") or _core() / "token")
+        yield str(path), _saved_token(path).strip()
+
+
+def _hubs_token(token: str | None) -> tuple[str, str]:
+    return next((it for it in _tokens(token) if not _is_for_servers(it[1])), ("", ""))
 
 
 def _is_for_servers(token: str) -> bool:
@@ -42,15 +48,23 @@ def _is_for_servers(token: str) -> bool:
 
 def server_authorization(token: str | None) -> str:
     """The header to give if HF_ENDPOINT turns out to be a Preheat server, or nothing."""
-    first = next(_tokens(token), "")
+    _, first = next(_tokens(token), ("", ""))
     return f"Bearer {first}" if _is_for_servers(first) and first.isascii() else ""
+
+
+def login_origin(token: str | None) -> str:
+    """The setting or the file that `authorization` goes by, or nothing."""
+    if urlsplit(endpoint()).netloc.rpartition("@")[0]:
+        return "HF_ENDPOINT"
+    where, found = _hubs_token(token)
+    return where if found else ""
 
 
 def authorization(token: str | None) -> str:
     """The `Authorization` header for the hub, or nothing."""
     if userinfo := urlsplit(endpoint()).netloc.rpartition("@")[0]:
         return basic_auth(userinfo)
-    token = next((it for it in _tokens(token) if not _is_for_servers(it)), "")
+    _, token = _hubs_token(token)
     if not re.fullmatch(r"[!-~]*", token):
         raise UsageError(
             "The Hugging Face token holds a space or another character that no token has. Check "
@@ -64,9 +78,9 @@ def _core() -> Path:
     return Path(path_setting("HF_HOME") or os.path.join(caches, "huggingface"))
 
 
-def _saved_token() -> str:
+def _saved_token(path: Path) -> str:
     try:
-        saved = Path(path_setting("HF_TOKEN_PATH") or _core() / "token").read_bytes()
+        saved = path.read_bytes()
     except OSError:
         return ""
     is_wide = saved.startswith((b"\xff\xfe", b"\xfe\xff"))

@@ -1,1 +1,1 @@
-"""Answers for whoever tunes a cache: how large it should be, and where a load's time goes."""
+"""How large a cache should be: requests replayed through each eviction policy."""

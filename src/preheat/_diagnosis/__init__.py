@@ -1,0 +1,1 @@
+"""What bounds a load here: small probes, a timed load, and the judgement of both."""
