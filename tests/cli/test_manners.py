@@ -132,3 +132,8 @@ def test_a_misspelt_model_gets_the_nearest_names(hub, cache, run, monkeypatch):
         preheat.load("org/modle")
     # A server sends the message, and its client may not know of the other models.
     assert (raised.value.__notes__, SOURCE in str(raised.value)) == ([hint], False)
+
+
+@pytest.mark.parametrize("words", [["prune"], ["llama", "prune"], ["llama", "seed", SOURCE]])
+def test_a_size_that_has_lost_its_unit_removes_nothing(run, words):
+    assert "needs a unit" in run(*words, "--max-size", "200", code=2).err

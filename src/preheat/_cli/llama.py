@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from preheat._cache.settings import parse_budget
 from preheat._cli import llama_folder, options
 from preheat._cli.llama_folder import open_weights, worker_folder
 from preheat._cli.output import counted, say, say_json, say_table, tell
@@ -22,7 +23,7 @@ from preheat._origins import parse_source
 from preheat._selection import Selection
 from preheat._system import disk
 from preheat._transfer import CallContext, watched
-from preheat._units import format_ranges, format_size, parse_size, shown
+from preheat._units import format_ranges, format_size, shown
 
 app = typer.Typer(
     help="Run llama.cpp on RPC workers without the model on the main host.", no_args_is_help=True
@@ -182,7 +183,7 @@ def seed(
     parsed, selection = parse_source(source), Selection.of(layers=layers, stage=stage)
     read = _read_options(arguments or [], tensor_split, program=False)
     places = _places(place, selection, tensor_split)
-    limit = None if max_size is None else parse_size(max_size, what="--max-size")
+    limit = None if max_size is None else parse_budget(max_size, what="--max-size")
     if read.command and not any(word.startswith("-") for word in arguments or ()):
         raise UsageError(f"Seed takes one source, and {shown(read.command[0])} is a second.")
     if write_hashes is not None:

@@ -9,6 +9,7 @@ import typer
 
 from preheat._cache import core_of
 from preheat._cache.nearest import suggest
+from preheat._cache.settings import parse_budget
 from preheat._cli import options
 from preheat._cli.output import ago, counted, layers_held, say, say_json, say_table, tell
 from preheat._errors import Error, NotFoundError
@@ -27,7 +28,7 @@ from preheat._llama.weights import GgufModel
 from preheat._manifest import Level
 from preheat._origins import Source, parse_source
 from preheat._transfer import CallContext, watched
-from preheat._units import format_size, parse_age, parse_size
+from preheat._units import format_size, parse_age
 
 OptionalSource = Annotated[
     str | None,
@@ -137,7 +138,7 @@ def prune(
 ) -> None:
     """On a worker: remove leftovers and, if asked, models by age or down to a size."""
     folder = worker_folder()
-    size = None if max_size is None else parse_size(max_size, what="--max-size")
+    size = None if max_size is None else parse_budget(max_size, what="--max-size")
     age = None if older_than is None else parse_age(older_than)
     removal = folder.plan_removal(max_size=size, older_than=age, with_unclaimed=with_unclaimed)
     if not dry_run:
