@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from preheat._demand import POLICIES, LeastRecentlyUsed
-from preheat._simulate.replay import NAMES, Replay
+from preheat._simulate.replay import POLICY_NAMES, Replay
 from preheat._simulate.trace import Trace
 from tests.preload.traces import skewed, trace_of
 
@@ -41,12 +41,14 @@ def test_lru_equals_the_standard_librarys(models, slots):
 @given(requests, st.lists(st.integers(0, 9), min_size=5, max_size=5), st.integers(0, 20))
 def test_no_policy_beats_optimal_with_sizes(models, sizes, room):
     replay = Replay(trace_of(models, dict(zip("abcde", sizes, strict=True))))
-    assert replay.run("optimal", room).misses == min(replay.run(n, room).misses for n in NAMES)
+    assert replay.run("optimal", room).misses == min(
+        replay.run(n, room).misses for n in POLICY_NAMES
+    )
 
 
 def test_bytes_fetched_and_a_model_that_never_fits():
     replay = Replay(trace_of("abab", {"a": 3, "b": 100}))
-    assert {replay.run(name, 10) for name in NAMES} == {(4, 3, 203)}
+    assert {replay.run(name, 10) for name in POLICY_NAMES} == {(4, 3, 203)}
 
 
 def test_layers_are_shared_between_requests():
@@ -83,7 +85,7 @@ def test_a_preloaded_worker_misses_less(replay):
     assert Replay(trace_of("abc")).new_workers(2) is None
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", POLICY_NAMES)
 def test_the_size_for_a_target_is_the_least(replay, name):
     size = replay.size_for(name, 0.85)
     assert replay.run(name, size - 1).hit_rate < 0.85 <= replay.run(name, size).hit_rate

@@ -89,15 +89,18 @@ def _row(result: "ReplayResult") -> dict[str, float]:
 
 
 def _point(replay: "Replay", size: int) -> dict[str, Any]:
-    from preheat._simulate.replay import NAMES
+    from preheat._simulate.replay import POLICY_NAMES
 
-    return {"max_size": size, "policies": {name: _row(replay.run(name, size)) for name in NAMES}}
+    return {
+        "max_size": size,
+        "policies": {name: _row(replay.run(name, size)) for name in POLICY_NAMES},
+    }
 
 
 def _curve(replay: "Replay", hit_rate: float) -> dict[str, Any]:
-    from preheat._simulate.replay import NAMES
+    from preheat._simulate.replay import POLICY_NAMES
 
-    sizes = {name: replay.size_for(name, hit_rate) for name in NAMES}
+    sizes = {name: replay.size_for(name, hit_rate) for name in POLICY_NAMES}
     reached = {
         name: None if size is None else {"max_size": size} | _row(replay.run(name, size))
         for name, size in sizes.items()

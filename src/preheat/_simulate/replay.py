@@ -10,7 +10,7 @@ from preheat._demand import POLICIES, Demand, Policy, fetch_seconds
 from preheat._simulate.trace import Trace
 
 OPTIMAL = "optimal"
-NAMES = (*POLICIES, OPTIMAL)
+POLICY_NAMES = (*POLICIES, OPTIMAL)
 FIRST_REQUESTS = 20
 # New workers start this many requests apart, once there is this much past to learn from.
 _START_EVERY, _START_AFTER = 100, 1000
@@ -92,7 +92,7 @@ class Replay:
                 self._items[part].append(item)
 
     def run(self, name: str, max_size: int) -> ReplayResult:
-        """The misses of one of `NAMES`, in a cache that starts empty."""
+        """The misses of one of `POLICY_NAMES`, in a cache that starts empty."""
         if (name, max_size) not in self._results:
             self._results[name, max_size] = (
                 self._optimal(max_size) if name == OPTIMAL else self._online(name, max_size)

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from preheat._cache.history import Request, includes, rate_of
+from preheat._cache.servers import Runs
 from preheat._demand import fetch_seconds
 from preheat._errors import NotFoundError
 
-Runs = tuple[tuple[int, int], ...] | None
+AskedLayers = Runs | None
+"""None for the whole model."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,14 @@ def trace_of(history: Sequence[Request]) -> Trace:
     requests = sorted(uses, key=lambda request: request.time)
     if not requests:
         raise NotFoundError("The cache has no history yet. Load some models, or give a trace file.")
-    asked: dict[str, dict[Runs, int]] = {}
+    asked: dict[str, dict[AskedLayers, int]] = {}
     for request in requests:
         sizes = asked.setdefault(request.model, {})
         sizes[request.layers] = max(sizes.get(request.layers, 0), request.size)
     trace = Trace([(request.time, request.item) for request in requests], {}, {})
     fetches = [request for request in history if request.fetched]
     for model, sizes in asked.items():
-        needs: dict[Runs, list[Hashable]] = {runs: [] for runs in sizes}
+        needs: dict[AskedLayers, list[Hashable]] = {runs: [] for runs in sizes}
         parts = list(_parts(sizes))
         whole = sum(size for _, size in parts)
         cost = fetch_seconds(whole, rate_of(r for r in fetches if r.model == model))
@@ -54,14 +56,14 @@ def trace_of(history: Sequence[Request]) -> Trace:
     return trace
 
 
-def _parts(sizes: dict[Runs, int]) -> Iterator[tuple[tuple[Runs, ...], int]]:
+def _parts(sizes: dict[AskedLayers, int]) -> Iterator[tuple[tuple[AskedLayers, ...], int]]:
     """Layers that are always asked for together are one part: its requests, and its size.
 
     The history has each request's size only, so a request's layers are taken as equal.
     """
     counts = {runs: sum(stop - start for start, stop in runs) for runs in sizes if runs}
     edges = sorted({edge for runs in counts for run in runs for edge in run})
-    parts: dict[tuple[Runs, ...], int] = {}
+    parts: dict[tuple[AskedLayers, ...], int] = {}
     for start, stop in itertools.pairwise(edges):
         if partial := [runs for runs in counts if includes(runs, start)]:
             narrowest = min(partial, key=counts.__getitem__)
