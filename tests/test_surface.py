@@ -18,13 +18,13 @@ import preheat.integrations
 from preheat._cli import COMMANDS, build
 from preheat._manifest import File, Manifest
 from preheat._server.app import App
-from tests.files.conftest import run
+from tests.cli.conftest import _brief_probes, run
 from tests.llama.models import write_model
 from tests.support import docs, models
 from tests.support.preheat_server import PreheatServer
 from tests.support.scene import REPO, SOURCE, stack, until
 
-__all__ = ["run"]
+__all__ = ["_brief_probes", "run"]
 
 BIG, GGUF = "hf://org/big", "hf://org/gguf"
 PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
@@ -132,6 +132,7 @@ def json_keys(run, folder, nowhere):
     for name, *arguments in (
         ["pull", SOURCE, "--layers", "0"],
         ["inspect", SOURCE, "--layers", "0"],
+        ["doctor", SOURCE],
         ["profile", SOURCE],
         ["preload", SOURCE],
         ["simulate", "--max-size", "1GB"],

@@ -28,6 +28,7 @@ from preheat._server import api, hub, members, status
 from preheat._server.access import IS_PUBLIC
 from preheat._server.changes import WriteRoutes
 from preheat._server.fetches import ServedFile
+from preheat._server.filler import filler
 from preheat._server.log import Size, log, logging_to_stderr
 from preheat._server.ollama import OllamaRoutes
 from preheat._server.options import ServerOptions, is_loopback
@@ -85,6 +86,7 @@ class App:
             router.add_options(
                 f"/v{API}/{route.__name__}", functools.partial(api.preflight, service)
             )
+        router.add_get(f"/v{API}/filler", functools.partial(filler, service))
         router.add_get(GREETING, self._greet)
         router.add_get(f"/v{API}/members", functools.partial(status.members, service))
         router.add_get(f"/v{API}/sent", self._sent)

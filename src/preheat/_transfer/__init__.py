@@ -7,6 +7,7 @@ from preheat._transfer.digests import Digests
 from preheat._transfer.display import ProgressOption, new_call, watched
 from preheat._transfer.fetch import Fetch, Keep
 from preheat._transfer.filehash import FileHashes, Hasher, OriginHashes
+from preheat._transfer.governor import MOST_CONNECTIONS
 from preheat._transfer.layout import Layout, Want, batches, most_open_files, spans_by_key, spans_of
 from preheat._transfer.open_files import FileBytes, FileState
 from preheat._transfer.retry import LONGEST_DELAY, MISMATCHES, OUTAGE, retrying
@@ -16,6 +17,7 @@ from preheat._transfer.shared_file import PieceFetch, SharedFile
 __all__ = [
     "LONGEST_DELAY",
     "MISMATCHES",
+    "MOST_CONNECTIONS",
     "OUTAGE",
     "SMALL_READS",
     "CallContext",
