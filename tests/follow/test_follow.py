@@ -1,8 +1,10 @@
 """`preheat.follow`, on a hub's branch."""
 
 import asyncio
+import os
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -224,17 +226,32 @@ def test_a_folder_that_is_pulled_after_the_follower_came_stays(hub, cache, waiti
     assert models.read(folder) == files(0)
 
 
+def test_a_versions_own_folder_goes_with_it(hub, cache, waiting):
+    follower, folders = follow(SOURCE, cache), []
+    for number in range(4):
+        hub.add(REPO, files(number))
+        folders.append(next(follower).folder())
+        assert models.read(folders[-1]) == files(number)
+        if number == 0:
+            with cache.open(SOURCE, "numpy") as model:  # which is no follower's
+                assert model.folder() == folders[0]
+    waiting(follower).assert_goes_on()
+    assert [folder.exists() for folder in folders] == [True, False, True, True]
+    assert len(cached(cache)) == 3
+
+
 def test_the_hugging_face_cache_loses_only_snapshots_that_the_follower_made(hub, cache, waiting):
     def pull(opened, call):
         return hub_cache.pull(opened, call, FileFilter(), verify=False)
 
-    def users_pull():
-        return core.run(source, call := CallContext(), lambda opened: pull(opened, call))
+    def users_pull(path=""):
+        source, call = parse_source(SOURCE + path), CallContext()
+        return core.run(source, call, lambda opened: pull(opened, call))
 
-    core, source, folders = core_of(cache), parse_source(SOURCE), []
-    follower = Follower(core, source, pull, check_every=0)
-    for number in range(8):
-        commit = hub.add(REPO, files(number))
+    core, folders = core_of(cache), []
+    follower = Follower(core, parse_source(SOURCE), pull, check_every=0)
+    for number in range(10):
+        commit = hub.add(REPO, files(number) | {"chat_template.jinja": b"%d" % number})
         if number == 0:
             repo = users_pull().parent.parent
         folders.append(next(follower))
@@ -244,12 +261,35 @@ def test_the_hugging_face_cache_loses_only_snapshots_that_the_follower_made(hub,
             (repo / "refs" / "stable").write_text(commit)
         elif number == 3:
             (folders[-1] / "notes.txt").write_text("mine")
+        elif number == 4:  # through its link, and some time later
+            (edited := folders[-1] / "chat_template.jinja").write_text("mine")
+            os.utime(edited, (time.time() + 1,) * 2)
+        elif number == 5:  # another model, of files that the follower has brought already
+            users_pull("/model-00001-of-00002.safetensors")
     waiting(follower).assert_goes_on()
-    assert set((repo / "snapshots").iterdir()) == {*folders[:4], *folders[6:]}
-    for number in (0, 1, 2, 3, 6, 7):
+    assert set((repo / "snapshots").iterdir()) == {*folders[:6], *folders[8:]}
+    assert edited.read_text() == "mine"
+    for number in (0, 1, 2, 3, 4, 5, 8, 9):
         assert files(number).items() <= models.read(folders[number]).items()
     linked = {it.resolve() for it in repo.glob("snapshots/*/*") if it.is_symlink()}
     assert {it.resolve() for it in (repo / "blobs").iterdir()} == linked
+
+
+def test_a_blob_that_a_follower_removes_under_a_pull_is_put_back(hub, monkeypatch):
+    def put_and_lose(core, file, data, blob):
+        put(core, file, data, blob)
+        if not lost:
+            blob.unlink()
+            lost.append(blob)
+
+    put, lost, call = hub_cache._put_blob, [], CallContext()
+    monkeypatch.setattr(hub_cache, "_put_blob", put_and_lose)
+    hub.add(REPO, files(0))
+    folder = core_of().run(
+        parse_source(SOURCE), call, lambda it: hub_cache.pull(it, call, FileFilter(), verify=False)
+    )
+    assert lost
+    assert models.read(folder) == files(0)
 
 
 def test_one_who_is_told_of_each_revision_keeps_two(hub, cache):

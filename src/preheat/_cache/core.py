@@ -3,9 +3,10 @@
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
-from preheat._cache import hub_cache
+from preheat._cache import filling, hub_cache
 from preheat._cache.bases import BaseFinder
 from preheat._cache.budget import Budget
 from preheat._cache.catalog import Catalog
@@ -27,6 +28,7 @@ from preheat._errors import (
     UsageError,
     warn,
 )
+from preheat._formats.pulling import FileFilter
 from preheat._manifest import File, Snapshot
 from preheat._origins import (
     FileReader,
@@ -227,6 +229,9 @@ class CacheCore:
             from preheat._cache.adoption import adopt
 
             adopt(self, source, content, call)
+
+    def pull(self, opened: OpenedModel, call: CallContext) -> Path:
+        return filling.pull(opened, call, FileFilter())
 
     def settle(self, spare: Mapping[str, Spans]) -> None:
         """After a call: put repaired files back into pulled folders, and get within the budget."""

@@ -167,8 +167,11 @@ def pull(opened: OpenedModel, call: CallContext, wanted: FileFilter, *, verify: 
             with disk.explained(repo.folder.parent):
                 for file in files:
                     _put_blob(core, file, opened.content.path(file), repo.blob(file))
-                for file in files:
-                    _point(folder / file.path, repo.blob(file))
+                with core.store.exclusive():  # under which a follower removes blobs with no link
+                    for file in files:
+                        if not (blob := repo.blob(file)).exists():
+                            _put_blob(core, file, opened.content.path(file), blob)
+                        _point(folder / file.path, blob)
                 # Last, so that a branch never leads to half a model. It is never turned back.
                 if repo.ref is not None and not later_snapshot(core.catalog, opened.asked):
                     repo.ref.parent.mkdir(parents=True, exist_ok=True)
@@ -181,12 +184,16 @@ def pull(opened: OpenedModel, call: CallContext, wanted: FileFilter, *, verify: 
 def remove_snapshot(folder: Path, record: ModelRecord) -> None:
     """Remove a model's snapshot, and the blobs that no other has.
 
-    It stays if a branch or a tag leads to it, or if anyone has downloaded more files into it.
+    It stays if a branch or a tag leads to it, or if anyone has added a file to it or edited one.
     """
     repo = folder.parent.parent
 
     def files_in(top: Path) -> list[Path]:
         return [path for path in top.rglob("*") if not path.is_dir()]
+
+    def is_edited(path: Path) -> bool:
+        """A blob is written before its link is made."""
+        return not path.is_symlink() or path.stat().st_mtime_ns > path.lstat().st_mtime_ns
 
     with contextlib.suppress(OSError):
         own, commit = files_in(folder), record.revision.encode()
@@ -194,6 +201,7 @@ def remove_snapshot(folder: Path, record: ModelRecord) -> None:
             (folder.parent.name, folder.name) != ("snapshots", record.revision)
             or any(ref.read_bytes().strip() == commit for ref in files_in(repo / "refs"))
             or not {path.relative_to(folder).as_posix() for path in own} <= set(record.paths)
+            or any(map(is_edited, own))
         ):
             return
         blobs = {path.readlink().name for path in own}

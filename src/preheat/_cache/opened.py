@@ -48,6 +48,8 @@ class CoreView(Protocol):
 
     def adopt(self, source: Source, content: SnapshotContent, call: CallContext) -> None: ...
 
+    def pull(self, opened: "OpenedModel", call: CallContext) -> Path: ...
+
     def note(self, request: Request) -> None: ...
 
     def settle(self, spare: Mapping[str, Spans]) -> None: ...
@@ -121,6 +123,9 @@ class OpenedModel:
     def folder(self) -> Path:
         """Where `pull` puts it."""
         return folders.folder_for(folders.on_disk(self.core.store), self.record)
+
+    def pull(self, call: CallContext) -> Path:
+        return self.core.pull(self, call)
 
     def publish(self, files: Iterable[File]) -> None:
         """Make its folder appear with these files, which the store has whole."""

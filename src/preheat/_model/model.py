@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Generator, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from preheat._errors import UsageError
@@ -92,6 +93,11 @@ class Model:
     def layers(self) -> list[int]:
         """The numbers of the main stack's layers."""
         return self._checkpoint.layers(CallContext())
+
+    def folder(self, *, progress: ProgressOption = None) -> Path:
+        """The folder that `pull` gives. That of a followed version is removed with the version."""
+        with watched(progress, self._source) as call:
+            return self._observer.pull(call)
 
     def keys(self) -> list[str]:
         """Every tensor's name, sorted."""

@@ -1,10 +1,11 @@
 """What a model tells the cache that opened it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from preheat._spans import Spans
-from preheat._transfer import Progress
+from preheat._transfer import CallContext, Progress
 
 
 class Use(NamedTuple):
@@ -23,3 +24,6 @@ class Observer(Protocol):
 
     def settle(self, spare: Mapping[str, Spans]) -> None:
         """A call has ended, well or not. It may have left the store over its budget."""
+
+    def pull(self, call: CallContext) -> Path:
+        """The model's folder, with every file whole and checked."""

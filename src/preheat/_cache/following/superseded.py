@@ -51,8 +51,10 @@ def remove_superseded(core: CacheCore, current: OpenedModel) -> None:
         old = list(filter(is_superseded, models))
         snapshots = [follower_marks.hub_snapshot(core, model.record) for model in old]
         upkeep.remove_idle(core, old, models)
+        # Every model of a commit has the one snapshot folder.
+        left = {(it.name, it.revision) for it in core.catalog.models()} if any(snapshots) else ()
         for model, snapshot in zip(old, snapshots, strict=True):
-            if snapshot and core.catalog.model(model.record.id) is None:
+            if snapshot and (model.record.name, model.record.revision) not in left:
                 hub_cache.remove_snapshot(snapshot, model.record)
 
 
