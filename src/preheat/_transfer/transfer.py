@@ -116,6 +116,7 @@ class Transfer:
             if ready is None:
                 if self._ended.wait(_TICK) and not self.stopped:
                     return
+                self.advanced()  # whoever refreshes a mirror may have brought the last blocks in
             else:
                 with self._changed:
                     if ready():
