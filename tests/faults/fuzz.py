@@ -5,17 +5,21 @@ within a cap on time and memory. An input that breaks this is printed, and the e
 """
 
 import argparse
+import contextlib
+import ctypes
 import multiprocessing
 import os
 import resource
 import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 LONGEST_INPUT = 8192
 CPU_SECONDS = 2  # for one input: hundreds of times what any needs. A busy machine does not count
 MEMORY = 256 << 20  # over what the process has at its start
+M_ARENA_MAX = -8  # from malloc.h
 
 
 class TooSlow(BaseException):
@@ -28,11 +32,14 @@ def too_slow(*_):
 
 def fuzz(atheris, target, folder, seconds, seed):
     """Never returns: libFuzzer ends the process."""
+    from preheat import Error
 
     def attempt(data):
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
         try:
-            target.attempt(data)
+            check(data)
+        except Error:
+            pass
         except BaseException:
             print(f"The input: {data!r}", flush=True)
             raise
@@ -43,6 +50,12 @@ def fuzz(atheris, target, folder, seconds, seed):
     os.mkdir("corpus")
     for number, data in enumerate(target.seeds):
         Path("corpus", str(number)).write_bytes(data)
+    # Or a server's threads would take the cap with room that they never use.
+    threading.stack_size(1 << 20)
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+    check = (running := contextlib.ExitStack()).enter_context(target.started())
+    for data in target.seeds:
+        check(data)
     size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (size + MEMORY, size + MEMORY))
     signal.signal(signal.SIGPROF, too_slow)
@@ -57,7 +70,8 @@ def fuzz(atheris, target, folder, seconds, seed):
         "print_final_stats": 1,
     }
     atheris.Setup(["fuzz", "corpus", *(f"-{k}={v}" for k, v in flags.items())], attempt)
-    atheris.Fuzz()
+    with running:
+        atheris.Fuzz()
 
 
 def main():
@@ -66,6 +80,7 @@ def main():
     except ImportError:
         sys.exit("Fuzzing needs atheris: .venv/bin/pip install atheris")
     with atheris.instrument_imports(include=["preheat"], enable_loader_override=False):
+        from tests.faults import warm  # noqa: F401  # what is imported later is not seen
         from tests.faults.fuzz_targets import TARGETS
 
     parser = argparse.ArgumentParser("python -m tests.faults.fuzz", description=__doc__)

@@ -1,52 +1,33 @@
-"""What `fuzz` runs. A target takes any bytes, and returns or raises a `preheat.Error`."""
+"""Every fuzz target by name. Those for files, sources and llama.cpp's frames are here."""
 
 import base64
 import contextlib
 import io
 import shutil
 import struct
-import warnings
 import zlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from blake3 import blake3
 
 import preheat
-from preheat import _codec, _formats
-from preheat._cache.servers.mdns import fields_of
-from preheat._formats import embedded, revisions
-from preheat._formats.ties import ties_of
+from preheat import _formats
+from preheat._formats import embedded
 from preheat._llama import protocol
-from preheat._manifest import BLOCK_SIZE, Block, Header, is_safe_path
-from preheat._origins import parse_destination, parse_source, push_messages
-from preheat._origins.group import Announcement
-from preheat._peers import parse_blocks, parse_note
+from preheat._manifest import BLOCK_SIZE, Block, is_safe_path
+from preheat._origins import parse_destination, parse_source
 from preheat._plans.planfile import read_plan
 from preheat._run.exchange import read_body
-from preheat._server import incoming
 from preheat._simulate.csvfile import read_trace
 from preheat._store import DiskStore, journal
 from preheat._store.disk_mirror import data_path
 from preheat._store.journal import Frame, Kind
 from preheat._store.ledger import ROW, pack
+from tests.faults import fuzz_messages, fuzz_routes
+from tests.faults.fuzz_target import Target
 from tests.formats.helpers import parse
 from tests.formats.test_mutations import JSON, WEIGHTS
 from tests.server import fuzz_requests
-
-
-class Target(NamedTuple):
-    check: Callable[[bytes], object]
-    """May write in the current folder."""
-    seeds: list[bytes]
-
-    def attempt(self, data):
-        with (
-            warnings.catch_warnings(action="ignore", category=preheat.PreheatWarning),
-            contextlib.suppress(preheat.Error),
-        ):
-            self.check(data)
 
 
 def header(path, data):
@@ -180,18 +161,6 @@ def ledger(data):
                         assert blake3(held).digest() == block.digest
 
 
-BASE = bytes(range(256)) * 8
-CODED = [
-    _codec.encode(b"\1" + BASE[1:], width, bases)
-    for width in (1, 2, 8)
-    for bases in ({}, {bytes(32): BASE})
-]
-
-
-def coded(data):
-    _codec.decode(data, len(BASE), lambda digest, skip, count: BASE[skip : skip + count])
-
-
 PLANS = [
     "max_size: 2 GiB\nmodels:\n  - &a {source: hf://org/a, share: 40%, layers: [0, '2:4']}\n"
     "  - <<: *a\n    names: ['*.mlp.*']\n    stack: h\n"
@@ -221,31 +190,6 @@ FRAMES = [
 INDEX, MLC = "m.safetensors.index.json", "tensor-cache.json"
 
 
-def pushed(data):
-    """As each thing that a push sends or writes."""
-    for read in (
-        lambda: revisions.parse_pointer("pointer", data),
-        lambda: revisions.parse_record("record", data, "0" * 32),
-        lambda: list(push_messages.blocks_in(data)),
-        lambda: incoming.layout_of("m.bin", _formats.parse_manifest("m", data), b""),
-        lambda: ties_of(Header(0, [], {"preheat.ties": data.decode("latin-1")})),
-    ):
-        with contextlib.suppress(preheat.Error):
-            read()
-
-
-PUSHED = [
-    revisions.encode(revisions.Pointer(1, "0" * 32)),
-    revisions.encode(revisions.RevisionRecord(1, 0, [revisions.RecordedFile("a", 1, "0" * 64)])),
-    push_messages.BLOCK_HEAD.pack(0, 2, False) + b"ab",
-    JSON["m.gguf.preheat.json"][1],
-]
-
-
-def announcement(data):
-    assert Announcement.verified(fields_of(data), bytes(32)) is None
-
-
 def saves(texts):
     return [text.encode(encoding) for text in texts for encoding in ("utf-8", "utf-16")]
 
@@ -259,17 +203,14 @@ TARGETS = {
     "hashes": Target(hashes, [base64.b64encode(bytes(64)) + b"\n0123456789abcdef,"]),
     "mlc": Target(lambda data: index(MLC, data), [JSON[MLC][1]]),
     "manifest": Target(manifest, [JSON["m.gguf.preheat.json"][1]]),
-    "pushed": Target(pushed, PUSHED),
     "plan": Target(plan, saves(PLANS)),
     "trace": Target(trace, saves(TRACES)),
     "source": Target(source, [text.encode() for text in SOURCES]),
     "frames": Target(frames, FRAMES),
-    "announcement": Target(announcement, [b"\x05id=00\x09port=7070\x08mac=abcd\x04name"]),
-    "codec": Target(coded, CODED),
-    "note": Target(parse_note, [b'{"id":"a","files":{"k":{"has":[[0,9]]}},"others":[["b",1]]}']),
-    "blocks": Target(lambda data: parse_blocks(data.decode("latin-1")), [b'[[0,9,"AAAA",1,"a"]]']),
     "ledger": Target(ledger, [LEDGER]),
     "chunks": Target(
         lambda data: read_body(io.BytesIO(data), "", chunked=True), [b"2;a\r\nab\r\n0\r\n\r\n"]
     ),
+    **fuzz_messages.TARGETS,
+    **fuzz_routes.TARGETS,
 }

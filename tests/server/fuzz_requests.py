@@ -13,6 +13,7 @@ from preheat._server import chat_template, links, ollama_login, xet
 from preheat._server.ollama_models import choose_files
 from preheat._server.replies import Refusal
 
+REQUEST = make_mocked_request("GET", "/")
 HEADERS = ("Host", "Forwarded", *(f"X-Forwarded-{it}" for it in ("Proto", "Port", "Prefix")))
 GRANT = json.dumps(["xet-data", "hf://org/name@" + "ab" * 20, "key", 1 << 31]).encode()
 SIGNED = b":".join(map(base64.b64encode, (b"\0\0\0\x0bssh-ed25519\0\0\0 " + bytes(32), bytes(64))))
@@ -37,7 +38,7 @@ def request(data):
         assert 0 <= start < end <= 1 << 30
     with contextlib.suppress(Refusal):
         headers = dict(zip(HEADERS, data.decode(errors="replace").split("\n"), strict=False))
-        url = links.own_url(make_mocked_request("GET", "/", headers))
+        url = links.own_url(REQUEST.clone(headers=headers))
         assert url.isascii()
         assert not set(url) & set(' "\\\r\n?#@')
     with contextlib.suppress(preheat.Error):
