@@ -16,7 +16,7 @@ from preheat._http.urls import Place
 from preheat._manifest import Header, TensorInfo, is_safe_path
 from preheat._origins import group, push_messages
 from preheat._origins.frames import FramedReply, RequestCoding
-from preheat._peers import Neighbourhood, Schedule, Wish, parse_blocks, parse_note
+from preheat._peers import Neighbourhood, Schedule, WantedPieces, parse_blocks, parse_note
 from preheat._server import incoming
 from tests.faults.fuzz_routes import WEIGHTS, manifest_of
 from tests.faults.fuzz_target import Target
@@ -83,7 +83,7 @@ def note(data):
     said, size = parse_note(data), 8 << 20
     (around := Neighbourhood("own", "model")).list_members(frozenset({"own", "a", "b"}))
     schedule = Schedule(around)
-    schedule.add(wish := Wish("k", range(0, size + 1, 1 << 19), [(0, size)]), 0)
+    schedule.add(wish := WantedPieces("k", range(0, size + 1, 1 << 19), [(0, size)]), 0)
     schedule.hear(said, 0)
     schedule.note({}, said)
     for now in (0.1, 1, 5, 20, 60):

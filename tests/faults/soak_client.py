@@ -1,17 +1,22 @@
-"""A client of the soak: it reads an order a line, and answers each with what it got."""
+"""What the soak has a `Worker` do. Tensors and files come back as digests."""
 
-import faulthandler
 import gc
 import hashlib
-import json
 import os
-import signal
-import sys
-import warnings
+
+import numpy as np
 
 import preheat
 from preheat._cache import upkeep
+from tests.faults import acts
+from tests.support.scene import stack
 from tests.support.slow_disk import SlowDisk
+
+_disk = SlowDisk()
+
+
+def slow_disk():
+    _disk.install().waver()
 
 
 def digest(content):
@@ -55,23 +60,23 @@ def carry_out(cache, how, source, layers, rows):
             cache.remove(source)
         case "prune":
             upkeep.prune(cache._core, max_size=1 << 20)
-        case "rest":
-            gc.collect()
     return None
 
 
-def answer(order):
-    try:
-        got = carry_out(preheat.Cache(**order.pop("cache")), **order)
-    except preheat.Error as error:
-        return {"error": type(error).__name__, "message": str(error)}
-    if got is None:
-        return {}
+def answer(cache, order):
+    """What it got, if anything, and how many bytes have been written behind loads meanwhile."""
+    got = carry_out(preheat.Cache(**cache), **order)
+    behind, _disk.behind = _disk.behind, 0
+    return None if got is None else spoilt(got), behind
+
+
+def spoilt(got):
+    """Their digests. Tensors are then written to, which must reach no store and no other load."""
     digests = {name: digest(value) for name, value in got.items()}
     for value in got.values():
         if not isinstance(value, bytes):
-            value[...] = 1  # which must reach neither the store nor another load
-    return {"got": digests}
+            value[...] = 1
+    return digests
 
 
 def copied(tensor):
@@ -80,14 +85,22 @@ def copied(tensor):
     return copy
 
 
-if __name__ == "__main__":
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
-    warnings.simplefilter("ignore", preheat.PreheatWarning)
-    disk = SlowDisk()
-    if "--behind" in sys.argv:
-        disk.install().waver()
-    for line in sys.stdin:
-        result = answer(json.loads(line))
-        behind, disk.behind = disk.behind, 0
-        print(json.dumps(result | {"behind": behind}), flush=True)
+def trained(step):
+    """Tensors that no other step has. One stays as it is, and the others move a little."""
+    tensors = stack(4, 70_000)
+    for name in list(tensors)[1:]:
+        tensors[name] = tensors[name].copy()
+        tensors[name][::100] = np.random.default_rng(step).integers(0, 256, 700, np.uint8)
+    return tensors
+
+
+def push(cache, dest, step):
+    acts.push(cache, trained(step), dest, keep=3)
+
+
+def follow(cache, source):
+    return spoilt(acts.next_version(cache, source)[1])
+
+
+def rest():
+    gc.collect()

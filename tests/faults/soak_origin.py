@@ -1,19 +1,20 @@
 """The soak's models, and the hub that serves them badly."""
 
+import contextlib
 import random
-import subprocess
-import sys
 
+from tests.faults import acts
 from tests.faults.soak_client import digest
+from tests.faults.workers import Worker
 from tests.support import faults, models
 from tests.support.scene import MB, stack
 
 LAYERS = 4
 FAULT_RATE = 0.06  # of the hub's replies; few enough that most loads get through
 KINDS = {
-    "single": lambda seed: models.llama(LAYERS, 128, seed=seed),
-    "shards": lambda seed: models.llama(LAYERS, 128, shards=3, seed=seed),
-    "gguf": lambda seed: models.gguf_llama(LAYERS, 192, seed=seed),
+    "single": lambda seed: models.llama(LAYERS, 48, seed=seed),
+    "shards": lambda seed: models.llama(LAYERS, 64, shards=3, seed=seed),
+    "gguf": lambda seed: models.gguf_llama(LAYERS, 96, seed=seed),
     # Its last tensor has two blocks, and the others start and end inside pages.
     "blocks": lambda seed: models.checkpoint(
         stack(1, 4 * MB + 999, seed) | dict(list(stack(LAYERS, 99_999, seed).items())[1:])
@@ -46,15 +47,17 @@ class Origin:
             for kind, make in KINDS.items()
             for version in (0, 1)
         }
-        command = [sys.executable, "-m", "preheat", "hash", folder / "hashed"]
-        subprocess.run(command, check=True, capture_output=True)
+        with contextlib.closing(Worker(folder / "hash.log")) as worker:
+            worker.begin(acts.command, "hash", folder / "hashed")
+            assert worker.wait() == 0, worker.log.read_text()
         for key, place in places.items():
             self._files[key] = models.read(place)
             self._tensors[key] = models.reference(self._files[key])
             self._commits[key] = hub.add(key[0], self._files[key])
-        self.repos = sorted({repo for repo, _ in places})
+        # The largest kind costs as much as ten of another, and is asked for a third as often.
+        self.repos = [repo for repo, _ in places for _ in range(1 if "blocks" in repo else 3)]
         hub.redirect = True
-        hub.rate = 50 * MB  # so that a kill often finds a transfer half done
+        hub.rate = 20 * MB  # so that a kill often finds a transfer half done
 
     def misbehave(self):
         self.hub.fail(self._fault, times=None, path="*")

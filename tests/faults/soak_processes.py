@@ -1,61 +1,85 @@
-"""The soak's clients as its driver sees them, and what a process holds. Linux only."""
+"""The soak's clients as its driver sees them, and what a process or a cache holds. Linux only."""
 
 import contextlib
-import json
 import operator
 import os
 import re
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.wire import readable
+from tests.faults import acts, soak_client
+from tests.faults.workers import Failure, Worker
 
-HANG = 150  # seconds for one order: well past the minute for which a failing origin is retried
+# Waits, and the ages and sizes at which things are cleared away, so that a run sees many of each.
+SHORTENED = {
+    "_transfer.retry.FIRST_DELAY": 0.03,
+    "_origins.server._SHORT_REST": 0.4,
+    "_origins.server._REST": 3,
+    "_http.connections._MAX_IDLE_TIME": 5,
+    "_store.syncer._DELAY": 2,
+    "_cache.folders.ABANDONED": 30,
+    "_cache.history._LONGEST": 64 << 10,
+    "_server.app._IDLE": 8,
+    "_server.changes._STAGED_FOR": 15,
+    "_server.fetches.LINGER": 5,
+    "_server.fetches._SPOILT_FOR": 3,
+    "_server.proofs.LINGER": 5,
+    "_server.service._SWEEP_EVERY": 30,
+}
+
+
+def prepare(worker, *, behind=True):
+    """If `behind`, its disk is slow."""
+    worker(acts.patch, SHORTENED)
+    worker(acts.allow_pushes)
+    if behind:
+        worker(soak_client.slow_disk)
 
 
 class Client:
     def __init__(self, log, cache, *, behind=False):
-        """`cache` holds the arguments of its `preheat.Cache`. If `behind`, its disk is slow."""
-        self.log, self.cache, self._flags = log, cache, ["--behind"] * behind
+        """`cache` holds the arguments of its `preheat.Cache`."""
+        self.log, self.cache, self._behind = log, cache, behind
+        self._is_abandoned = False
         self.start()
 
     def start(self):
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-m", "tests.faults.soak_client", *self._flags],
-                cwd=Path(__file__).parents[2],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                bufsize=0,
-            )
+        prepare(worker := Worker(self.log), behind=self._behind)
+        self.process = worker
 
     def close(self):
-        with self.process:
-            self.process.kill()
+        self.process.close()
 
-    def ask(self, order):
-        """Its answer, or None if it was killed. It is started again then."""
-        with contextlib.suppress(BrokenPipeError):
-            self.process.stdin.write(json.dumps({"cache": self.cache} | order).encode() + b"\n")
-        if not readable(self.process.stdout, timeout=HANG):
-            self.process.send_signal(signal.SIGUSR1)  # prints each thread's stack
-            time.sleep(1)
-            raise AssertionError(f"{order} hangs:\n{self.log.read_text()}")
-        line = b""
-        while not line.endswith(b"\n"):
-            if not (more := self.process.stdout.read(1 << 16)):
-                status = self.process.wait()
-                assert status == -signal.SIGKILL, f"{order}: exit {status}\n{self.log.read_text()}"
+    def abandon(self):
+        """The run has failed, and is not to wait for this one."""
+        self._is_abandoned = True
+        self.process.kill()
+
+    def ask(self, function, *arguments, cache=None):
+        """Raises a `Failure`. If it was killed, it has been started again by then."""
+        try:
+            return self.process(function, cache or self.cache, *arguments)
+        except Failure as failure:
+            assert not self._is_abandoned
+            if failure.name == "killed":
                 self.close()
                 self.start()
-                return None
-            line += more
-        return json.loads(line)
+            raise
+
+
+class DiskUse(NamedTuple):
+    kilobytes: int
+    names: int
+
+    @classmethod
+    def of(cls, root):
+        sizes, names = {}, 0
+        for folder, folders, files in os.walk(root):
+            for name in (*folders, *files):
+                with contextlib.suppress(FileNotFoundError):
+                    status = os.lstat(os.path.join(folder, name))
+                    sizes[status.st_ino], names = status.st_blocks // 2, names + 1
+        return cls(sum(sizes.values()), names)
 
 
 class Usage(NamedTuple):
@@ -80,8 +104,10 @@ class Usage(NamedTuple):
         memory = int(status["VmRSS"]) >> 10
         return cls(cached, len(targets) - sockets, sockets, int(status["Threads"]), memory)
 
-    def within(self, most):
-        return all(map(operator.le, self, most))
 
-    def __str__(self):
-        return ", ".join(f"{count} {name}" for name, count in self._asdict().items())
+def within(use, most):
+    return all(map(operator.le, use, most))
+
+
+def shown(use):
+    return ", ".join(f"{count} {name}" for name, count in use._asdict().items())

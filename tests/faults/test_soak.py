@@ -17,10 +17,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 @pytest.mark.timeout(400)
 def test_a_short_soak(hub, tmp_path):
     counts = soak(hub, tmp_path, loads=64, seed=1, clients=4)
-    assert counts["right"] == 64
-    assert counts["client kills"]
-    assert counts["hub faults"]
-    assert counts["writes behind"]
+    assert counts["right"] >= 64
+    for what in ("client kills", "hub faults", "writes behind", "pushes", "versions followed"):
+        assert counts[what], what
 
 
 @pytest.mark.filterwarnings("ignore::preheat.PreheatWarning")
