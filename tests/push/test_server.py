@@ -15,7 +15,9 @@ from blake3 import blake3
 import preheat
 from preheat._cache.files.pushing.sending import ServerPush
 from preheat._cache.servers import Servers, stamps
-from preheat._origins.push_messages import BLOCK_HEAD
+from preheat._origins import parse_source
+from preheat._origins.push_messages import BLOCK_HEAD, MAX_STAMP
+from preheat._store import KeyedStore
 from tests.conftest import set_env
 from tests.push.helpers import WRITE_TOKEN, listed, new_node, pulled, version
 from tests.support import models
@@ -183,6 +185,32 @@ def test_a_name_has_one_home_among_several(serve, tmp_path, monkeypatch):
     for name in (names[0], "preheat://team/new"):
         with pytest.raises(preheat.OriginError, match="does not answer"):
             preheat.push(folder, name)
+
+
+def test_no_clock_keeps_a_name_from_being_pushed_again(name, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(stamps, "time", SimpleNamespace(time_ns=lambda: 1000 * MAX_STAMP))
+        new_node().push({"w": np.zeros(3)}, name)
+    for value in (1, 2):
+        new_node().push({"w": np.full(3, value)}, name)
+        assert new_node().load(name, framework="numpy")["w"][0] == value
+
+
+def test_a_push_from_the_future_gives_way_to_those_made_since_it_was_seen(monkeypatch):
+    def current_after(now, stamp, revision):
+        monkeypatch.setattr(stamps, "time", SimpleNamespace(time_ns=lambda: 1000 * now))
+        seen.note(source, stamps.SeenPush(stamp, 40 * revision))
+        return seen.last(source).revision[0]
+
+    seen = stamps.SeenPushes(KeyedStore(preheat.MemoryStore()), SimpleNamespace(key=b"group"))
+    source, far = parse_source("preheat://team/policy"), 10**9
+    assert current_after(100, far, "a") == "a"
+    assert current_after(110, 90, "b") == "a"  # a member that missed it
+    assert current_after(120, far + 1, "c") == "c"
+    assert current_after(130, far, "a") == "c"
+    assert current_after(140, far + 1, "c") == "c"
+    assert current_after(150, 135, "d") == "d"  # its home is gone, and no one else knows of it
+    assert current_after(160, 130, "e") == "d"
 
 
 def test_a_full_server_says_so_and_keeps_what_it_has(serve, monkeypatch):

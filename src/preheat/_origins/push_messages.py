@@ -19,6 +19,7 @@ from preheat._manifest import BLOCK_SIZE, MAX_FILE_SIZE, File, file_key
 from preheat._origins.revisions import PushedRevision
 
 MAX_MODEL_FILES = 10_000
+MAX_STAMP = (1 << 62) - 1
 MAX_BLOCKS_BODY = 8 * BLOCK_SIZE
 BLOCK_HEAD = struct.Struct("<QI?")
 """Before each block in a body: its offset, the length of what follows, and whether it is coded."""
@@ -45,7 +46,7 @@ class ModelRequest(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=Tru
     files: Annotated[list[StagedFile], msgspec.Meta(min_length=1, max_length=MAX_MODEL_FILES)]
     tag: str | None = None
     keep: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    stamp: Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)] = 0
+    stamp: Annotated[int, msgspec.Meta(ge=0, le=MAX_STAMP)] = 0
     """Its place among the name's pushes to any server. With none, the server's time gives it."""
 
 

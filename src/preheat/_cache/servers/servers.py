@@ -256,7 +256,7 @@ class Servers:
         call.check()
         pushes = {it: SeenPush(r.stamp, r.snapshot.revision) for it, r in homes.items()}
         home = self._homes[source] = max(pushes, key=pushes.__getitem__)
-        if (seen := self.seen_pushes.last(source)).stamp <= pushes[home].stamp:
+        if not (seen := self.seen_pushes.last(source)).is_after(pushes[home]):
             self.seen_pushes.note(source, pushes[home])
             return homes[home]
         with contextlib.suppress(Error):  # any member that has a copy can give it

@@ -12,13 +12,19 @@ import msgspec
 
 from preheat._cache.servers.roster import Roster
 from preheat._errors import StoreError
-from preheat._manifest import file_key
+from preheat._manifest import DECODE_ERRORS, file_key
 from preheat._origins import Source
+from preheat._origins.push_messages import MAX_STAMP
 from preheat._store import FileStore
 
 
+def _now() -> int:
+    return time.time_ns() // 1000
+
+
 def stamp_after(*seen: int) -> int:
-    return max(time.time_ns() // 1000, max(seen, default=0) + 1)
+    """At the limit, each server still puts a push after its own last."""
+    return min(max(_now(), max(seen, default=0) + 1), MAX_STAMP)
 
 
 class SeenPush(NamedTuple):
@@ -26,6 +32,13 @@ class SeenPush(NamedTuple):
 
     stamp: int = 0
     revision: str = ""
+    seen_at: int = 0
+    """By this machine's clock, as a stamp. 0 until it is on record."""
+
+    def is_after(self, other: "SeenPush") -> bool:
+        """A stamp from the future must not outrank for good the pushes that were made since."""
+        is_misdated = self.seen_at < other.stamp <= _now() < self.stamp
+        return self.stamp > other.stamp and not is_misdated
 
 
 class SeenPushes:
@@ -43,7 +56,7 @@ class SeenPushes:
 
     def last(self, source: Source) -> SeenPush:
         record = self._roster and self._store.records.get(self._key(source, self._roster))
-        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        with contextlib.suppress(*DECODE_ERRORS):
             seen = msgspec.json.decode(record or b"[]", type=SeenPush)
             if source.at(seen.revision).is_pinned:
                 return seen
@@ -52,6 +65,7 @@ class SeenPushes:
     def note(self, source: Source, push: SeenPush) -> None:
         if self._roster and self._store.writable:
             with contextlib.suppress(StoreError):
-                if push != (last := self.last(source)) and push.stamp >= last.stamp:
-                    key = self._key(source, self._roster)
-                    self._store.records.put(key, msgspec.json.encode(push))
+                last = self.last(source)
+                if push != last._replace(seen_at=0) and not last.is_after(push):
+                    record = msgspec.json.encode(push._replace(seen_at=_now()))
+                    self._store.records.put(self._key(source, self._roster), record)
