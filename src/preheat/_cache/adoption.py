@@ -13,7 +13,15 @@ from preheat._cache.inventory import HeldModel, held_models
 from preheat._cache.opened import CoreView, choose, imports_key, model_id
 from preheat._errors import Error, FormatError, NotCachedError, StoreError, warn
 from preheat._formats.names import folder_of, is_mlc_index, join
-from preheat._manifest import BLOCK_SIZE, MANIFEST_SUFFIX, File, Level, Snapshot, file_key
+from preheat._manifest import (
+    BLOCK_SIZE,
+    DECODE_ERRORS,
+    MANIFEST_SUFFIX,
+    File,
+    Level,
+    Snapshot,
+    file_key,
+)
 from preheat._origins import Source
 from preheat._spans import Spans
 from preheat._store import StoredFile, copy_blocks
@@ -46,7 +54,7 @@ class _Import(msgspec.Struct):
 
 def _read(core: CoreView, source: Source) -> list[_Import]:
     data = core.store.records.get(imports_key(source)) or b""
-    with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+    with contextlib.suppress(*DECODE_ERRORS):
         return msgspec.msgpack.decode(data, type=list[_Import])
     return []
 
@@ -201,7 +209,7 @@ class _Adoption:
             # Only the very bytes that were checked: another writer may have put others there.
             checked = {(block.offset, block.digest) for block in blocks}
             same = [b for b in target.ledger.blocks() if (b.offset, b.digest) in checked]
-            target.vouch(Spans((b.offset, b.offset + b.size) for b in same), level)
+            target.vouch(Spans.of(same), level)
             return target.complete
 
 

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Self, TypeVar
 
-from preheat._cache.catalog import Catalog, Outline
+from preheat._cache.catalog import Catalog
+from preheat._cache.outlines import Outline
 from preheat._errors import Error
 from preheat._formats import has_header
 from preheat._manifest import BLOCK_SIZE, Block, File, TensorInfo

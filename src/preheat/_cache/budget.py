@@ -10,10 +10,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from preheat._cache import folders
-from preheat._cache.catalog import Outline, kept_ids
+from preheat._cache.catalog import kept_ids
 from preheat._cache.history import Request, counted, includes, rate_of
 from preheat._cache.inventory import HeldModel, held_model
 from preheat._cache.opened import CoreView
+from preheat._cache.outlines import Outline
 from preheat._demand import Policy, fetch_seconds, policy_named
 from preheat._errors import NoSpaceError, StoreError
 from preheat._manifest import BLOCK_SIZE, File

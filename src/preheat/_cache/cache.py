@@ -1,4 +1,4 @@
-"""The front door: `Cache`, and the five calls that need none."""
+"""The front door: `Cache`, and the calls that need none."""
 
 import builtins
 import functools
@@ -207,7 +207,7 @@ class Cache:
 
         def read(opened: OpenedModel) -> Model:
             if not opened.choice.layer_ids:  # a layer a file: only those that are needed
-                opened.checkpoint(call).listed_homes(call)
+                opened.checkpoint(call).listed_weight_map(call)
             opened.settle({})
             model = opened.model(target, call)
             model._in_use = in_use(opened)

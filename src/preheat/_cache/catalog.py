@@ -8,19 +8,18 @@ from typing import TypeVar
 
 import msgspec
 
+from preheat._cache.outlines import Outline, OutlineFile
 from preheat._cache.servers.owned import PADDING, hub_spelling, own_spelling, rightly_named
 from preheat._errors import Error, StoreError, warn
 from preheat._formats import is_weights
 from preheat._http.urls import may_misread_password
-from preheat._manifest import Snapshot, file_key, is_safe_path
+from preheat._manifest import DECODE_ERRORS, Snapshot, file_key, is_safe_path
 from preheat._origins import Source, parse_source
 from preheat._store import DiskStore, FileStore, shelter, sweep_records
 
 T = TypeVar("T")
 
 _REMEMBERED = 32  # revisions of one branch
-_MANY = 32  # models: with fewer, reading all their records takes no time
-_OUTLINES = "tally/models"
 
 
 class ModelRecord(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -42,20 +41,6 @@ class ModelRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     """It was imported, and an origin has since been seen to have all of it."""
 
 
-class Outline(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """Enough of a model to rank it without reading its records. It may be out of date."""
-
-    id: str
-    name: str
-    revision: str
-    created: float
-    size: int
-    weights: tuple[str, ...]
-    others: tuple[str, ...]
-    """With `weights`, the keys of its files."""
-    is_only_copy: bool
-
-
 class _Ref(msgspec.Struct, frozen=True, omit_defaults=True):
     """The revisions that a branch has been seen at."""
 
@@ -71,7 +56,7 @@ class Catalog:
     """A record that is damaged counts as absent, and one that cannot be written is done without."""
 
     def __init__(self, store: FileStore) -> None:
-        self._store = store
+        self._store, self._outlines = store, OutlineFile(store)
         if isinstance(store, DiskStore) and store.shelter:
             # An older Preheat, or one that failed, has left some only copy in just this folder.
             found = {
@@ -89,7 +74,7 @@ class Catalog:
         data = self._store.records.get(key)
         try:
             return None if data is None else msgspec.msgpack.decode(data, type=kind)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except DECODE_ERRORS:
             return None
 
     def _put(self, key: str, value: object) -> None:
@@ -196,7 +181,7 @@ class Catalog:
             with self._if_possible():
                 self._put(f"models/{record.id}", record)
                 if known is None or known.paths != record.paths:
-                    self._save_outlines([self._outline(record, snapshot, ())], anew=False)
+                    self._outlines.save([self._outline(record, snapshot, ())], anew=False)
 
     def drop(self, record: ModelRecord) -> None:
         """Forget a model. Its snapshot stays until `sweep`."""
@@ -219,18 +204,8 @@ class Catalog:
         }
 
     def outlines(self, *, reread: bool = False) -> list[Outline]:
-        """Every model's. The disk store has them in one file, to which `add` appends."""
-        lines, known = list[bytes](), dict[str, Outline]()
-        if isinstance(self._store, DiskStore) and not reread:
-            with contextlib.suppress(OSError):
-                lines = (self._store.root / _OUTLINES).read_bytes().split(b"\n")
-        decoder = msgspec.json.Decoder(Outline)
-        for line in lines:
-            try:
-                outline = decoder.decode(line)
-                known[outline.id] = outline
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                continue
+        """Every model's. To `reread` is to make them all from the records."""
+        known = {} if reread else self._outlines.read()
         ids = [key.removeprefix("models/") for key in self._store.records.list("models/")]
         missing = filter(None, (self.model(each) for each in ids if each not in known))
         marks, read = self.marks(), []
@@ -253,12 +228,6 @@ class Catalog:
             is_only_copy(record, snapshot, marks),
         )
 
-    def _save_outlines(self, outlines: Iterable[Outline], *, anew: bool) -> None:
-        if isinstance(store := self._store, DiskStore) and store.writable:
-            with contextlib.suppress(OSError, UnicodeError):
-                lines = b"".join(b"\n" + msgspec.json.encode(outline) for outline in outlines)
-                (store.folder.write if anew else store.folder.append)(store.root / _OUTLINES, lines)
-
     def sweep(self) -> None:
         """Delete every record that no model needs."""
         marks, subjects, needed, outlines = self.marks(), set(), set(), []
@@ -271,7 +240,7 @@ class Catalog:
             if snapshot := self.snapshot(record.name, record.revision):
                 subjects.update(file.key for file in snapshot.files)
                 outlines.append(self._outline(record, snapshot, marks))
-        self._save_outlines(outlines, anew=True)
+        self._outlines.save(outlines, anew=True)
         if kept_ids(marks) - {outline.id for outline in outlines}:
             return  # there is no telling what that model needs
         sweep_records(self._store.records, lambda subject: subject not in subjects)
@@ -284,11 +253,7 @@ class Catalog:
 
         It leaves what is dear to find to a whole sweep, for which a stale file of outlines calls.
         """
-        lines = 0
-        if isinstance(self._store, DiskStore):
-            with contextlib.suppress(OSError):
-                lines = (self._store.root / _OUTLINES).read_bytes().count(b"\n")
-        if not _MANY <= len(rest) <= lines < 4 * len(rest):
+        if not self._outlines.is_worth_keeping(rest):
             return self.sweep()
         needed = {(outline.name, outline.revision) for outline in rest}
         for record in gone:

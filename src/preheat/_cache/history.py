@@ -12,6 +12,7 @@ from typing import Annotated
 import msgspec
 
 from preheat._errors import StoreError
+from preheat._manifest import DECODE_ERRORS
 from preheat._store import DiskStore, FileStore
 
 _KEY = "history"
@@ -86,26 +87,26 @@ class History:
 
     def __init__(self, store: FileStore, max_size: int | None) -> None:
         self._store = store
-        self._path = store.root / _KEY if isinstance(store, DiskStore) else None
+        self._disk = store if isinstance(store, DiskStore) else None
         # It counts against the budget, and a store that cannot append rewrites it each time.
-        most = _LONGEST if self._path else 4 * _SHORTEST
+        most = _LONGEST if self._disk else 4 * _SHORTEST
         self.most = most if max_size is None else max(min(most, max_size // 200), _SHORTEST)
 
     def add(self, request: Request) -> None:
         with contextlib.suppress(OSError, StoreError, UnicodeError):
             # The line break comes first, so that a torn line spoils no other.
             line = b"\n" + msgspec.json.encode(request)
-            if self._path is None:
+            if self._disk is None:
                 self._store.records.put(_KEY, self._trimmed(self._data() + line))
-            elif isinstance(self._store, DiskStore) and self._store.writable:
-                folder = self._store.folder
-                if folder.append(self._path, line) > self.most:
+            elif self._disk.writable:
+                folder, path = self._disk.folder, self._disk.root / _KEY
+                if folder.append(path, line) > self.most:
                     data = self._trimmed(self._data())
                     try:
-                        folder.write(self._path, data)
+                        folder.write(path, data)
                     except PermissionError:  # another account's, in a sticky folder
-                        os.truncate(self._path, 0)
-                        folder.append(self._path, data)
+                        os.truncate(path, 0)
+                        folder.append(path, data)
 
     def read(self) -> list[Request]:
         """Oldest first."""
@@ -113,8 +114,8 @@ class History:
 
     def _data(self) -> bytes:
         with contextlib.suppress(OSError, StoreError):
-            if self._path is not None:
-                return self._path.read_bytes()
+            if self._disk is not None:
+                return (self._disk.root / _KEY).read_bytes()
             return self._store.records.get(_KEY) or b""
         return b""
 
@@ -163,6 +164,6 @@ def _parse(data: bytes) -> list[Request]:
     for line in data.split(b"\n"):
         try:
             requests.append(_decoder.decode(line))
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except DECODE_ERRORS:
             continue
     return requests

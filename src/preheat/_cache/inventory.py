@@ -70,7 +70,6 @@ class HeldModel:
         paths = set(record.paths)
         self.files = [file for file in snapshot.files if file.path in paths]
         self.keys = {file.key for file in self.files}
-        self._contents: Contents | None = None
 
     @property
     def is_kept(self) -> bool:
@@ -126,30 +125,25 @@ class HeldModel:
     def peek(self) -> OpenedModel:
         return OpenedModel(self.core, self.source, self.core.peek(self.snapshot))
 
-    @property
+    @functools.cached_property
     def contents(self) -> Contents:
-        if self._contents is None:
-            self._contents = self._read_contents()
-        return self._contents
-
-    def _read_contents(self) -> Contents:
         contents = Contents()
         spans: dict[int, dict[str, list[Span]]] = {}
         with contextlib.suppress(Error), self.peek() as opened:
             for checkpoint in opened.checkpoints(CallContext()):
-                homes, shards = checkpoint.known_homes(), checkpoint.shards
+                weight_map, shards = checkpoint.known_weight_map(), checkpoint.shards
                 is_main = checkpoint.choice is opened.choice  # a pipeline's parts have no layers
-                layer_of = checkpoint.known_architecture(homes if is_main else {}).layer_of
+                layer_of = checkpoint.known_architecture(weight_map if is_main else {}).layer_of
                 layouts = shards.cached(shards.paths)
                 for layout in layouts.values():
                     key, infos = layout.file.key, checkpoint.tensors_of(layout)
                     contents.heads[key] = Spans.first(len(layout.head))
-                    contents.weights[key] = Spans((i.offset, i.offset + i.size) for i in infos)
+                    contents.weights[key] = Spans.of(infos)
                     for info in infos:
                         layer = OUTSIDE if (number := layer_of(info.name)) is None else number
                         span = info.offset, info.offset + info.size
                         spans.setdefault(layer, {}).setdefault(key, []).append(span)
-                for name, path in homes.items() if len(layouts) < len(shards.paths) else ():
+                for name, path in weight_map.items() if len(layouts) < len(shards.paths) else ():
                     if path not in layouts and (number := layer_of(name)) is not None:
                         contents.unknown.add(number)
             contents.heads |= spans_of(opened.small_files)

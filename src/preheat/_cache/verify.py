@@ -103,7 +103,7 @@ def _check(core: CacheCore, file: File) -> _Finding:
     with contextlib.closing(stored):
         ledger, blocks = stored.ledger, stored.ledger.blocks()
         wrong = blocks if ledger.condemned else stored.damaged(blocks)
-        damaged = list(Spans((b.offset, b.offset + b.size) for b in (*wrong, *stored.bad)))
+        damaged = list(Spans.of([*wrong, *stored.bad]))
         if wrong and not ledger.condemned:
             stored.denounce(wrong)
         if isinstance(stored, DiskMirror) and (size := os.fstat(stored.fd).st_size) > file.size:
@@ -131,8 +131,7 @@ def _judge_again(
         for file in files:
             with contextlib.suppress(OriginError, AccessError):
                 wrong = content.judge_again(layouts.get(file.path) or Layout(file), call)
-                spans = Spans((block.offset, block.offset + block.size) for block in wrong)
-                findings[file.key].damaged = list(spans)
+                findings[file.key].damaged = list(Spans.of(wrong))
 
 
 def _newest_with(

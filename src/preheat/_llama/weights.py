@@ -63,7 +63,7 @@ class GgufModel:
     def _read_headers(self) -> None:
         call = self.call
         checkpoint = self.opened.checkpoint(call)
-        checkpoint.homes(call)  # no name may be in two parts
+        checkpoint.weight_map(call)  # no name may be in two parts
         self.files = list(checkpoint.shards.layouts(sorted(checkpoint.shards.paths), call).values())
         self.tensors = {
             info.name: Tensor(info.name, layout, info.offset, info.size)

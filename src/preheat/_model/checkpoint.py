@@ -61,9 +61,9 @@ class Checkpoint:
         self._forget_derived()
 
     def _forget_derived(self) -> None:
-        self._homes: dict[str, str] | None = None
+        self._weight_map: dict[str, str] | None = None
         self._has_unlisted = False
-        """Whether `_homes` has been completed with what the index does not list."""
+        """Whether `_weight_map` has been completed with what the index does not list."""
         self._header_error: Exception | None = None
         """Why the origin did not give every header, if it was asked."""
         self._infos: dict[Layout, dict[str, TensorInfo]] = {}
@@ -93,19 +93,19 @@ class Checkpoint:
                 f"{error}\nThe tensors already taken from it may be wrong: load them again."
             ) from None
 
-    def listed_homes(self, call: CallContext) -> Mapping[str, str]:
+    def listed_weight_map(self, call: CallContext) -> Mapping[str, str]:
         """The file that holds each tensor, as far as an index says it with no header read."""
-        if self._homes is None:
+        if self._weight_map is None:
             if self.shards.listed is not None:
                 listed = self.shards.listed
-                self._homes = {name: path for path in self.shards.paths for name in listed[path]}
+                self._weight_map = {it: path for path in self.shards.paths for it in listed[path]}
             else:
-                self._homes = self._homes_in(self.shards.layouts(self.shards.paths, call))
-        return self._homes
+                self._weight_map = self._weight_map_in(self.shards.layouts(self.shards.paths, call))
+        return self._weight_map
 
-    def homes(self, call: CallContext) -> Mapping[str, str]:
+    def weight_map(self, call: CallContext) -> Mapping[str, str]:
         """The file that holds each tensor. It takes every header: an index may leave some out."""
-        homes, shards = self.listed_homes(call), self.shards
+        weight_map, shards = self.listed_weight_map(call), self.shards
         if shards.listed is not None and not self._has_unlisted:
             try:
                 layouts = shards.layouts(shards.paths, call)
@@ -118,9 +118,10 @@ class Checkpoint:
                     raise
                 self._header_error = None if self.content.readers.offline else error
             if longer := {path: it for path, it in layouts.items() if self._has_unindexed(it)}:
-                self._homes, self._architectures = {**homes, **self._homes_in(longer)}, {}
+                self._weight_map = {**weight_map, **self._weight_map_in(longer)}
+                self._architectures = {}
             self._has_unlisted = True
-        return self.listed_homes(call)
+        return self.listed_weight_map(call)
 
     def _has_unindexed(self, layout: Layout) -> bool:
         """Whether a shard holds a tensor, or a tied name, that the index gives to no file."""
@@ -133,30 +134,31 @@ class Checkpoint:
     def _ties_in(self, layout: Layout) -> dict[str, str]:
         """Tools copy metadata: a tie is void once an index gives its name to another file."""
         ties, path = ties_of(layout.header), layout.file.path
-        homes = self.listed_homes(CallContext()) if ties and self.shards.listed is not None else {}
-        return {name: held for name, held in ties.items() if homes.get(name, path) == path}
+        is_listed = ties and self.shards.listed is not None
+        weight_map = self.listed_weight_map(CallContext()) if is_listed else {}
+        return {name: held for name, held in ties.items() if weight_map.get(name, path) == path}
 
-    def _homes_in(self, layouts: Mapping[str, Layout]) -> dict[str, str]:
-        homes: dict[str, str] = {}
+    def _weight_map_in(self, layouts: Mapping[str, Layout]) -> dict[str, str]:
+        weight_map: dict[str, str] = {}
         for path, layout in layouts.items():
             for name in self._names_in(layout):
-                if homes.setdefault(name, path) != path:
+                if weight_map.setdefault(name, path) != path:
                     raise FormatError(
-                        f"Both {homes[name]} and {path} hold the tensor {shown(name)}. "
+                        f"Both {weight_map[name]} and {path} hold the tensor {shown(name)}. "
                         "One is probably left from an earlier upload: remove it, or name the "
                         "other in an index."
                     )
-        return homes
+        return weight_map
 
     def find(self, name: str, call: CallContext) -> tuple[Layout, TensorInfo]:
-        homes = self.listed_homes(call)
-        if isinstance(name, str) and name not in homes:
-            homes = self.homes(call)
-        if not isinstance(name, str) or name not in homes:
+        weight_map = self.listed_weight_map(call)
+        if isinstance(name, str) and name not in weight_map:
+            weight_map = self.weight_map(call)
+        if not isinstance(name, str) or name not in weight_map:
             raise NotFoundError(
                 f"{self.content.snapshot.name} has no tensor {shown(name)}. `keys()` lists them."
             )
-        [layout] = self.shards.layouts([homes[name]], call).values()
+        [layout] = self.shards.layouts([weight_map[name]], call).values()
         info = self._by_name(layout)[name]
         return layout, info if info.name == name else replace(info, name=name)
 
@@ -172,8 +174,8 @@ class Checkpoint:
         listed, path = self.shards.listed, layout.file.path
         if listed is None or len(listed[path]) == len(layout.tensors):
             return layout.tensors
-        homes = self.listed_homes(CallContext())
-        others = {name for name in homes.keys() & self._by_name(layout) if homes[name] != path}
+        weight_map = self.listed_weight_map(CallContext())
+        others = {name for name in self._by_name(layout) if weight_map.get(name, path) != path}
         return [info for info in layout.tensors if info.name not in others]
 
     def pick(self, selection: Selection, call: CallContext, *, ordered: bool = False) -> Picked:
@@ -182,7 +184,7 @@ class Checkpoint:
             layouts = self.shards.layouts(self.shards.paths, call)
             is_unindexed = self.shards.listed is None and len(layouts) > 1
             if is_unindexed or any(map(self._has_unindexed, layouts.values())):
-                self.homes(call)  # no name may be in two files
+                self.weight_map(call)  # no name may be in two files
             if not ordered:
                 files = {it: self.tensors_of(it) for it in layouts.values()}
                 return Picked(files, None, None, _ties(map(self._ties_in, files), lambda _: True))
@@ -195,7 +197,7 @@ class Checkpoint:
                 picked = self._select(selection, call)
                 if not any(map(self._has_unindexed, picked.files)):
                     return picked
-        self.homes(call)
+        self.weight_map(call)
         picked = self._select(selection, call)
         if (error := self._header_error) and not self._is_cached(picked):
             # Whatever is fetched is chosen with every header known.
@@ -219,31 +221,32 @@ class Checkpoint:
             )
 
     def _select(self, selection: Selection, call: CallContext) -> Picked:
-        homes = self._homes_for(selection, call)
+        weight_map = self._weight_map_for(selection, call)
         tied = self._tied(call) if selection.stage is not None else None
-        architecture = self._architecture(homes, tied, call)
+        architecture = self._architecture(weight_map, tied, call)
         names = architecture.select(selection)
-        layouts = self.shards.layouts(list(dict.fromkeys(homes[name] for name in names)), call)
+        layouts = self.shards.layouts(list(dict.fromkeys(weight_map[name] for name in names)), call)
         files: dict[Layout, list[TensorInfo]] = {layout: [] for layout in layouts.values()}
         tables = {path: (files[it], self._by_name(it)) for path, it in layouts.items()}
         if ties := _ties(map(self._ties_in, files), set(names).__contains__):
-            names = list(dict.fromkeys(tables[homes[name]][1][name].name for name in names))
+            names = list(dict.fromkeys(tables[weight_map[name]][1][name].name for name in names))
         for name in names:
-            infos, by_name = tables[homes[name]]
+            infos, by_name = tables[weight_map[name]]
             infos.append(by_name[name])
-        return Picked(files, names, None if selection.is_all else self._layers(homes, names), ties)
+        layers = None if selection.is_all else self._layers(weight_map, names)
+        return Picked(files, names, layers, ties)
 
-    def _layers(self, homes: Mapping[str, str], names: Iterable[str]) -> tuple[int, ...]:
-        layer_of = self.known_architecture(homes).layer_of
+    def _layers(self, weight_map: Mapping[str, str], names: Iterable[str]) -> tuple[int, ...]:
+        layer_of = self.known_architecture(weight_map).layer_of
         return tuple(sorted({OUTSIDE if (n := layer_of(name)) is None else n for name in names}))
 
     def architecture(self, call: CallContext) -> Architecture:
-        return self._architecture(self.homes(call), self._tied(call), call)
+        return self._architecture(self.weight_map(call), self._tied(call), call)
 
     def layers(self, call: CallContext) -> list[int]:
         if self.choice.layer_ids:
             return sorted(self.choice.layer_ids.values())
-        return self._architecture(self.homes(call), None, call).layers
+        return self._architecture(self.weight_map(call), None, call).layers
 
     def _tied(self, call: CallContext) -> bool | None:
         config = self.shards.config(call)
@@ -253,40 +256,42 @@ class Checkpoint:
         return None
 
     def _architecture(
-        self, homes: Mapping[str, str], tied: bool | None, call: CallContext
+        self, weight_map: Mapping[str, str], tied: bool | None, call: CallContext
     ) -> Architecture:
         self._local.call = call
-        if homes is not self._homes:
-            return self._new_architecture(homes, tied, self._sizes)
+        if weight_map is not self._weight_map:
+            return self._new_architecture(weight_map, tied, self._sizes)
         if tied not in self._architectures:
-            self._architectures[tied] = self._new_architecture(homes, tied, self._sizes)
+            self._architectures[tied] = self._new_architecture(weight_map, tied, self._sizes)
         return self._architectures[tied]
 
-    def known_architecture(self, homes: Mapping[str, str]) -> Architecture:
+    def known_architecture(self, weight_map: Mapping[str, str]) -> Architecture:
         """One that fetches nothing: it counts the bytes of those headers that are here."""
-        for architecture in self._architectures.values() if homes is self._homes else ():
+        for architecture in self._architectures.values() if weight_map is self._weight_map else ():
             if len(architecture.stacks) < 2:
                 return architecture
 
         def sizes() -> dict[str, int]:
-            known = dict.fromkeys(homes, 0)
-            for layout in self.shards.cached(dict.fromkeys(homes.values())).values():
+            known = dict.fromkeys(weight_map, 0)
+            for layout in self.shards.cached(dict.fromkeys(weight_map.values())).values():
                 known.update((info.name, info.size) for info in layout.tensors)
             return known
 
-        return self._new_architecture(homes, None, sizes)
+        return self._new_architecture(weight_map, None, sizes)
 
     def _new_architecture(
-        self, homes: Mapping[str, str], tied: bool | None, sizes: Callable[[], dict[str, int]]
+        self, weight_map: Mapping[str, str], tied: bool | None, sizes: Callable[[], dict[str, int]]
     ) -> Architecture:
         ids = self.choice.layer_ids
         if not ids:
-            return Architecture(list(homes), sizes=sizes, bounds=self._bounds(homes), tied=tied)
+            return Architecture(
+                list(weight_map), sizes=sizes, bounds=self._bounds(weight_map), tied=tied
+            )
         return Architecture(
-            list(homes),
+            list(weight_map),
             sizes=sizes,
             tied=tied,
-            numbered={name: ids[path] for name, path in homes.items() if path in ids},
+            numbered={name: ids[path] for name, path in weight_map.items() if path in ids},
             layer_sizes=self._layer_sizes(),
         )
 
@@ -294,10 +299,10 @@ class Checkpoint:
         layouts = self.shards.layouts(self.shards.paths, self._local.call)
         return {n: self._by_name(it)[n].size for it in layouts.values() for n in self._names_in(it)}
 
-    def _bounds(self, homes: Mapping[str, str]) -> Callable[[Sequence[str]], tuple[int, int]]:
+    def _bounds(self, weight_map: Mapping[str, str]) -> Callable[[Sequence[str]], tuple[int, int]]:
         def bounds(names: Sequence[str]) -> tuple[int, int]:
             """They take at least the files that they fill, and at most those that they touch."""
-            counts = Counter(homes[name] for name in names)
+            counts = Counter(weight_map[name] for name in names)
             listed, files = self.shards.listed or {}, self.content.files
             filled = [path for path, count in counts.items() if count == len(listed.get(path, ()))]
             # A header takes far under 1 kB a tensor.
@@ -319,26 +324,26 @@ class Checkpoint:
                     sizes[max(sizes)] += files[path].size
         return sizes
 
-    def _homes_for(self, selection: Selection, call: CallContext) -> Mapping[str, str]:
+    def _weight_map_for(self, selection: Selection, call: CallContext) -> Mapping[str, str]:
         """With a layer a file and no index, only the files that the selection needs are opened."""
         ids = self.choice.layer_ids
         by_layer = selection.layers is not None or selection.stage is not None
         if not (ids and by_layer) or self.shards.listed is not None or selection.stack is not None:
-            return self.listed_homes(call)
+            return self.listed_weight_map(call)
         layers = set(self._new_architecture({}, None, dict).layers_for(selection))
         if selection.stage is not None:
             # What every stage needs lies in the first layer, or outside the stack.
             layers |= {min(ids.values()), OUTSIDE}
         paths = [path for path in self.shards.paths if ids.get(path, OUTSIDE) in layers]
-        return self._homes_in(self.shards.layouts(paths, call))
+        return self._weight_map_in(self.shards.layouts(paths, call))
 
-    def known_homes(self) -> Mapping[str, str]:
-        """`homes`, as far as it can be told without fetching."""
+    def known_weight_map(self) -> Mapping[str, str]:
+        """`weight_map`, as far as it can be told without fetching."""
         if self.shards.listed is not None:
             layouts = self.shards.cached(self.shards.paths)
             longer = {
                 path: layout for path, layout in layouts.items() if self._has_unindexed(layout)
             }
-            homes = self.listed_homes(CallContext())
-            return {**homes, **self._homes_in(longer)} if longer else homes
-        return self._homes_in(self.shards.cached(self.shards.paths))
+            weight_map = self.listed_weight_map(CallContext())
+            return {**weight_map, **self._weight_map_in(longer)} if longer else weight_map
+        return self._weight_map_in(self.shards.cached(self.shards.paths))

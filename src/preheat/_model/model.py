@@ -101,7 +101,7 @@ class Model:
 
     def keys(self) -> list[str]:
         """Every tensor's name, sorted."""
-        return sorted(self._checkpoint.homes(CallContext()))
+        return sorted(self._checkpoint.weight_map(CallContext()))
 
     def offset_keys(self) -> list[str]:
         """Every tensor's name, in the order of the files."""

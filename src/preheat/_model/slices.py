@@ -191,8 +191,9 @@ def load_slices(
     spare: Mapping[str, Spans],
 ) -> dict[str, Any]:
     """The slices, by tensor name, from one parallel fetch."""
-    homes = checkpoint.listed_homes(call)
-    checkpoint.shards.layouts(list({homes[name]: 0 for name in indexes if name in homes}), call)
+    weight_map = checkpoint.listed_weight_map(call)
+    paths = dict.fromkeys(weight_map[name] for name in indexes if name in weight_map)
+    checkpoint.shards.layouts(list(paths), call)
     parts: dict[Layout, list[TensorIndex]] = {}
     for name, index in indexes.items():
         layout, info = checkpoint.find(name, call)

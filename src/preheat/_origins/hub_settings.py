@@ -33,7 +33,7 @@ def _tokens(token: str | None) -> Iterator[tuple[str, str]]:
     elif not flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"):
         for name in filter(setting, ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")):
             yield name, setting(name)
-        path = Path(path_setting("HF_TOKEN_PATH") or _core() / "token")
+        path = Path(path_setting("HF_TOKEN_PATH") or _hf_home() / "token")
         yield str(path), _saved_token(path).strip()
 
 
@@ -73,7 +73,7 @@ def authorization(token: str | None) -> str:
     return f"Bearer {token}" if token else ""
 
 
-def _core() -> Path:
+def _hf_home() -> Path:
     caches = path_setting("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(path_setting("HF_HOME") or os.path.join(caches, "huggingface"))
 
@@ -88,4 +88,4 @@ def _saved_token(path: Path) -> str:
 
 
 def cache_folder() -> Path:
-    return Path(path_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or _core() / "hub")
+    return Path(path_setting("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE") or _hf_home() / "hub")

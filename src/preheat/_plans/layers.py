@@ -34,7 +34,7 @@ def layers_of(checkpoint: Checkpoint, selection: Selection, call: CallContext) -
     """In the order in which a model runs."""
     picked = checkpoint.pick(selection, call, ordered=True)
     located = {i.name: (layout, i) for layout, infos in picked.files.items() for i in infos}
-    layer_of = checkpoint.known_architecture(checkpoint.known_homes()).layer_of
+    layer_of = checkpoint.known_architecture(checkpoint.known_weight_map()).layer_of
     return [
         Layer(OUTSIDE if number is None else number, [located[name] for name in names])
         for number, names in itertools.groupby(picked.names or (), layer_of)

@@ -73,7 +73,7 @@ def keep(framework: Framework, readable: FileBytes, wants: Iterable[Want]) -> li
     file = None
     for want in wants:
         has_room = len(_mappable_files) < disk.descriptor_limit() // _DESCRIPTOR_SHARE
-        # A view of a passing file would keep the whole of it in memory.
+        # A file that is itself in memory gives none: a view would keep the whole of it.
         fd = readable.descriptor(0, readable.size) if _is_aligned(framework, want.infos) else None
         if framework.on_device:
             made = framework.tensors(*touched(readable, want.spans), want.infos)
@@ -135,7 +135,7 @@ def lend(framework: Framework, kept: Iterable[Contents], names: Collection[str])
             copy[:] = contents.pages
             tensors |= _by_name(infos, framework.tensors(copy, 0, infos))
     for file, infos in files.items():
-        spans = list(Spans([(info.offset, info.offset + info.size) for info in infos]))
+        spans = list(Spans.of(infos))
         buffer, base = _anonymous(0), 0
         if spans:
             with disk.explained("memory"):

@@ -68,7 +68,7 @@ class FileBytes(FileState):
     def __init__(self, mirror: Mirror) -> None:
         super().__init__(mirror.size, mirror)
         self._mirror = mirror
-        self.is_passing = isinstance(mirror, MemoryMirror)
+        self._is_in_memory = isinstance(mirror, MemoryMirror)
         """They are in memory, and the store may not have them."""
         self.is_local = isinstance(mirror, LocalMirror)
         """They are a user's own file, which may change or be cut short under a view."""
@@ -97,7 +97,7 @@ class FileBytes(FileState):
 
     def descriptor(self, start: int, end: int) -> int | None:
         """That of a file which has `start:end` for good, if one does. It closes with this."""
-        return None if self.is_passing or self.holds_memory(start, end) else self._mirror.fd
+        return None if self._is_in_memory or self.holds_memory(start, end) else self._mirror.fd
 
     def holds_memory(self, start: int, end: int) -> bool:
         """Whether a view of `start:end` would keep memory that a slow disk has made it take."""

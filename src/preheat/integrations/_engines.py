@@ -101,7 +101,7 @@ class EngineModel(NamedTuple):
         call, source = CallContext(priority=Priority.BACKGROUND), self.source
 
         def fill(opened: OpenedModel) -> None:
-            names = filter(wants, opened.checkpoint(call).homes(call))
+            names = filter(wants, opened.checkpoint(call).weight_map(call))
             filling.fill_selection(opened, Selection.of(names=names), call)
 
         return Job(call, lambda: core_of(cache).run(source, call, fill))

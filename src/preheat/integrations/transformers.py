@@ -79,8 +79,8 @@ def from_pretrained(
             opened, call, prepare, framework="torch", selection=Selection(), verify=verify
         )
         # In the order that transformers reads them: the first one's dtype may become the model's.
-        homes = opened.checkpoint(call).homes(call)
-        names = sorted(tensors, key=lambda name: (homes.get(name, ""), name))
+        weight_map = opened.checkpoint(call).weight_map(call)
+        names = sorted(tensors, key=lambda name: (weight_map.get(name, ""), name))
         return {name: tensors[name] for name in names}, builder
 
     tensors, builder = _loading.with_opened(source, cache, progress, load)

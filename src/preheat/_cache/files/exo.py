@@ -92,15 +92,15 @@ def pull_for_exo(
         with disk.explained(folder.parent):
             every = [(it, info) for it, infos in files.items() for info in infos]
             if selection.is_all:
-                homes = {info.name: name_of(it.file.path) for it, info in every}
+                weight_map = {info.name: name_of(it.file.path) for it, info in every}
             else:
                 held, ties = untied(checkpoint.pick(selection, call).located())
-                homes = {info.name: _WRITTEN for _, info in held}
-                written = homes.keys() | ties.keys()
+                weight_map = {info.name: _WRITTEN for _, info in held}
+                written = weight_map.keys() | ties.keys()
                 absent = [info for _, info in whole.located() if info.name not in written]
-                homes |= _write_absent(draft, absent)
+                weight_map |= _write_absent(draft, absent)
             (draft / _MARK).write_text(f"{opened.source}\n")
-            _write_index(draft, homes, sum(info.size for _, info in every))
+            _write_index(draft, weight_map, sum(info.size for _, info in every))
             _swap(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -143,12 +143,12 @@ def _write_absent(folder: Path, infos: Sequence[TensorInfo]) -> dict[str, str]:
     return {info.name: _ABSENT for info in empty}
 
 
-def _write_index(folder: Path, homes: dict[str, str], size: int) -> None:
+def _write_index(folder: Path, weight_map: dict[str, str], size: int) -> None:
     """The model's own may be missing, or lack the `metadata` that exo insists on."""
-    others = set(folder.glob(_WEIGHTS)) - {folder / it for it in set(homes.values())}
+    others = set(folder.glob(_WEIGHTS)) - {folder / it for it in set(weight_map.values())}
     for path in (*others, *folder.rglob("*.safetensors.index.json")):
         path.unlink()
-    (folder / f"{_WRITTEN}.index.json").write_bytes(_formats.encode_index(homes, size))
+    (folder / f"{_WRITTEN}.index.json").write_bytes(_formats.encode_index(weight_map, size))
     for path in (*folder.iterdir(), folder):
         disk.sync_path(path)
 

@@ -48,9 +48,10 @@ def split(opened: OpenedModel, dest: Source, call: CallContext, *, force: bool =
         by_file = {template.replace(TEMPLATE, str(name)): found for name, found in groups.items()}
         new = [drafts.safetensors(path, tensors) for path, tensors in by_file.items()]
         held = [(path, info) for path, it in by_file.items() for _, info in drafts.untied(it)[0]]
-        homes, total = {info.name: path for path, info in held}, sum(info.size for _, info in held)
+        weight_map = {info.name: path for path, info in held}
+        index = _formats.encode_index(weight_map, sum(info.size for _, info in held))
         new += drafts.originals(opened, _other_files(opened, call), call)
-        new.append(Draft(f"{weights_name(opened)}.index.json", _formats.encode_index(homes, total)))
+        new.append(Draft(f"{weights_name(opened)}.index.json", index))
         sizes = {draft.path: draft.size for draft in new}
         if not is_checked and (others := to.check(sizes)):
             raise Error(

@@ -58,13 +58,13 @@ class TensorPayload(Payload):
         # All alive at once: a mapping may make each anew, at the address of one that was freed.
         given = list(tensors.items())
         kept, ties = _untied([tensor_bytes(name, tensor) for name, tensor in given])
-        shards, homes = _sharded(kept), dict[str, str]()
+        shards, weight_map = _sharded(kept), dict[str, str]()
         for number, shard in enumerate(shards, 1):
             path = f"model-{number:05}-of-{len(shards):05}.safetensors"
             self._add_weights(path if len(shards) > 1 else _formats.SINGLE_NAMES[0], shard, ties)
-            homes |= {tensor.info.name: path for tensor in shard}
+            weight_map |= {tensor.info.name: path for tensor in shard}
         if len(shards) > 1:
-            index = _formats.encode_index(homes, sum(tensor.info.size for tensor in kept))
+            index = _formats.encode_index(weight_map, sum(tensor.info.size for tensor in kept))
             beside = {**beside, _formats.INDEX_NAMES[0]: index}
         for path, data in beside.items():
             layout = Layout(File(path, len(data), ""))
