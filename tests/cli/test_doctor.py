@@ -113,6 +113,21 @@ def test_a_buckets_login_and_its_metadata_service(minio, run, monkeypatch, nowhe
     assert asked
 
 
+@pytest.mark.parametrize(
+    ("source", "endpoint", "login"),
+    [
+        ("gs://bucket/model", "GOOGLE_BASE_URL", "GOOGLE_BEARER_TOKEN"),
+        ("az://bucket/model", "AZURE_STORAGE_ENDPOINT", "AZURE_STORAGE_ACCOUNT_KEY"),
+    ],
+)
+def test_a_login_is_named_though_it_is_refused(hub, run, monkeypatch, source, endpoint, login):
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    monkeypatch.setenv(endpoint, hub.url)
+    monkeypatch.setenv(login, "secret00")
+    done = run("doctor", source, code=1)
+    assert (f"from {login}" in done.out, "secret" in str(done)) == (True, False)
+
+
 def test_a_cache_that_cannot_take_the_model(hub, run, monkeypatch, tmp_path):
     add(hub, stack(1))
     with monkeypatch.context() as scene:
@@ -127,7 +142,9 @@ def test_a_cache_that_cannot_take_the_model(hub, run, monkeypatch, tmp_path):
 
 def test_through_a_server(hub, run, monkeypatch, tmp_path, nowhere):
     add(hub, stack(4, 300_000))
-    with PreheatServer(tmp_path / "server", env={"PREHEAT_TOKEN": TOKEN}) as server:
+    with PreheatServer(
+        tmp_path / "server", "--peers", nowhere, env={"PREHEAT_TOKEN": TOKEN}
+    ) as server:
         monkeypatch.setenv("PREHEAT_SERVERS", f"{server.url},{nowhere}")
         said = problems(run)
         assert ("wants its token" in said, nowhere.partition("//")[2] in said) == (True, True)
@@ -145,11 +162,7 @@ def test_through_a_server(hub, run, monkeypatch, tmp_path, nowhere):
         warm = run("doctor", SOURCE, "--json").json["measured"]["network"]
         assert (warm["held"], warm["origin"]["samples"], hub.sent(WEIGHTS)) == (1, [], 2)
 
-
-def test_profile_counts_what_its_own_member_fetches(hub, run, monkeypatch, tmp_path, nowhere):
-    add(hub, stack(2))
-    with PreheatServer(tmp_path / "member", "--peers", nowhere) as member:
-        monkeypatch.setenv("PREHEAT_SERVERS", member.url)
-        monkeypatch.setenv("PREHEAT_CACHE", str(member.cache))
-        rows = run("profile", SOURCE, "--json").json["layers"]
-    assert [(row["tier"], row["fetched"]) for row in rows] == [("server", MB)] * 2
+        add(hub, stack(2), "org/other")  # as its own member, it fetches for the client
+        monkeypatch.setenv("PREHEAT_CACHE", str(server.cache))
+        rows = run("profile", "org/other", "--json").json["layers"]
+        assert [(row["tier"], row["fetched"]) for row in rows] == [("server", MB)] * 2

@@ -42,12 +42,14 @@ def scene(origin=None, *servers, disk=1000, cpu=2000, sha=1000, size=1000, toget
 
 
 WARM = server(10, held=1)
+BURST = RateSample(1, 200 * MB, at_least=True)
 
 
 @pytest.mark.parametrize(
     ("found", "cause", "seconds", "words"),
     [
         (scene(origin(9, 10)), "link", 100, "full at 10.0 MB/s"),
+        (scene(origin(samples=[BURST, RateSample(4, 10 * MB)])), "link", 100, "10.0 MB/s"),
         (scene(origin(5, 20, 25)), "link", 40, "full at 25.0 MB/s"),
         (scene(origin(1, 4, 16)), "origin", 1000 / 64, "gives 1.00 MB/s, however many"),
         (scene(origin(10, has_ranges=False)), "origin", 100, "ignores Range"),

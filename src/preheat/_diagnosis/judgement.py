@@ -244,7 +244,9 @@ def _from_origin(network: NetworkProbe, size: int) -> _Bound | None:
     origin = network.origin
     if origin is None or not origin.samples or network.held >= WARM:
         return None
-    last, rate = origin.samples[-1], max(it.rate for it in origin.samples[-2:])
+    last = origin.samples[-1]
+    # A brief burst may have been let through above a limit that a longer one met.
+    rate = max(it.rate for it in origin.samples[-2:] if it.at_least <= last.at_least)
     verdict = _origins_limit(origin, rate)
     if scales(origin.samples):
         rate *= MOST_CONNECTIONS / last.connections
