@@ -74,12 +74,17 @@ class StoreFolder:
                 temporary.rmdir()
                 path.stat()  # another process was quicker
 
-    def write(self, path: Path, data: bytes, *, replace: bool = True) -> bool:
-        """Give `data` this name in one step. False if it is taken, and not to be replaced."""
+    def write(self, path: Path, data: bytes, *, replace: bool = True, sync: bool = False) -> bool:
+        """Give `data` this name in one step. False if it is taken, and not to be replaced.
+
+        With `sync`, a power cut leaves the name with the old data or the new, and not with none.
+        """
         temporary = disk.temporary_name(path)
         try:
             temporary.write_bytes(data)
             self.share(temporary)
+            if sync:
+                disk.sync_path(temporary)
             if not replace:
                 try:
                     os.link(temporary, path)

@@ -92,13 +92,15 @@ class DiskRecords:
         return None
 
     def put(self, key: str, data: bytes) -> None:
-        self._write(self._paths(key), data)
+        paths = self._paths(key)
+        # A branch that moves may be all that leads to an only copy, or to a model that was synced.
+        self._write(paths, data, sync=key.startswith("refs/") and os.path.exists(paths[0]))
 
-    def _write(self, paths: builtins.list[Path], data: bytes) -> None:
+    def _write(self, paths: builtins.list[Path], data: bytes, *, sync: bool = False) -> None:
         with disk.explained(self.root):
             for path in paths:
                 self._folder.mkdir(path.parent)
-                self._folder.write(path, data)
+                self._folder.write(path, data, sync=sync)
         self._tally.note(paths)
 
     def append(self, key: str, data: bytes) -> None:
