@@ -155,8 +155,10 @@ class SwarmOfThree(HubScene):
             for client, cache in zip(clients, caches, strict=True):
                 client.begin(acts.pull, cache, SOURCE)
             for client in clients:
-                # The hub's faults are everyone's.
-                got = self.attempt(client.result) if self.fault.kind == "reply" else client.result()
+                # The hub fails everyone, and a disk that loses data fails all who share it.
+                is_own_disk = client is clients[0] and self.fault.kind == "sync"
+                may_fail = self.fault.kind == "reply" or (is_own_disk and not self.fault.kills)
+                got = self.attempt(client.result) if may_fail else client.result()
                 assert got in (None, FILES)
             until(lambda: self.fault.kind or self.injector.counts["sync"])  # it syncs afterwards
         for client, cache in zip(clients[1:], caches[1:], strict=True):

@@ -8,7 +8,7 @@ for name in (
     *("preheat._run.endpoint", "preheat._http.connections", "preheat._codec"),
     *("preheat._cache.files.pushing.tensors", "preheat._cache.following", "preheat._cache.bases"),
     *("preheat._frameworks.numpy", "tests.faults.workers", "tests.faults.injection", "psutil"),
-    "huggingface_hub._snapshot_download",
+    *("huggingface_hub._snapshot_download", "encodings.idna"),
 ):
     importlib.import_module(name)
 gc.freeze()  # or a collection in a fork would copy all their pages
