@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import re
+import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -105,6 +107,41 @@ def test_lines_that_no_one_reads_are_dropped_and_then_counted(monkeypatch):
                 written += entry["event"] == "filler"
                 dropped += entry.get("lines", 0)
     assert (written + dropped, dropped > 0) == (1000, True)
+
+
+def test_an_error_that_nothing_catches_is_one_line_with_no_credential(capfd):
+    def fail():
+        raise ValueError(f"{TOKEN}\nforged")
+
+    with log.logging_to_stderr(as_json=True, tokens=[TOKEN]):
+        (thread := threading.Thread(target=fail)).start()
+        thread.join()
+        reference = weakref.ref(set(), lambda _: fail())
+    entries = map(json.loads, capfd.readouterr().err.splitlines())
+    assert reference() is None
+    assert [it["traceback"].rpartition("Error: ")[2] for it in entries] == ["***\nforged"] * 2
+
+
+def test_a_fetch_that_fails_before_its_first_byte_is_logged_and_a_refusal_is_not(caplog):
+    transfers = transfer_log.TransferLog()
+    for direction in ("sent", "fetched"):
+        with pytest.raises(OriginError), transfers.request(direction, "s"):
+            raise OriginError("It is down.")
+    transfers.close()
+    assert [(it.msg, it.fields["error"]) for it in caplog.records] == [("fetched", "It is down.")]
+
+
+def test_a_slow_lookup_and_a_second_fetch_are_explained(hub, serve):
+    server = serve(limits={"snapshots._SLOW": 0.2}, **JSON)
+    url, data = one_file(hub, 1000)
+    hub.fail(faults.stall(seconds=0.2), path="/api/*")
+    hub.fail(faults.flip())
+    assert server.get(url).data == data
+    assert server.stop() == 0
+    [lookup], [discarded] = server.events("slow_lookup"), server.events("discarded")
+    assert lookup["seconds"] >= 0.2
+    assert discarded["source"].startswith(lookup["source"] + "@")
+    assert (discarded["file"], "SHA" in discarded["reason"].upper()) == ("data.bin", True)
 
 
 def test_a_server_whose_stderr_is_full_serves_and_stops(hub, tmp_path):

@@ -140,7 +140,7 @@ class App:
         return self._service.access.greet(self._service.core.id, request)
 
     async def _sent(self, request: web.Request) -> web.Response:
-        api.admitted(self._service, request, api.parameter(request, "source"))
+        api.requested_source(self._service, request)
         blocks = await in_thread(lambda: self._service.sent.of(api.parameter(request, "key")))
         return json_reply(SentReply(not blocks, blocks))
 

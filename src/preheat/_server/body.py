@@ -233,7 +233,7 @@ class PassingBody:
             if mismatch := self._hashes.mismatch():
                 self._served.discard(file, self._content)
                 error = DiscardedError(f"{mismatch}\n{_DAMAGED}", key=file.key)
-                self._fetches.failed_hash(file, error)
+                self._fetches.failed_hash(self._served, file, error)
                 raise error
             self._fetches.passed_hash(file)
         self._hashed_to = end

@@ -12,6 +12,7 @@ from typing import ClassVar
 
 from preheat._errors import DiscardedError, Error, IntegrityError, NoSpaceError
 from preheat._manifest import BLOCK_SIZE, File, Level
+from preheat._server.log import WARNING, log
 from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import in_thread
 from preheat._spans import Span, Spans
@@ -298,12 +299,13 @@ class SharedFetches:
                 self.passed_hash(fetch.file)
             self._on_fetched(fetch)
         elif isinstance(error, DiscardedError) and fetch.is_whole:
-            self.failed_hash(fetch.file, error)
+            self.failed_hash(fetch.served, fetch.file, error)
 
     def passed_hash(self, file: File) -> None:
         self._failures.pop(file.key, None)
 
-    def failed_hash(self, file: File, error: IntegrityError) -> None:
+    def failed_hash(self, served: ServedSnapshot, file: File, error: IntegrityError) -> None:
+        log("discarded", WARNING, source=str(served.source), file=file.path, reason=str(error))
         count = self._failures.get(file.key, (0,))[0]
         self._failures[file.key] = count + 1, time.monotonic(), str(error)
 

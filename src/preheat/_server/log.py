@@ -7,9 +7,11 @@ import os
 import queue
 import re
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -140,9 +142,14 @@ class BackgroundHandler(logging.Handler):
                 log("dropped", WARNING, lines=dropped, reason="The log was not read fast enough.")
 
 
+def _log_uncaught(it: Any) -> None:
+    """What ends a thread or a finalizer. Python would print it as it is, on many lines."""
+    _logger.error("Nothing caught this.", exc_info=(it.exc_type, it.exc_value, it.exc_traceback))
+
+
 @contextlib.contextmanager
 def logging_to_stderr(*, as_json: bool, tokens: Sequence[str]) -> Iterator[None]:
-    """Meanwhile warnings and other libraries' records go the same way."""
+    """Meanwhile warnings, uncaught errors and other libraries' records go the same way."""
     handler = BackgroundHandler(sys.stderr.fileno(), LineFormatter(as_json=as_json, tokens=tokens))
     # A client that does not speak HTTP is told so. The error would quote its bytes.
     handler.addFilter(
@@ -150,11 +157,14 @@ def logging_to_stderr(*, as_json: bool, tokens: Sequence[str]) -> Iterator[None]
     )
     logging.root.addHandler(handler)
     _logger.setLevel(INFO)
+    hooks = threading.excepthook, sys.unraisablehook
+    threading.excepthook = sys.unraisablehook = _log_uncaught
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", PreheatWarning)  # what happens again is news again
             warnings.showwarning = lambda text, *_, **__: log("message", WARNING, text=str(text))
             yield
     finally:
+        threading.excepthook, sys.unraisablehook = hooks
         logging.root.removeHandler(handler)
         handler.finish()

@@ -158,7 +158,7 @@ class OllamaRoutes:
         return layers[0]
 
     async def _tell_peer(self, request: web.Request) -> web.Response:
-        source = api.admitted(self._service, request, api.parameter(request, "source"))
+        source = api.requested_source(self._service, request)
         return json_reply(await self._recall(source, api.parameter(request, "digest")))
 
     async def _recall(self, source: Source, name: str) -> list[OllamaLayer]:

@@ -32,11 +32,8 @@ class RevisionRoutes:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _source(self, request: web.Request) -> Source:
-        return api.admitted(self._service, request, api.parameter(request, "source"))
-
     async def wait(self, request: web.Request) -> web.Response:
-        source, after = self._source(request), request.query.get("after")
+        source, after = api.requested_source(self._service, request), request.query.get("after")
         deadline = asyncio.get_running_loop().time() + _HELD
         while self._core.is_upload(source):
             changed = self._changed  # before the look, so that a push during it is not missed
@@ -50,7 +47,7 @@ class RevisionRoutes:
         return await api.snapshot(self._service, request)
 
     async def revisions(self, request: web.Request) -> web.Response:
-        source = self._source(request)
+        source = api.requested_source(self._service, request)
         return json_reply(await in_thread(lambda: self._reply(source, "brief" in request.query)))
 
     def _reply(self, source: Source, is_brief: bool) -> RevisionsReply:

@@ -27,6 +27,7 @@ from preheat._formats.names import MLC_INDEX_NAMES, folder_of, join
 from preheat._manifest import File, Snapshot, file_key
 from preheat._origins import Source, hub_settings
 from preheat._server.core import ServerCore
+from preheat._server.log import WARNING, log
 from preheat._server.origins import FRESH
 from preheat._server.replies import Refusal
 from preheat._server.threads import finishes, in_thread, remember
@@ -37,6 +38,7 @@ Key = tuple[str, str]
 
 _SNAPSHOTS, _BRANCHES = 64, 256  # kept in memory; the catalog has the rest
 _WAIT = 2.0  # for the origin's word on a branch that is cached
+_SLOW = 1.0  # a check that takes this long is logged: it comes before any transfer's clock
 _REST = 5  # after a check has failed, the next waits this many times as long as it took
 
 
@@ -199,8 +201,8 @@ class _ImpatientCall(CallContext):
 class _OriginCheck:
     """One look at the origin, whose result clients share for a while."""
 
-    def __init__(self, future: "asyncio.Future[tuple[Snapshot, bool]]") -> None:
-        self.future = future
+    def __init__(self, source: Source, future: "asyncio.Future[tuple[Snapshot, bool]]") -> None:
+        self._source, self.future = source, future
         self._began = self._ended = time.monotonic()
         self.is_awaited = False
         """A client was told to come back for the result."""
@@ -208,6 +210,8 @@ class _OriginCheck:
 
     def _end(self, _: object) -> None:
         self._ended = time.monotonic()
+        if (seconds := self._ended - self._began) >= _SLOW:
+            log("slow_lookup", WARNING, source=str(self._source), seconds=round(seconds, 3))
 
     def stands(self, max_age: float) -> bool:
         if not self.future.done():
@@ -249,7 +253,7 @@ class SnapshotCache:
             return FoundSnapshot(remember(self._served, key, served, _SNAPSHOTS), True)
         check = self._checks.get(key)
         if check is None or not check.stands(max_age):
-            check = _OriginCheck(in_thread(lambda: self._resolve(source)))
+            check = _OriginCheck(source, in_thread(lambda: self._resolve(source)))
             remember(self._checks, key, check, _BRANCHES)
         if not await finishes(check.future, _WAIT):
             stand_in = in_thread(lambda: self._best_cached(source) or self._from_members(source))

@@ -93,7 +93,8 @@ class LoggedTransfer:
             if self._open:
                 self._step()
             size, wire, paths = self._size, self._wire, self.paths
-            if is_over and not size and self._waited < _QUIET:
+            has_failed_fetch = self.direction == "fetched" and self._error
+            if is_over and not (size or has_failed_fetch) and self._waited < _QUIET:
                 return  # a refusal has a line of its own
             fields = {
                 "source": self._labels["source"],
