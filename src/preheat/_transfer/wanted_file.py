@@ -71,10 +71,12 @@ class WantedFile:
             self._check_in_place(stored, spans, call)
         elif stored is not None:
             wrong = set(stored.damaged(stored.ledger.blocks_in(spans)) if verify else ())
-            wrong.update(self._overruled(stored, spans, offline=offline))
+            wrong.update(overruled := self._overruled(stored, spans, offline=offline))
             if not wrong:
                 return self._require_same_head(stored)
             stored.keep_only([block for block in stored.ledger.blocks() if block not in wrong])
+            if overruled:  # whoever else has the old copy open would go on with those blocks
+                stored.discard(condemn=True)
             self.reopen()
             if self.stored is not None and wrong.intersection(self.stored.ledger.blocks()):
                 self.stored.close()  # a read-only cache keeps them: do without it
