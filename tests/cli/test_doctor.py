@@ -1,16 +1,17 @@
 """`doctor`, and `profile` through a server, on real parts. test_judgement.py has the verdicts."""
 
 import os
+import socket
 from pathlib import Path
 
 import pytest
 
-from preheat._diagnosis import doctor, network, settings
+from preheat._diagnosis import doctor, network, sampling, settings
 from preheat._origins import clouds
 from preheat._system import disk
 from tests.support import faults, models
 from tests.support.preheat_server import PreheatServer
-from tests.support.scene import MB, REPO, SOURCE, WEIGHTS, add, stack
+from tests.support.scene import MB, REPO, SOURCE, WEIGHTS, add, stack, until
 
 TOKEN = "the-servers-secret"
 
@@ -98,7 +99,26 @@ def test_what_is_wrong_at_an_origin_is_named(hub, run, monkeypatch):
     assert "did not answer" in problems(run, SOURCE)
 
 
-def test_a_buckets_login_and_its_metadata_service(minio, run, monkeypatch, nowhere):
+def test_a_refusal_that_a_load_rides_out_is_no_broken_origin(hub, run):
+    add(hub, stack(1))
+    first, one_of_four = (hub.fail(faults.status(503), after=count) for count in (0, 4))
+    found = run("doctor", SOURCE, "--json").json
+    assert (first.hits, one_of_four.hits, found["problems"]) == (1, 1, [])
+    assert [it["failed"] for it in found["measured"]["network"]["origin"]["samples"]] == [0, 1]
+
+
+def test_a_cold_profile_is_cold_and_on_the_caches_disk(hub, cache, run):
+    add(hub, stack(2))
+    run("pull", SOURCE, "--hf-cache")
+    seen = []
+    hub.fail(faults.call(lambda: seen.extend(cache.path.glob("preheat-profile-*"))))
+    rows = run("profile", SOURCE, "--cold", "--json").json["layers"]
+    assert ([row["tier"] for row in rows], len(seen)) == (["origin"] * 2, 1)
+    assert not seen[0].exists()
+
+
+def test_a_buckets_login_and_its_metadata_service(hub, minio, run, monkeypatch, nowhere):
+    add(hub, stack(1))
     source = minio.put(models.llama(layers=1), "model")
     [login] = run("doctor", source, "--json").json["logins"]
     assert login == {"to": "the bucket", "found_in": "AWS_ACCESS_KEY_ID"}
@@ -107,10 +127,11 @@ def test_a_buckets_login_and_its_metadata_service(minio, run, monkeypatch, nowhe
     monkeypatch.setattr(clouds, "_answers", lambda url, *_: asked.append(url))
     for name in [it for it in os.environ if "ACCESS_KEY" in it or "METADATA" in it]:
         monkeypatch.delenv(name)
-    assert ("--machine-login" in problems(run, source), asked) == (True, [])
-    monkeypatch.setenv("AWS_PAGER", "")  # the lack of a login is remembered for the same settings
-    assert "--machine-login" not in problems(run, source, "--machine-login")
-    assert asked
+    run("doctor")
+    run("doctor", SOURCE)
+    assert asked == []
+    assert "No credentials were used:" in problems(run, source)
+    assert set(asked) == {nowhere}
 
 
 @pytest.mark.parametrize(
@@ -154,6 +175,7 @@ def test_through_a_server(hub, run, monkeypatch, tmp_path, nowhere):
 
         cold = run("doctor", SOURCE, "--json").json["measured"]["network"]
         assert (cold["held"], len(cold["servers"][0]["samples"])) == (0, 1)
+        assert cold["servers"][0]["is_local"]
         assert not list(server.cache.glob("files/*"))  # it was made to fetch nothing
 
         profile = run("profile", SOURCE, "--cold", "--json").json
@@ -166,3 +188,17 @@ def test_through_a_server(hub, run, monkeypatch, tmp_path, nowhere):
         monkeypatch.setenv("PREHEAT_CACHE", str(server.cache))
         rows = run("profile", "org/other", "--json").json["layers"]
         assert [(row["tier"], row["fetched"]) for row in rows] == [("server", MB)] * 2
+
+
+def test_a_client_that_takes_no_filler_is_dropped_and_logged(tmp_path):
+    limits = {"sender._STALL": 0.1, "transfer_log._QUIET": 0.05, "app._TICK": 0.05}
+    with (
+        PreheatServer(tmp_path, "--public", "org/*", "--log-format=json", limits=limits) as server,
+        socket.create_connection(("127.0.0.1", server.port), 60) as client,
+    ):
+        client.sendall(b"GET /v1/filler HTTP/1.1\r\nHost: example\r\n\r\n")
+        until(lambda: server.events("sent"))
+        [line] = server.events("sent")
+        assert (line["source"], line["client"]) == ("filler", "127.0.0.1")
+        assert "stalled" in line["error"]
+        assert len(client.makefile("rb").read()) < sampling.FILLER_SIZE

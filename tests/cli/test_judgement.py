@@ -43,6 +43,7 @@ def scene(origin=None, *servers, disk=1000, cpu=2000, sha=1000, size=1000, toget
 
 WARM = server(10, held=1)
 BURST = RateSample(1, 200 * MB, at_least=True)
+REFUSED = RateSample(4, 10 * MB, failed=3)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,7 @@ BURST = RateSample(1, 200 * MB, at_least=True)
         (scene(origin(samples=[BURST, RateSample(4, 10 * MB)])), "link", 100, "10.0 MB/s"),
         (scene(origin(5, 20, 25)), "link", 40, "full at 25.0 MB/s"),
         (scene(origin(1, 4, 16)), "origin", 1000 / 64, "gives 1.00 MB/s, however many"),
+        (scene(origin(samples=[BURST, REFUSED])), "origin", 100, "failed 3 of 4"),
         (scene(origin(10, has_ranges=False)), "origin", 100, "ignores Range"),
         (scene(origin(100, 110, latency=0.5), size=100), "latency", 3, "waits 500 ms"),
         (scene(origin(900, 900, at_least=True), disk=125), "disk", 8, "PREHEAT_CACHE"),
@@ -66,6 +68,7 @@ BURST = RateSample(1, 200 * MB, at_least=True)
         (scene(origin(9, 10), server(is_own=True), server(1)), "link", 100, "link to origin"),
         (scene(origin(error="No."), server(100)), "link", None, "on the server too"),
         (scene(origin(error="No."), WARM, compressed=0.7), "link", 70, "link to server"),
+        (scene(origin(), server(500, held=1, is_local=True)), "cpu", 2, "on this machine"),
         (scene(origin(), WARM, WARM, together=10.5), "link", 100, "own link is full"),
         (scene(origin(), WARM, WARM, together=20), "peers", 50, "more members"),
         (scene(size=0, disk=125), "unknown", None, "125 MB/s, by its disk. Give a source"),
@@ -99,6 +102,7 @@ def load(**facts):
         (load(checking=1), scene(None, WARM, disk=125), "disk", "PREHEAT_CACHE"),
         (load(checking=1, wire=68 * MB), scene(None, WARM), "cpu", "Decompressing"),
         (load(mapping=1, fetched=0), scene(), "disk", "--ram"),
+        (load(transfer=10, checking=1, fetched=0), scene(), "disk", "on this machine"),
         (load(opening=1), scene(), "latency", "pinned"),
     ],
 )

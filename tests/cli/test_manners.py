@@ -1,6 +1,8 @@
 """What all commands have in common: help, tables, and the nearest names."""
 
+import os
 import re
+import sys
 
 import pytest
 import typer
@@ -45,7 +47,19 @@ def test_help_lists_every_command_and_cuts_nothing_off(run):
             assert not (line.endswith("...") and line[-4].islower()), words
 
 
-def test_a_table_gives_way_only_where_it_must(capsys):
+def test_only_a_terminal_wraps_a_row(hub, run, monkeypatch):
+    add(hub, stack(1, 8), LONGER)
+    run("pull", LONGER)
+    run("pin", LONGER)
+    [_, row] = run("ls").out.splitlines()
+    assert (row.split()[0], row.split()[-1]) == (f"hf://{LONGER}", "pinned")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(os, "get_terminal_size", lambda fd: os.terminal_size((100, 24)))
+    assert run("ls").out.splitlines()[1] == f"hf://{LONGER}"
+
+
+def test_a_table_gives_way_only_where_it_must(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     rows = [
         ("short", "0,2", 1),
         ("x" * 90, ",".join(map(str, range(0, 80, 2))), 22),
@@ -65,6 +79,7 @@ def test_a_table_gives_way_only_where_it_must(capsys):
 def test_every_table_fits_80_columns_with_its_sources_whole(
     hub, run, tmp_path, monkeypatch, nowhere
 ):
+    monkeypatch.setenv("COLUMNS", "80")
     source, longer, gguf = (f"hf://{name}" for name in (LONG, LONGER, f"{LONG}-GGUF"))
     add(hub, stack(120, 8), LONG)
     hub.add(LONGER, {f"{LONGER}/pytorch_model.bin": b"."})

@@ -55,6 +55,7 @@ class Reader:
         self.own_words = {}
         """What this reader types in place of the page's placeholders."""
         self.env = {k: v for k, v in os.environ.items() if k not in ("PREHEAT_CACHE", "HF_HOME")}
+        self.env["COLUMNS"] = "80"  # the pages show a terminal
         self.programs = OWN_PROGRAMS
 
     def next(self, words):

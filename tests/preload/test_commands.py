@@ -149,7 +149,7 @@ def test_profile_names_each_layers_tier(run, zoo, cache):
     table = run("profile", A, "--cold").out
     assert "cache " not in table.partition("Bottleneck: ")[0]
     assert [model.layers for model in cache.list() if model.source == A] == [[1, 2]]
-    assert list(cache.path.parent.glob("preheat-profile-*")) == []
+    assert list(cache.path.glob("preheat-profile-*")) == []
 
 
 @pytest.fixture

@@ -21,12 +21,6 @@ def doctor(
         str | None,
         typer.Argument(metavar="[SOURCE]", help="A model. Without one, no origin is asked."),
     ] = None,
-    machine_login: Annotated[
-        bool,
-        typer.Option(
-            "--machine-login", help="For a bucket, ask the cloud for this machine's own login."
-        ),
-    ] = False,
     json: options.Json = False,
 ) -> None:
     """Say what would bound a cold start here, what is set, and what to change.
@@ -36,7 +30,7 @@ def doctor(
     from preheat._diagnosis.doctor import examine
 
     parsed = None if source is None else parse_source(source)
-    found = examine(core_of(), parsed, machine_login=machine_login)
+    found = examine(core_of(), parsed)
     (say_json if json else _say)(found)
     raise typer.Exit(1 if found.problems else 0)
 

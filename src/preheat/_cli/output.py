@@ -87,8 +87,9 @@ def say_table(heads: Sequence[str], rows: Iterable[Sequence[object]], *, right: 
 
 
 def _columns() -> int:
-    """The terminal's, or 80 in a pipe."""
-    return shutil.get_terminal_size().columns
+    """In a pipe nothing wraps, so that `grep` finds whole rows, unless COLUMNS asks for it."""
+    is_fitted = sys.stdout.isatty() or os.environ.get("COLUMNS")
+    return shutil.get_terminal_size().columns if is_fitted else sys.maxsize
 
 
 def _width(text: str) -> int:

@@ -55,9 +55,11 @@ def profile(
 
 @contextlib.contextmanager
 def _empty(cache: Cache) -> Iterator[Cache]:
-    """Beside the cache where that is allowed, since /tmp may be another kind of disk."""
-    beside = cache.path.parent if os.access(cache.path.parent, os.W_OK) else None
-    with tempfile.TemporaryDirectory(prefix="preheat-profile-", dir=beside) as folder:
+    """On the cache's own disk where that is allowed, and with no copy from the hub's cache."""
+    nearest = next(it for it in (cache.path, *cache.path.parents) if os.path.isdir(it))
+    inside = nearest if os.access(nearest, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="preheat-profile-", dir=inside) as folder:
+        os.environ["HF_HUB_CACHE"] = os.path.join(folder, "hub")
         yield Cache(folder)
 
 

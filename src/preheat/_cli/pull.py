@@ -61,10 +61,8 @@ def pull(
     Every option holds for each source, and each gets one line, in order. If one of several fails,
     its line is empty, the rest are fetched, and the exit status is 1.
     """
-    selection, parsed = (
-        options.selection(layers, stage, names, stack),
-        [*map(parse_source, sources)],
-    )
+    selection = options.selection(layers, stage, names, stack)
+    parsed = [*map(parse_source, sources)]
     if revision is not None:
         parsed = [at_revision(source, revision) for source in parsed]
     if len(parsed) > 1 and (follow or name is not None):

@@ -1,10 +1,8 @@
 """Runs each probe once, in a few seconds, and changes nothing in the cache."""
 
 import contextlib
-import os
 import re
 import warnings
-from collections.abc import Iterator
 
 import msgspec
 
@@ -20,18 +18,13 @@ from preheat._errors import Error, PreheatWarning, UsageError
 from preheat._formats.names import folder_of, indexed_name, name_of, suffix
 from preheat._manifest import File, Snapshot
 from preheat._origins import LocalOrigin, Origin, Source, hub_cache_file
+from preheat._origins.bucket import BucketOrigin
 from preheat._spans import Spans
-from preheat._system.settings import flag, setting
 from preheat._system.threads import parallel
 from preheat._transfer import CallContext
 
 _RESOLVING = PATIENCE + 1  # a refused connection is tried again for two seconds
-_NO_METADATA = "AWS_EC2_METADATA_DISABLED"
-_METADATA_SERVICES = {
-    "s3": ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "AWS_METADATA_ENDPOINT"),
-    "gs": ("GCE_METADATA_HOST", "GCE_METADATA_IP"),
-    "az": ("IDENTITY_ENDPOINT", "AZURE_MSI_ENDPOINT"),
-}
+_LOGIN = 10  # seconds more for a bucket: finding its login may run a program, or ask a cloud
 
 
 class Diagnosis(msgspec.Struct, kw_only=True):
@@ -48,23 +41,17 @@ class Diagnosis(msgspec.Struct, kw_only=True):
     problems: list[str]
 
 
-def examine(core: CacheCore, source: Source | None, *, machine_login: bool) -> Diagnosis:
-    """Only with `machine_login` is a cloud's metadata service asked, unless a setting names it."""
-    shown = in_effect(core.settings, source)
-    may_ask = machine_login or setting(*_METADATA_SERVICES.get(source.scheme if source else "", ()))
-    with warnings.catch_warnings(record=True) as caught, _metadata_service(asked=bool(may_ask)):
+def examine(core: CacheCore, source: Source | None) -> Diagnosis:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", PreheatWarning)
         examination = _Examination(core, source)
         measured = examination.measure()
-    if (origin := measured.network.origin) and origin.error and not flag(_NO_METADATA):
-        instead = " (--machine-login also tries this machine's own, as a load does)"
-        origin.error = re.sub(rf" \({_NO_METADATA} [^)]*\)", instead, origin.error)
     verdict, seconds = judgement.judge(measured)
     warned = [" ".join(str(it.message).split()) for it in caught if it.category is PreheatWarning]
     found = judgement.problems(measured) + examination.problems + misspelt(core.settings)
     return Diagnosis(
         source=None if source is None else str(examination.source),
-        settings=shown,
+        settings=in_effect(core.settings, source),
         logins=logins(core.settings, source, examination.origin),
         measured=measured,
         cause=verdict.cause,
@@ -72,15 +59,6 @@ def examine(core: CacheCore, source: Source | None, *, machine_login: bool) -> D
         seconds=seconds,
         problems=list(dict.fromkeys(found + warned)),
     )
-
-
-@contextlib.contextmanager
-def _metadata_service(*, asked: bool) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if not (asked or flag(_NO_METADATA)):
-            os.environ[_NO_METADATA] = "true"
-            stack.callback(os.environ.pop, _NO_METADATA)
-        yield
 
 
 class _Examination:
@@ -128,7 +106,7 @@ class _Examination:
 
     def _why_unasked(self, source: Source) -> str:
         if self._core.is_offline(source):
-            return "The origin is not asked, as PREHEAT_OFFLINE or HF_HUB_OFFLINE is set."
+            return "PREHEAT_OFFLINE or HF_HUB_OFFLINE is set, so only what is cached loads."
         return f"No server in PREHEAT_SERVERS gives {source}."
 
     def _ask_origin(self) -> Snapshot | None:
@@ -142,7 +120,7 @@ class _Examination:
         if source.scheme == "local":
             return resolve()
         self._network.origin = probe = OriginProbe(host=origin.host)
-        return attempt(probe, resolve, _RESOLVING)
+        return attempt(probe, resolve, _RESOLVING + _LOGIN * isinstance(origin, BucketOrigin))
 
     def _ask_servers(self) -> Snapshot | None:
         source, servers, settings = self.source, self._servers, self._core.settings

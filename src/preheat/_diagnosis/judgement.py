@@ -74,7 +74,7 @@ def per_second(rate: float) -> str:
 
 def scales(samples: Sequence[RateSample]) -> bool:
     """Whether the last step to more connections brought about as many more bytes."""
-    if len(samples) < 2:
+    if len(samples) < 2 or samples[-1].failed:
         return False
     fewer, more = samples[-2:]
     return more.rate / fewer.rate >= _IN_PROPORTION * more.connections / fewer.connections
@@ -89,9 +89,8 @@ def judge(found: Measurements) -> tuple[Verdict, float | None]:
     if found.is_local:
         if found.disk.rate is None:
             return Verdict("disk", "Its files cannot be read."), None
-        return _reading(
-            f"The disk reads {per_second(found.disk.rate)}."
-        ), model.size / found.disk.rate
+        verdict = _reading(f"The disk reads {per_second(found.disk.rate)}.")
+        return verdict, model.size / found.disk.rate
     link = _from_servers(network, model.size * network.compressed)
     ways = [*filter(None, (link, _from_origin(network, model.size)))]
     machine = [*filter(None, (_disk(found, model.size), _processor(found, model)))]
@@ -121,8 +120,10 @@ def judge(found: Measurements) -> tuple[Verdict, float | None]:
 
 def judge_load(load: TimedLoad, found: Measurements) -> Verdict:
     """Why a load's longest phase was long. The probes tell apart what the load itself cannot."""
-    if load.is_network_bound and load.fetched:
-        return _judge_fetch(load, found.network)
+    if load.is_network_bound:
+        if load.fetched:
+            return _judge_fetch(load, found.network)
+        return _reading("Files on this machine were read.")
     if load.opening >= max(load.checking, load.mapping):
         advice = "Most of the time went to resolving the source and reading its headers."
         return Verdict("latency", f"{advice} A pinned source that is cached needs no request.")
@@ -221,7 +222,14 @@ def _from_servers(network: NetworkProbe, size: float) -> _Bound | None:
     server = max(timed, key=lambda it: it.samples[-1].rate)
     best, together = server.samples[-1], network.together
     change = f"Only a faster link would help. {_AHEAD}, or load just this node's layers."
-    if together is None:
+    if together is None and server.is_local:
+        advice = (
+            f"{server.host} is on this machine and gives {per_second(best.rate)}: the processor's "
+            "limit, unless it is a tunnel. Give this client the server's PREHEAT_CACHE, and "
+            "nothing is copied."
+        )
+        verdict = Verdict("cpu", advice)
+    elif together is None:
         advice = f"The link to {server.host} is full at {per_second(best.rate)}. {change}"
         verdict = Verdict("link", advice)
     elif together.rate < _ADDS_UP * best.rate:
@@ -263,6 +271,12 @@ def _origins_limit(origin: OriginProbe, rate: float) -> Verdict:
         advice = (
             f"{origin.host} ignores Range, so each file comes whole, on one connection, at "
             f"{per_second(rate)}. Serve the files with nginx, or from a bucket."
+        )
+        return Verdict("origin", advice)
+    if (last := origin.samples[-1]).failed:
+        advice = (
+            f"{origin.host} failed {last.failed} of {last.connections} requests made at once, and "
+            f"gives {per_second(rate)}. A load asks again. {_NEARBY}"
         )
         return Verdict("origin", advice)
     if scales(origin.samples):

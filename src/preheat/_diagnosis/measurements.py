@@ -10,6 +10,8 @@ class RateSample(msgspec.Struct, frozen=True):
     rate: float
     at_least: bool = False
     """The probe ran out of bytes or of CPU before it had found the limit."""
+    failed: int = 0
+    """Requests that a load would have made again, as after a 429 or a 503."""
 
 
 class HostProbe(msgspec.Struct, kw_only=True):
@@ -36,6 +38,8 @@ class ServerProbe(HostProbe, kw_only=True):
     """The part of the model that it has."""
     is_own: bool = False
     """It serves this very cache, so no link lies between."""
+    is_local: bool = False
+    """Its address is this machine's."""
 
 
 class NetworkProbe(msgspec.Struct, kw_only=True):

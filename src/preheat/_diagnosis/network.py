@@ -25,6 +25,7 @@ from preheat._origins.server_reads import ServerReader, SpeedWatchdog
 from preheat._peers import CLIQUE
 from preheat._spans import Span, Spans
 from preheat._system.threads import parallel, within
+from preheat._transfer import CallContext, retrying
 
 T = TypeVar("T")
 
@@ -70,14 +71,22 @@ def time_origin(
             probe.has_ranges = reply.start == file.size - 1
             reply.readinto(memoryview(bytearray(1)))
 
-    probe.latency = attempt(probe, lambda: _latency(last_byte), 2 * PATIENCE)
+    def insist(action: Callable[[], T]) -> T | None:
+        """Asking again, as a load would."""
+        call = CallContext()
+        try:
+            return attempt(probe, lambda: retrying(lambda _: action(), call), 2 * PATIENCE)
+        finally:
+            call.cancel()
+
+    probe.latency = insist(lambda: _latency(last_byte))
     for connections, most in _ORIGIN_STEPS if rates else ():
         if probe.error or (probe.samples and not probe.has_ranges):
             return
         if len(probe.samples) > 1 and not scales(probe.samples):
             return
         burst = functools.partial(sample, [Readable(ask, file.size)], connections, most)
-        if found := attempt(probe, burst, 2 * PATIENCE):
+        if found := insist(burst):
             probe.samples.append(found)
 
 
@@ -101,7 +110,11 @@ class ServerSurvey:
             fleet.roster.look(core.records, patient=True)
         own = (core.records.get(SERVER_ID) or b"").decode(errors="replace")
         self._probes = {
-            it: ServerProbe(host=it.server.host, is_own=it.server.id == own)
+            it: ServerProbe(
+                host=it.server.host,
+                is_own=it.server.id == own,
+                is_local=is_this_machine(it.server.address or urlsplit(it.server.url).hostname),
+            )
             for it in fleet.up(quiet=True)[:CLIQUE]
         }
         network.servers = [*self._probes.values()]
@@ -176,7 +189,7 @@ class ServerSurvey:
         if self._tensor_bytes is None:
             return
         watch, query, file, (start, end) = self._tensor_bytes
-        if is_this_machine(watch.server.address or urlsplit(watch.server.url).hostname):
+        if self._probes[watch].is_local:
             return
 
         def share() -> float:

@@ -247,4 +247,5 @@ def _split(timings: list[_TimedRequest]) -> tuple[float, float]:
         busy += max(timing.ended - max(timing.began, reached), 0)
         reached = max(reached, timing.ended)
     scale = busy / (sum(max(timing.ended - timing.began, 0) for timing in timings) or 1)
-    return idle + scale * sum(c.waiting for c in timings), scale * sum(c.transfer for c in timings)
+    waiting, transfer = sum(it.waiting for it in timings), sum(it.transfer for it in timings)
+    return idle + scale * waiting, scale * transfer

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from preheat._diagnosis.measurements import RateSample
-from preheat._errors import Error, OriginError
+from preheat._errors import Error, OriginError, TransientError
 from preheat._origins import Reply
 from preheat._system.threads import spawn
 
@@ -49,12 +49,15 @@ def sample(hosts: Sequence[Readable], connections: int, most: int) -> RateSample
             thread.join(0.02)
     is_cut, now = any(thread.is_alive() for thread in threads), time.perf_counter()
     is_busy = time.process_time() - cpu > _BUSY * (now - began)
-    reads = burst.stop()
-    if not reads or burst.error:
-        raise burst.error or OriginError(f"It sent no byte in {PATIENCE:.0f} s.")
+    reads, errors = burst.stop(), burst.errors
+    for error in errors:
+        if not (reads and isinstance(error, TransientError)):
+            raise error
+    if not reads:
+        raise OriginError(f"It sent no byte in {PATIENCE:.0f} s.")
     is_brief = not is_cut and reads[-1][0] - reads[0][0] < _SHORTEST
     rate = steady_rate(reads, began, now if is_cut else None)
-    return RateSample(count, rate, is_brief or is_busy)
+    return RateSample(count, rate, is_brief or is_busy, len(errors))
 
 
 def steady_rate(reads: Sequence[tuple[float, int]], began: float, cut: float | None) -> float:
@@ -71,7 +74,7 @@ class _Burst:
     """Requests that run side by side, until they are stopped."""
 
     def __init__(self) -> None:
-        self.error: Error | None = None
+        self.errors: list[Error] = []
         self._reads: list[tuple[float, int]] = []
         self._replies: list[Reply] = []
         self._stopped = threading.Event()
@@ -94,7 +97,7 @@ class _Burst:
                     done += count
         except Error as error:
             if not self._stopped.is_set():
-                self.error = error
+                self.errors.append(error)
 
     def stop(self) -> list[tuple[float, int]]:
         self._stopped.set()
