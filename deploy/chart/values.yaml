@@ -4,7 +4,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []         # [{name: ...}]
 
-auth:
+auth:                     # llama.cpp sends only a token of the form hf_ and 40 letters or digits
   token: ""               # by default, one is made at install and kept on upgrades
   writeToken: ""          # without one, the servers take no uploads, preloads or removals
   existingSecret: ""      # in place of both: a Secret with PREHEAT_TOKEN, and maybe PREHEAT_WRITE_TOKEN

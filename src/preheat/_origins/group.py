@@ -3,7 +3,7 @@
 An announcement is signed, so a stranger can at most repeat a true one. That says nothing of who is
 at its address by now, so each connection begins with a greeting:
 
-1. The client sends a random number, and nothing else.
+1. The client sends a random number, and nothing else: `GET /v1/greeting?nonce=`.
 2. The member answers with its own, and with a proof that covers both numbers, its id, and the
    address and port on which it took the connection. A host that passes the greeting on to a true
    member gets a proof for that member's address, not for its own.

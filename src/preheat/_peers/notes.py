@@ -1,4 +1,11 @@
-"""What members tell each other of one snapshot, and of the pieces that they send."""
+"""What members tell each other of one snapshot, and of the pieces that they send.
+
+`POST /v1/notes?source=` takes a `Note` as JSON, and gives the server's own for the same files.
+
+With `cached=1`, a file's reply has `X-Preheat-Blocks`: a JSON list of its first blocks, each
+`[offset, size, digest in base64, level, id]`. The id is of the member that read the block from the
+origin, or empty for the sender.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated

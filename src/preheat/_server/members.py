@@ -1,4 +1,8 @@
-"""The routes by which members share out pieces, and by which a client has its member fetch."""
+"""The routes by which members share out pieces, and by which a client has its member fetch.
+
+`POST /v1/fetches?source=` takes a `FetchOrder`, and within 2 s gives a `FetchReply`: the client
+asks again for the rest. A server without `--peers` answers 204, and does nothing.
+"""
 
 import asyncio
 

@@ -55,9 +55,10 @@ class SentBlock(NamedTuple):
 
 
 class SentReply(msgspec.Struct):
-    """What a server tells its peers of one file."""
+    """What a server tells its peers of one file, at `GET /v1/sent?source=&key=`."""
 
     confirmed: bool
+    """Whether every block that it sent has been found right."""
     blocks: list[SentBlock] = []
 
 

@@ -1,4 +1,8 @@
-"""Replays a trace through the policies that the cache runs, and through one that sees ahead."""
+"""Replays a trace through the policies that the cache runs, and through one that sees ahead.
+
+Each replay starts empty. A CSV trace's models are evicted whole, and all come at one rate; the
+history's go by runs of layers, at the rates that were measured.
+"""
 
 import math
 from bisect import bisect_left

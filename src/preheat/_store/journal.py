@@ -1,7 +1,16 @@
 """A ledger on disk: a head, then frames that writers append.
 
-A frame is `_FRAME`, its rows, and a CRC-32 of both. It has the boot's id and the mirror's mtime in
-ns, so that a reader can tell what to hash again. A row is a block's offset, length and digest.
+Numbers are little-endian, and unsigned but for the mtime. The head is `PREHEAT1`, the generation's
+8 bytes (in hex in the mirror's name), and the file's size in 8. A frame is:
+
+    8         the generation
+    1, 1, 2   its `Kind`, a `Level`, and zeros
+    4         the number of rows
+    8, 8      start and end
+    8, 8      the boot's id, and the mirror's mtime in ns: they tell a reader what to hash again
+    44 a row  a block's offset (8), length (4) and BLAKE3 digest (32)
+    4         the CRC-32 of all the above
+
 A torn frame is skipped by looking for the next generation id.
 """
 

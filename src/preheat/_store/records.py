@@ -16,6 +16,11 @@
     sent                      the digests of blocks that a server sent unconfirmed
     servers                   the servers that a client is leaving alone
 
+To find a model's bytes, with the classes of `_cache/catalog.py` and `_manifest.py`:
+`models/ID` is a `ModelRecord`, with a name, a revision and paths. `snapshots/KEY` is their
+`Snapshot`, where KEY is `file_key(name, revision)`, and each of its files has the key of a ledger
+in `files/`. `refs/KEY`, by `file_key(name, branch)`, has a branch's revisions, newest first.
+
 The folder of only copies has `files/` and `records/` as a store does, and is searched first.
 """
 

@@ -1,4 +1,8 @@
-"""How many connections one host is worth."""
+"""How many connections one host is worth.
+
+Few are enough on a saturated link, which then has little in flight when it breaks. An origin that
+caps each connection needs many.
+"""
 
 from collections import deque
 
