@@ -104,6 +104,7 @@ def listening():
         with (
             mock.patch.dict(os.environ, env | {"HF_ENDPOINT": hub.url}, clear=True),
             mock.patch("threading.excepthook", on_crash),
+            mock.patch("logging.lastResort", logging.NullHandler()),  # each refusal is logged
         ):
             yield listener
 

@@ -44,8 +44,8 @@ MOST_FAILED = 0.1  # of the loads, not counting pulls that the budget refuses
 # What a process may gain in the second half: locks of other caches, pooled connections, free pages.
 SLACK = Usage(cached=0, files=4, sockets=24, threads=2, megabytes=24)
 FOLLOWED = 4  # a follower has two versions, each with its file open and mapped
-# And a folder: a budget holds few large models or many small ones, each with its records.
-DISK_SLACK = DiskUse(kilobytes=1024, names=150)
+# And a folder: a revision or two. With a budget, over that and the names of what it can hold.
+DISK_SLACK, BUDGETED_NAMES = DiskUse(kilobytes=1024, names=60), 300
 SETTLING = 100  # seconds, for fills to end and idle connections to close
 SAY_EVERY = 30
 
@@ -254,8 +254,8 @@ class Soak:
         if isinstance(before, Usage):
             cached = FOLLOWED * name.startswith("follower")
             return Usage(*map(operator.add, before, SLACK))._replace(cached=cached)
-        size = self.budgets[name] >> 10 or before.kilobytes
-        return DiskUse(*map(operator.add, (size, before.names), DISK_SLACK))
+        usual = (budget >> 10, BUDGETED_NAMES) if (budget := self.budgets[name]) else before
+        return DiskUse(*map(operator.add, usual, DISK_SLACK))
 
     def run(self, loads):
         for training in self.trainings:
