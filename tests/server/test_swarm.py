@@ -111,15 +111,19 @@ def model(hub, **options):
 
 def test_cold_members_read_the_origin_once_and_all_send(four):
     hub, members = four
-    (repo, files, size), hub.link_rate = model(hub), 15e6
+    (repo, files, size), hub.link_rate = model(hub), 1.5e6  # until all have had time to join
     idle, before = members[3], [kept(it) for it in members]
 
     def pull(member):
+        if member is idle:
+            until(lambda: all(map(read, members[:3])))
+            hub.link_rate = None
+            return None
         if member is members[2]:
-            until(lambda: hub.sent() > size / 8)  # it starts late
+            until(lambda: hub.sent() > size / 32)  # it starts late
         return pulled(member, repo)
 
-    assert together(pull, members[:3]) == [files] * 3
+    assert together(pull, members)[:3] == [files] * 3
     assert size <= sum(map(read, members)) <= hub.sent() <= 1.05 * size
     assert all(read(it) and sent(it) for it in members[:3])
     assert sum(map(sent, members)) == pytest.approx(2 * size, rel=0.05), "none went to a client"

@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.wire import bind
-
 # Read on import, before any test replaces HOME or CI.
 TOOLS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "preheat-tools"
 LLAMA_SOURCE = TOOLS / "llama" / "source"
@@ -38,8 +36,12 @@ def require(program, reason=None):
 
 
 def free_port():
-    with bind() as sock:
-        return sock.getsockname()[1]
+    """A port for a program to listen on. It is left in TIME_WAIT, so that for a minute the kernel
+    gives it to no other socket, and only a bind that names it can have it."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(address := listener.getsockname()):
+            listener.accept()[0].close()
+        return address[1]
 
 
 class Daemon:
