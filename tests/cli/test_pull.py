@@ -38,7 +38,13 @@ def test_several_sources_get_a_line_each_in_order_past_a_failure(hub, run):
     gone, found = map(json.loads, lines)
     assert (set(gone), found["layers"]) == ({"source", "error"}, [0])
     hub.reset()
-    for more in (["ftp://c"], ["--follow"], ["--exo", "--as", "a/b"], ["s3://b/c", "--hf-cache"]):
+    for more in (
+        ["ftp://c"],
+        ["--follow"],
+        ["--exo", "--as", "a/b"],
+        ["s3://b/c", "--hf-cache"],
+        ["--interval", "5s"],
+    ):
         assert run("pull", "org/a", "org/b", *more, code=2).out == ""
     assert not hub.requests
 

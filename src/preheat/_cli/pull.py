@@ -67,6 +67,8 @@ def pull(
         parsed = [at_revision(source, revision) for source in parsed]
     if len(parsed) > 1 and (follow or name is not None):
         raise UsageError(f"{'--follow' if follow else '--as'} takes one source. Run it for each.")
+    if interval is not None and not follow:
+        raise UsageError("--interval goes with --follow.")
     wanted = FileFilter.of(all_, include, exclude)
     wanted.check(selection)
     if hf_cache and not (selection.is_all and all(it.scheme == "hf" for it in parsed)):
