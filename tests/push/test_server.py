@@ -15,6 +15,8 @@ from blake3 import blake3
 import preheat
 from preheat._cache.files.pushing.sending import ServerPush
 from preheat._cache.servers import Servers, stamps
+from preheat._errors import TransientError
+from preheat._http import connections
 from preheat._origins import parse_source
 from preheat._origins.push_messages import BLOCK_HEAD, MAX_STAMP
 from preheat._store import KeyedStore
@@ -271,3 +273,18 @@ def test_the_server_checks_every_block_and_the_whole(server, name):
     assert liar.publish().status == 422
     assert pulled(name) == {"model.bin": data}
     assert server.request("PUT", f"/v1/blocks?sha256={push.sha256}", body=b"").status == 401
+
+
+@pytest.mark.parametrize("route", ["healthz", "revisions"])
+def test_a_push_outlasts_the_loss_of_its_first_question(route, name, tmp_path, monkeypatch):
+    exchange, lost = connections.exchange, []
+
+    def lossy(method, url, *arguments, **options):
+        if route in url and not lost:
+            lost.append(url)
+            raise TransientError("No route to the host.")
+        return exchange(method, url, *arguments, **options)
+
+    monkeypatch.setattr(connections, "exchange", lossy)
+    assert [new_node().push(version(tmp_path), name)] == listed(name)
+    assert lost

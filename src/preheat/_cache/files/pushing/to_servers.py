@@ -106,7 +106,10 @@ class ServersTarget:
     def push(self, payload: Payload, tag: str | None, keep: int | None) -> str:
         if not token_setting("PREHEAT_WRITE_TOKEN"):
             raise AccessError(f"To push to {self._place}, set PREHEAT_WRITE_TOKEN to the server's.")
-        servers, have_it = self._homes(answers := self._answers(to_write=True))
+        try:
+            servers, have_it = self._homes(answers := self._answers(to_write=True))
+        except OriginError:  # one lost request is not to end a trainer
+            servers, have_it = self._homes(answers := self._answers(to_write=True))
         payload.hash(file for file in payload.files if not file.sha256)
         pushes = [ServerPush(self._core, it, self._place, payload, self._call) for it in servers]
         if not have_it:
