@@ -113,6 +113,13 @@ def test_an_impossible_frame_with_a_true_crc_marks_nothing(tmp_path, level, end,
         assert not mirror.ledger.present
 
 
+def test_a_row_longer_than_a_block_is_damaged_and_is_not_read(tmp_path, monkeypatch):
+    with contextlib.closing(DiskStore(tmp_path).hold(KEY, 4, create=True)) as mirror:
+        monkeypatch.delattr("preheat._system.disk.read_at")
+        rows = [Block(0, 0xFFFFFFFF, bytes(32))]
+        assert mirror.damaged(rows) == rows
+
+
 def test_two_writers_that_disagree_discard_the_generation(tmp_path):
     store = DiskStore(tmp_path)
     with (

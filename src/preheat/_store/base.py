@@ -135,6 +135,8 @@ class StoredFile(ABC):
         return self.read(start, end)
 
     def _damaged_in(self, run: list[Block]) -> list[Block]:
+        if run[0].size > BLOCK_SIZE:  # a ledger's row may say anything
+            return run
         data = self._read_to_hash(run[0].offset, end_of(run))
         if data is None and len(run) > 1:
             return [bad for block in run for bad in self._damaged_in([block])]
