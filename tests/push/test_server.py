@@ -187,6 +187,8 @@ def test_a_name_has_one_home_among_several(serve, tmp_path, monkeypatch):
     for name in (names[0], "preheat://team/new"):
         with pytest.raises(preheat.OriginError, match="does not answer"):
             preheat.push(folder, name)
+    with pytest.raises(preheat.OriginError, match=f"{other.port} does not answer"):
+        new_node().load("preheat://team/new")
 
 
 def test_no_clock_keeps_a_name_from_being_pushed_again(name, monkeypatch):

@@ -237,6 +237,9 @@ class Servers:
                     return self._newest(source, {server: resolved}, servers[place + 1 :], call)
                 return resolved
         self._refusers[source.name] = refusers
+        if alone and isinstance(refusal, NotFoundError) and (down := self.fleet.down()):
+            hosts = ", ".join(server.host for server in down)
+            raise OriginError(f"No server that answers has {source}, and {hosts} does not answer.")
         if alone:
             raise refusal or self._missing(source)
         if refusal is not None and not isinstance(refusal, NotFoundError):
