@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -181,8 +182,14 @@ def test_a_name_has_one_home_among_several(serve, tmp_path, monkeypatch):
             assert listed(name)[0] == pins[-1]
         assert set(pins) <= set(listed(name))
 
-    other.kill()
+    use(monkeypatch, other)
+    preheat.push(noise(1), "preheat://team/others")
     use(monkeypatch, home, other)
+    with new_node().open("preheat://team/others", framework="numpy") as model:
+        other.kill()
+        # Not the `NotFoundError` of the one that is left.
+        with pytest.raises(preheat.OriginError), warnings.catch_warnings(action="ignore"):
+            model.load()
     preheat.push(folder, names[1])
     for name in (names[0], "preheat://team/new"):
         with pytest.raises(preheat.OriginError, match="does not answer"):

@@ -50,18 +50,20 @@ class ServerOrigin:
 
     host = "the Preheat servers"
 
-    def __init__(self, route: Callable[[str], "ServerPeers"], missing: Callable[[], Error]) -> None:
-        """`route` takes a revision. `missing` gives the error for when no server answers."""
-        self._route, self._missing = route, missing
+    def __init__(
+        self, route: Callable[[str], "ServerPeers"], failure: Callable[[list[Error]], Error]
+    ) -> None:
+        """`route` takes a revision. `failure` makes one error of the servers' refusals."""
+        self._route, self._failure = route, failure
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        failure = None
+        refusals = []
         for reader in self._route(revision).readers(file):
             try:
                 return reader.read(revision, file, start, end, timeout=timeout)
             except Error as error:
-                failure = error
-        raise failure or self._missing()
+                refusals.append(error)
+        raise self._failure(refusals)
 
     def commit(self, *_: object, **__: object) -> NoReturn:
         raise UsageError("A server's own models cannot be listed. Name each model.")

@@ -168,10 +168,17 @@ class Servers:
         ranked = functools.partial(self.ranked, insist=True)
         return ServerOrigin(
             lambda it: ServerPeers(source.at(it), ranked, self._bases),
-            lambda: self._missing(source),
+            functools.partial(self._failure, source),
         )
 
-    def _missing(self, source: Source) -> OriginError:
+    def _failure(self, source: Source, refusals: Sequence[Error]) -> Error:
+        """Why no server gave a model of their own. It is not found only if all of them say so."""
+        if troubles := [it for it in refusals if not isinstance(it, NotFoundError)]:
+            return troubles[-1]
+        if refusals and (down := ", ".join(server.host for server in self.fleet.down())):
+            return TransientError(f"{down} does not answer, and no other server has {source.name}.")
+        if refusals:
+            return refusals[-1]
         what = f"{source.name} comes from a Preheat server alone, and"
         if not self._urls:
             return OriginError(f"{what} none is set.\nSet PREHEAT_SERVERS to that server's URL.")
@@ -208,7 +215,7 @@ class Servers:
         Where no origin may be asked instead, it raises: if they are `alone` in having the source,
         and for `hf://` with a name that one owns, or may own.
         """
-        refusal, refusers, key = None, set(), file_key(source.name)
+        refusals, refusers, key = list[Error](), set(), file_key(source.name)
         watches = self.ranked(key, insist=alone and not brief) if self.serve(source) else []
         if alone:  # a listed server's alias goes before a member's
             watches.sort(key=lambda watch: watch.server.is_discovered)
@@ -226,7 +233,7 @@ class Servers:
                 if not server.id:
                     warn(f"Going on without the server {server.host}. {error}")
                     continue
-                refusal = error
+                refusals.append(error)
                 if isinstance(error, RefusedError):  # its origin is down, as it is for the others
                     break
                 refusers.add(server)
@@ -237,11 +244,9 @@ class Servers:
                     return self._newest(source, {server: resolved}, servers[place + 1 :], call)
                 return resolved
         self._refusers[source.name] = refusers
-        if alone and isinstance(refusal, NotFoundError) and (down := self.fleet.down()):
-            hosts = ", ".join(server.host for server in down)
-            raise OriginError(f"No server that answers has {source}, and {hosts} does not answer.")
         if alone:
-            raise refusal or self._missing(source)
+            raise self._failure(source, refusals)
+        refusal = refusals[-1] if refusals else None
         if refusal is not None and not isinstance(refusal, NotFoundError):
             warn(f"Going to the origin for {source}. {refusal}")
         return refusal
