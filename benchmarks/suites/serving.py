@@ -1,16 +1,16 @@
-"""`preheat serve` with a warm cache. Each client downloads every shard, and hashes what it gets."""
+"""`preheat serve` with many clients, each of which downloads shards and hashes what it gets."""
 
 import http.client
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from xxhash import xxh3_64
 
 from benchmarks import checkpoints, runners
-from benchmarks.harness import Result, Runner, TrialError, case, speedup
+from benchmarks.harness import Result, Runner, TrialError, case, growth, speedup
 from benchmarks.runners import REPO
 from tests.support.hub import Hub
 from tests.support.preheat_server import PreheatServer
@@ -57,11 +57,11 @@ def crowd(port, revision, orders):
 
 
 @contextmanager
-def preheat_server(bench, checkpoint):
+def preheat_server(bench, checkpoint, **env):
     """The stand-in hub, its commit, and a cold server in front of it."""
     with Hub() as hub, bench.scratch() as folder:
         commit = hub.add(REPO, checkpoint.folder)
-        with PreheatServer(folder, env={"HF_ENDPOINT": hub.url}) as server:
+        with PreheatServer(folder, env={"HF_ENDPOINT": hub.url, **env}) as server:
             yield hub, commit, server
 
 
@@ -112,3 +112,32 @@ def serving_memory(bench):
         status = Path(f"/proc/{server.process.pid}/status").read_text()
     peak = int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 / 1e6
     yield Result("Serving 200 clients, peak memory", peak, "MB", at_most=300)
+
+
+@case
+def serving_stalled(bench):
+    """A shard over the server's budget, read just after 30 readers of another have stalled."""
+    checkpoint = checkpoints.dense(bench)
+    (name, right), (other, _), *_ = digests_of(checkpoint).items()
+    with preheat_server(bench, checkpoint, PREHEAT_MAX_SIZE="1MB") as (_, commit, server):
+
+        @contextmanager
+        def stalled(count):
+            with ExitStack() as stack:
+                for _ in range(count):
+                    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=600)
+                    stack.callback(connection.close)
+                    connection.request("GET", f"/{REPO}/resolve/{commit}/{other}")
+                    stack.enter_context(connection.getresponse()).read(1)
+                yield
+
+        def runner(label, count):
+            return Runner(
+                label,
+                lambda _: download(server.port, commit, [name]),
+                lambda got: got == {name: right},
+                around=lambda: stalled(count),
+            )
+
+        timings = bench.race(runner("beside 30 stalled readers", 30), runner("alone", 0))
+    yield growth("A download beside 30 stalled readers", *timings)
