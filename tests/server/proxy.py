@@ -5,6 +5,8 @@ import threading
 import time
 from contextlib import suppress
 
+import pytest
+
 _BODY = 20_000  # a longer piece is a file's bytes, not JSON or headers
 
 
@@ -72,3 +74,19 @@ class Proxy:
             del data[:100]
             time.sleep(0.05)
         return data
+
+
+def give_addresses(monkeypatch, name, addresses):
+    """Have this process find the host `name` at these addresses of loopback."""
+    look_up = socket.getaddrinfo
+
+    def look_up_each(host, *arguments, **options):
+        hosts = addresses if host == name else [host]
+        return [found for it in hosts for found in look_up(it, *arguments, **options)]
+
+    with socket.socket() as probe:
+        try:
+            probe.bind((addresses[-1], 0))
+        except OSError:
+            pytest.skip("this system has one loopback address")
+    monkeypatch.setattr(socket, "getaddrinfo", look_up_each)

@@ -1,7 +1,6 @@
 """Several servers: rendezvous hashing, DNS lists and peers."""
 
 import hashlib
-import socket
 from contextlib import ExitStack
 
 import pytest
@@ -20,7 +19,7 @@ from tests.server.helpers import (
     size_of,
     together,
 )
-from tests.server.proxy import Proxy
+from tests.server.proxy import Proxy, give_addresses
 from tests.support import models, tools
 
 __all__ = ["serve"]
@@ -137,18 +136,8 @@ def test_a_name_with_several_addresses_is_a_list(hub, serve, tmp_path, monkeypat
     authority.issue_cert("fleet.test").private_key_and_cert_chain_pem.write_to_path(pem)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     servers = [serve("--cert", pem, wait=False, PREHEAT_TOKEN="t") for _ in range(2)]
-    addresses, look_up = ["127.0.0.1", "127.0.0.2"], socket.getaddrinfo
-
-    def fleet_look_up(host, *arguments, **options):
-        hosts = addresses if host == "fleet.test" else [host]
-        return [found for it in hosts for found in look_up(it, *arguments, **options)]
-
-    with socket.socket() as probe:
-        try:
-            probe.bind((addresses[1], 0))
-        except OSError:
-            pytest.skip("this system has one loopback address")
-    monkeypatch.setattr(socket, "getaddrinfo", fleet_look_up)
+    addresses = ["127.0.0.1", "127.0.0.2"]
+    give_addresses(monkeypatch, "fleet.test", addresses)
     monkeypatch.setenv("PREHEAT_TOKEN", "t")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
     repo = add(hub, files := llama(width=128, shards=30))

@@ -1,9 +1,6 @@
 """What a swarm's faults mean to those who check no hash."""
 
-import socket
 from contextlib import ExitStack
-
-import pytest
 
 import preheat
 from preheat._cache import core_of
@@ -12,7 +9,7 @@ from preheat._origins import parse_source
 from preheat._store import DiskStore
 from preheat._transfer import CallContext
 from tests.server.helpers import MIB, add, llama, one_file, open_stream, read_until_cut, serve
-from tests.server.proxy import Proxy
+from tests.server.proxy import Proxy, give_addresses
 from tests.server.test_fleet import with_peers
 from tests.server.test_stock import tail
 from tests.support import faults
@@ -47,19 +44,9 @@ def test_a_resume_is_refused_while_a_listed_peer_is_down(hub, serve):
 
 
 def test_another_names_fleet_shares_no_stock_clients(serve, tmp_path, monkeypatch):
-    servers, look_up = serve.many(3), socket.getaddrinfo
+    servers = serve.many(3)
     addresses = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]  # the last is a dead node's
-
-    def nodes_look_up(host, *arguments, **options):
-        hosts = addresses if host == "nodes.test" else [host]
-        return [found for it in hosts for found in look_up(it, *arguments, **options)]
-
-    with socket.socket() as probe:
-        try:
-            probe.bind((addresses[1], 0))
-        except OSError:
-            pytest.skip("this system has one loopback address")
-    monkeypatch.setattr(socket, "getaddrinfo", nodes_look_up)
+    give_addresses(monkeypatch, "nodes.test", addresses)
     own, node, _ = (it.get("/healthz").json()["id"] for it in servers)
     with ExitStack() as stack:
         port = stack.enter_context(Proxy(servers[1])).port

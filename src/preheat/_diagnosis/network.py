@@ -170,7 +170,7 @@ class ServerSurvey:
         if large := [block for block in blocks if block.offset and block.size >= _FRAME]:
             start = large[len(large) // 2].offset
             self._tensor_bytes = _HeldRange(watch, query, file, (start, start + _FRAME))
-        return Spans((block.offset, block.offset + block.size) for block in blocks)
+        return Spans.of(blocks)
 
     def time_rates(self) -> None:
         """Those that have the most, one by one and then together, to tell whose link is full."""

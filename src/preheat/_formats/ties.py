@@ -1,12 +1,22 @@
 """Tied tensors: a safetensors file holds one, and its metadata gives the other names."""
 
 import contextlib
+from collections.abc import Hashable, Iterable
 
 import msgspec
 
-from preheat._manifest import DECODE_ERRORS, Header
+from preheat._manifest import DECODE_ERRORS, Header, TensorInfo
 
 TIES_KEY = "preheat.ties"
+
+
+def find_ties(places: Iterable[tuple[TensorInfo, Hashable]]) -> dict[str, str]:
+    """For each tensor whose bytes lie where an earlier one's do, the name of that one."""
+    first, ties = dict[Hashable, str](), dict[str, str]()
+    for info, place in places:
+        if info.size and (kept := first.setdefault(place, info.name)) != info.name:
+            ties[info.name] = kept
+    return ties
 
 
 def tie_metadata(ties: dict[str, str]) -> dict[str, str]:

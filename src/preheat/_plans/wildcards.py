@@ -12,7 +12,7 @@ import msgspec
 from preheat._cache import CacheCore
 from preheat._errors import NotFoundError, OriginError, UsageError
 from preheat._formats import families, names
-from preheat._manifest import MAX_HEADER_SIZE
+from preheat._manifest import DECODE_ERRORS, MAX_HEADER_SIZE
 from preheat._origins import Source, hub_settings, parse_source
 from preheat._origins.hub_client import HubClient
 from preheat._transfer import CallContext, retrying
@@ -99,7 +99,7 @@ def _repos(
                 raise response.failure()
             try:
                 rows = msgspec.json.decode(response.read(MAX_HEADER_SIZE), type=list[_Repo])
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            except DECODE_ERRORS:
                 raise OriginError(f"{response.host} does not list {what}. Name each.") from None
             return rows, client.next_page(url, response)
 

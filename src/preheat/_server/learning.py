@@ -11,7 +11,7 @@ import msgspec
 from preheat._errors import Error, FormatError
 from preheat._formats import has_header
 from preheat._formats.names import suffix
-from preheat._manifest import BLOCK_SIZE, MANIFEST_VERSION, File, Level, Manifest
+from preheat._manifest import BLOCK_SIZE, DECODE_ERRORS, MANIFEST_VERSION, File, Level, Manifest
 from preheat._server.core import ServerCore
 from preheat._server.snapshots import ServedSnapshot
 from preheat._server.threads import in_thread
@@ -98,7 +98,7 @@ class HashLearner:
         self, served: ServedSnapshot, file: File, state: FileState | None = None
     ) -> LearntHashes:
         """The record, if it is of the bytes that are here now."""
-        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        with contextlib.suppress(*DECODE_ERRORS):
             data = self._store.records.get(_PREFIX + file.key) or b""
             learnt = msgspec.msgpack.decode(data, type=LearntHashes)
             if not learnt.generation:

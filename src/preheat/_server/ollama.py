@@ -15,7 +15,7 @@ from aiohttp import web
 
 from preheat._errors import Error, NotFoundError, StoreError, UsageError
 from preheat._formats.gguf_parts import FileRun
-from preheat._manifest import file_key
+from preheat._manifest import DECODE_ERRORS, file_key
 from preheat._origins import Source
 from preheat._origins.server import API
 from preheat._server import api, links, ollama_login
@@ -164,7 +164,7 @@ class OllamaRoutes:
     async def _recall(self, source: Source, name: str) -> list[OllamaLayer]:
         if known := self._known.get(record := _record(source, name)):
             return known
-        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        with contextlib.suppress(*DECODE_ERRORS):
             data = await in_thread(lambda: self._service.core.store.records.get(record))
             return _LAYERS.decode(data or b"")
         return []

@@ -21,7 +21,7 @@ from preheat._errors import (
     NotFoundError,
     StoreError,
 )
-from preheat._manifest import MAX_HEADER_SIZE, File, Snapshot, file_key
+from preheat._manifest import DECODE_ERRORS, MAX_HEADER_SIZE, File, Snapshot, file_key
 from preheat._origins import Reply, Source, hub_settings, open_origin
 from preheat._origins.base import own_checksum
 from preheat._origins.hub_client import HubClient
@@ -160,7 +160,7 @@ class HubReplies:
         It is kept as long as the repo `owner` is cached, and with no `owner` for good.
         """
         record, kept = _reply_key(owner, path), None
-        with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+        with contextlib.suppress(*DECODE_ERRORS):
             data = await in_thread(lambda: self._store.records.get(record))
             kept = msgspec.json.decode(data or b"", type=Json)
         if not ask:
@@ -190,7 +190,7 @@ class HubReplies:
             body = b"{}" if path.endswith("/auth-check") else response.read(MAX_HEADER_SIZE)
             try:
                 found = msgspec.json.decode(body, type=Json)
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            except DECODE_ERRORS:
                 raise response.broken("it is not JSON") from None
         with contextlib.suppress(StoreError):
             if self._store.writable and not query:

@@ -103,12 +103,12 @@ class ManifestHashes:
         if self._sha256 is not None:
             yield size, view.feed([self._sha256], [(view.start, size)])
         if self._fnv:
-            yield from view.by_tensors(functools.partial(self._name, view))
+            yield from view.by_tensors(functools.partial(self._llama_hashes, view))
         inside = edges[bisect_left(edges, view.start) : bisect_left(edges, view.end) + 1]
         for _, blocks in itertools.groupby(itertools.pairwise(inside), lambda b: b[0] // _STEP):
             yield 0, self._digest(view, list(blocks))
 
-    def _name(self, view: FileRange, tensors: list[TensorInfo]) -> HashJob:
+    def _llama_hashes(self, view: FileRange, tensors: list[TensorInfo]) -> HashJob:
         for info in tensors:
             self._fnv[info.name] = fnv1a64(data := view.of(info.offset, info.size))
             self._checksums[info.name] = checksum(data)

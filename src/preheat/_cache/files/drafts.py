@@ -12,7 +12,7 @@ from preheat._cache.files.destination import Destination
 from preheat._cache.opened import OpenedModel
 from preheat._errors import ChangedError, Error
 from preheat._formats.names import join
-from preheat._formats.ties import TIES_KEY, tie_metadata
+from preheat._formats.ties import TIES_KEY, find_ties, tie_metadata
 from preheat._manifest import MANIFEST_SUFFIX, File, TensorInfo
 from preheat._origins import Source
 from preheat._spans import Spans
@@ -76,11 +76,7 @@ def untied(
     tensors: Sequence[tuple[Layout, TensorInfo]],
 ) -> tuple[list[tuple[Layout, TensorInfo]], dict[str, str]]:
     """Those that one file holds of these, and for each other name the one that it is tied to."""
-    first, ties = dict[object, str](), dict[str, str]()
-    for layout, info in tensors:
-        place = layout, info.offset, info.dtype, info.shape
-        if info.size and (kept := first.setdefault(place, info.name)) != info.name:
-            ties[info.name] = kept
+    ties = find_ties((it, (layout, it.offset, it.dtype, it.shape)) for layout, it in tensors)
     return [pair for pair in tensors if pair[1].name not in ties], ties
 
 

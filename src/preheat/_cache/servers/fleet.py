@@ -175,7 +175,7 @@ class Fleet:
         self._is_stale = True
 
     def _addresses(self, url: str) -> list[str]:
-        """None if the name is not found: a proxy may know it."""
+        """Empty if the name is not found: a proxy may know it."""
         place = place_of(url)
         assert place is not None
         with contextlib.suppress(ValueError):

@@ -14,6 +14,7 @@ import msgspec
 
 from preheat._errors import Error
 from preheat._http.urls import Place
+from preheat._manifest import DECODE_ERRORS
 from preheat._origins.group import Announcement, Greeting, group_key
 from preheat._origins.server import Server
 from preheat._store import Store
@@ -214,7 +215,7 @@ class Roster:
             server = Member.reached(announcement, self.interfaces).server(self._token)
             response = server.request("GET", "members", {}, what="members", timeout=_OWN_TIMEOUT)
             reply = server.decode(response, msgspec.json.Decoder(MembersReply).decode)
-        except (Error, msgspec.DecodeError, UnicodeDecodeError):
+        except (Error, *DECODE_ERRORS):
             return False
         for it in (fields, *reply.members):
             self.hear(it, LASTS)

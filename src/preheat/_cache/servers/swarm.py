@@ -211,7 +211,7 @@ class Swarm:
         elif watch is None:
             reason = str(error).splitlines()[0]
             file.warn_once("origin", f"Going on from the other members alone: {reason}")
-        elif watch is not None and not watch.server.id:
+        elif not watch.server.id:
             server = watch.server
             file.warn_once(server.host, f"Going on without the server {server.host}. {server.why}")
         self._wake.set()

@@ -72,6 +72,8 @@ class RevisionMarks:
         return {mark.revision for mark in self._others() if not mark.is_alive}
 
     def _others(self) -> list[_Mark]:
+        import psutil
+
         files = {f"{MARKS}/{file.path}": file for file in self._prefix.listed(MARKS)}
         for path in files.keys() & self._made:
             self._skew = files.pop(path).modified - self._made[path]
@@ -79,7 +81,7 @@ class RevisionMarks:
         for path, file in files.items():
             if (found := _NAME.fullmatch(file.path)) and (kind := found[4]) in LASTS:
                 is_young = max(time.time() + self._skew - file.modified, 0) < LASTS[kind]
-                has_ended = machine and found[2] == machine and not _is_running(int(found[3]))
+                has_ended = machine and found[2] == machine and not psutil.pid_exists(int(found[3]))
                 marks.append(_Mark(path, found[1], kind, is_young and not has_ended))
         return marks
 
@@ -90,12 +92,3 @@ def _machine() -> str:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return file_key(boot, os.readlink("/proc/self/ns/pid"))
     return ""
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        with contextlib.suppress(PermissionError):
-            os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    return True

@@ -168,7 +168,7 @@ class FilePayload(Payload):
 
     @contextlib.contextmanager
     def opened(self, file: OutgoingFile, blocks: Sequence[Block]) -> Iterator[BorrowableBytes]:
-        want = Want(file.layout, Spans((it.offset, it.offset + it.size) for it in blocks))
+        want = Want(file.layout, Spans.of(blocks))
         here = self._content.read(file.layout.file)
         with contextlib.ExitStack() as stack:
             if here is not None:

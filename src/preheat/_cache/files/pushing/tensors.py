@@ -13,7 +13,7 @@ from preheat._cache.files.pushing.plain_files import ambiguous, plain_files
 from preheat._errors import NotFoundError, UsageError
 from preheat._formats.listing import Listing
 from preheat._formats.pulling import is_training_state
-from preheat._formats.ties import tie_metadata
+from preheat._formats.ties import find_ties, tie_metadata
 from preheat._frameworks.outgoing import TensorBytes, tensor_bytes
 from preheat._manifest import Block, File, Snapshot
 from preheat._origins import Source
@@ -57,7 +57,9 @@ class TensorPayload(Payload):
         self._call, self._made = call, dict[OutgoingFile, tuple[Layout, _VirtualFile]]()
         # All alive at once: a mapping may make each anew, at the address of one that was freed.
         given = list(tensors.items())
-        kept, ties = _untied([tensor_bytes(name, tensor) for name, tensor in given])
+        every = [tensor_bytes(name, tensor) for name, tensor in given]
+        ties = find_ties((info, memory) for info, memory, _ in every)
+        kept = [tensor for tensor in every if tensor.info.name not in ties]
         shards, weight_map = _sharded(kept), dict[str, str]()
         for number, shard in enumerate(shards, 1):
             path = f"model-{number:05}-of-{len(shards):05}.safetensors"
@@ -98,15 +100,6 @@ class TensorPayload(Payload):
         self, file: OutgoingFile, blocks: Sequence[Block]
     ) -> contextlib.AbstractContextManager[BorrowableBytes]:
         return contextlib.nullcontext(self._made[file][1])
-
-
-def _untied(tensors: list[TensorBytes]) -> tuple[list[TensorBytes], dict[str, str]]:
-    """Of tied tensors only the first, and for each other name the one that is kept."""
-    first, ties = dict[object, str](), dict[str, str]()
-    for info, memory, _ in tensors:
-        if info.size and (kept := first.setdefault(memory, info.name)) != info.name:
-            ties[info.name] = kept
-    return [tensor for tensor in tensors if tensor.info.name not in ties], ties
 
 
 def _sharded(tensors: list[TensorBytes]) -> list[list[TensorBytes]]:

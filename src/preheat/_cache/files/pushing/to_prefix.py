@@ -142,7 +142,7 @@ class PrefixTarget:
             data = self._prefix.get(f"{folder}/{beside}") or b""
             if hashlib.sha256(data).hexdigest() == by_path[beside].sha256:
                 blocks = set(_formats.parse_manifest(beside, data).blocks) & {*file.manifest.blocks}
-                spans = Spans((it.offset, it.offset + it.size) for it in blocks)
+                spans = Spans.of(blocks)
                 return None if spans.covers(0, file.size) else Twin(f"{folder}/{file.path}", spans)
         return None
 
