@@ -1,5 +1,6 @@
 """What the soak has a `Worker` do. Tensors and files come back as digests."""
 
+import ctypes
 import gc
 import hashlib
 import os
@@ -103,4 +104,6 @@ def follow(cache, source):
 
 
 def rest():
+    """Leave only the memory that is in use: glibc keeps what was freed, in each thread's arena."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)

@@ -10,7 +10,7 @@ from preheat._cache.history import Request
 from preheat._cache.inventory import HeldModel
 from preheat._cache.resolve import Resolution
 from preheat._cache.servers import Servers
-from preheat._cache.servers.owned import hub_spelling
+from preheat._cache.servers.owned import ServerOrigin, hub_spelling
 from preheat._cache.servers.servers import SERVER_ID
 from preheat._cache.settings import Settings
 from preheat._errors import NotFoundError, StoreError
@@ -111,8 +111,12 @@ class ServerCore(CacheCore):
         return super().is_offline(source) or self.is_upload(source)
 
     def origin(self, source: Source) -> Origin:
-        folder = aliased(self.aliases, source)
-        return AliasOrigin(source, folder, self) if folder else super().origin(source)
+        if folder := aliased(self.aliases, source):
+            return AliasOrigin(source, folder, self)
+        if source.scheme == "preheat":  # another's, of which it may have cached a part
+            lack = f"This server does not have all of {source.name}."
+            return ServerOrigin(lambda *_: (), lambda _: NotFoundError(lack))
+        return super().origin(source)
 
     def content(
         self,

@@ -4,18 +4,15 @@ A store may hold such a model under `hf://`, as stores once did. It is read as `
 never rewritten: the cache may be read-only, and its pulled folders have to stay where they are.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from msgspec.structs import replace
 
 from preheat._errors import Error, ServerOwnedError, UsageError
 from preheat._formats.pins import stands_for
 from preheat._manifest import File, Snapshot
-from preheat._origins import Reply, Source
-
-if TYPE_CHECKING:
-    from preheat._cache.servers.route import ServerPeers
+from preheat._origins import Reader, Reply, Source
 
 PADDING = "0" * 8
 """A server makes a commit of a fingerprint by adding this."""
@@ -51,18 +48,20 @@ class ServerOrigin:
     host = "the Preheat servers"
 
     def __init__(
-        self, route: Callable[[str], "ServerPeers"], failure: Callable[[list[Error]], Error]
+        self,
+        readers: Callable[[str, File], Sequence[Reader]],
+        failure: Callable[[dict[str, Error]], Error],
     ) -> None:
-        """`route` takes a revision. `failure` makes one error of the servers' refusals."""
-        self._route, self._failure = route, failure
+        """`readers` takes a revision. `failure` makes one error of the refusals, by host."""
+        self._readers, self._failure = readers, failure
 
     def read(self, revision: str, file: File, start: int, end: int, *, timeout: float) -> Reply:
-        refusals = []
-        for reader in self._route(revision).readers(file):
+        refusals = {}
+        for reader in self._readers(revision, file):
             try:
                 return reader.read(revision, file, start, end, timeout=timeout)
             except Error as error:
-                refusals.append(error)
+                refusals[reader.host] = error
         raise self._failure(refusals)
 
     def commit(self, *_: object, **__: object) -> NoReturn:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
@@ -167,18 +167,21 @@ class Servers:
         """Of a `preheat://` source."""
         ranked = functools.partial(self.ranked, insist=True)
         return ServerOrigin(
-            lambda it: ServerPeers(source.at(it), ranked, self._bases),
+            lambda it, file: ServerPeers(source.at(it), ranked, self._bases).readers(file),
             functools.partial(self._failure, source),
         )
 
-    def _failure(self, source: Source, refusals: Sequence[Error]) -> Error:
+    def _failure(self, source: Source, refusals: Mapping[str, Error]) -> Error:
         """Why no server gave a model of their own. It is not found only if all of them say so."""
-        if troubles := [it for it in refusals if not isinstance(it, NotFoundError)]:
+        if troubles := [it for it in refusals.values() if not isinstance(it, NotFoundError)]:
             return troubles[-1]
-        if refusals and (down := ", ".join(server.host for server in self.fleet.down())):
-            return TransientError(f"{down} does not answer, and no other server has {source.name}.")
         if refusals:
-            return refusals[-1]
+            # One that was down when they were asked may be back by now.
+            servers = [*self.fleet.down(), *(it.server for it in self.fleet.up(quiet=True))]
+            if silent := ", ".join(sorted({it.host for it in servers} - refusals.keys())):
+                problem = f"{silent} does not answer, and no other server has {source.name}."
+                return TransientError(problem)
+            return [*refusals.values()][-1]
         what = f"{source.name} comes from a Preheat server alone, and"
         if not self._urls:
             return OriginError(f"{what} none is set.\nSet PREHEAT_SERVERS to that server's URL.")
@@ -215,7 +218,7 @@ class Servers:
         Where no origin may be asked instead, it raises: if they are `alone` in having the source,
         and for `hf://` with a name that one owns, or may own.
         """
-        refusals, refusers, key = list[Error](), set(), file_key(source.name)
+        refusals, refusers, key = dict[str, Error](), set(), file_key(source.name)
         watches = self.ranked(key, insist=alone and not brief) if self.serve(source) else []
         if alone:  # a listed server's alias goes before a member's
             watches.sort(key=lambda watch: watch.server.is_discovered)
@@ -233,7 +236,7 @@ class Servers:
                 if not server.id:
                     warn(f"Going on without the server {server.host}. {error}")
                     continue
-                refusals.append(error)
+                refusals[server.host] = error
                 if isinstance(error, RefusedError):  # its origin is down, as it is for the others
                     break
                 refusers.add(server)
@@ -246,7 +249,7 @@ class Servers:
         self._refusers[source.name] = refusers
         if alone:
             raise self._failure(source, refusals)
-        refusal = refusals[-1] if refusals else None
+        refusal = next(reversed(refusals.values()), None)
         if refusal is not None and not isinstance(refusal, NotFoundError):
             warn(f"Going to the origin for {source}. {refusal}")
         return refusal
