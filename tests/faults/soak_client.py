@@ -10,6 +10,7 @@ import numpy as np
 import preheat
 from preheat._cache import upkeep
 from tests.faults import acts
+from tests.faults.fuzz import M_ARENA_MAX
 from tests.support.scene import stack
 from tests.support.slow_disk import SlowDisk
 
@@ -103,7 +104,12 @@ def follow(cache, source):
     return spoilt(acts.next_version(cache, source)[1])
 
 
+def use_one_arena():
+    """glibc keeps freed memory at the top of each thread's arena, where it looks like a leak."""
+    ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+
+
 def rest():
-    """Leave only the memory that is in use: glibc keeps what was freed, in each thread's arena."""
+    """Leave only the memory that is in use."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)

@@ -32,6 +32,7 @@ def prepare(worker, *, behind=True):
     """If `behind`, its disk is slow."""
     worker(acts.patch, SHORTENED)
     worker(acts.allow_pushes)
+    worker(soak_client.use_one_arena)
     if behind:
         worker(soak_client.slow_disk)
 
