@@ -21,6 +21,7 @@ HURRIED = {
     "_transfer.retry.FIRST_DELAY": 0.001,
     "_transfer.retry.OUTAGE": 0.05,
     "_cache.files.pushing.sending.OUTAGE": 0.1,
+    "_server.sender.OUTAGE": 0.6,
     "_cache.following.follower._FIRST_RETRY": 0.01,
     "_origins.bucket_upload._DELAYS": (0.001,) * 5,
     "_origins.server._SHORT_REST": 0.1,
