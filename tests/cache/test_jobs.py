@@ -14,7 +14,7 @@ SIZE = size_of(TENSORS)
 
 def test_a_job_returns_at_once_and_reports_progress(hub):
     add(hub, TENSORS)
-    hub.hold_after(SIZE // 2)
+    hub.hold_after(23 * MB)  # however the connections share that, some blocks are whole
     job = preheat.preload(SOURCE, layers=range(6))
     until(lambda: job.progress.done)
     assert not job.done()
@@ -38,16 +38,16 @@ def test_a_preload_of_everything_makes_pull_free(hub):
 
 def test_cancel_stops_a_stalled_download_and_keeps_what_it_has(hub):
     add(hub, TENSORS)
-    hub.fail(faults.stall(), at=SIZE - MB)
+    rule = hub.fail(faults.stall(), at=SIZE - MB)
     job = preheat.preload(SOURCE)
-    until(lambda: job.progress.done >= SIZE - 8 * MB)
+    until(lambda: rule.hits and job.progress.done >= SIZE - 4 * MB)
     job.cancel()
     assert job.done()
     with pytest.raises(preheat.CancelledError):
         job.wait(0)
     hub.reset()
     assert_same(preheat.load(SOURCE, framework="numpy"), TENSORS)
-    assert hub.sent(WEIGHTS) <= 9 * MB
+    assert hub.sent(WEIGHTS) <= 5 * MB
 
 
 def test_cancel_does_not_wait_for_an_origin_that_never_answers():
@@ -93,10 +93,10 @@ def test_cancelling_the_awaiting_task_cancels_the_job(hub):
         job.wait(30)
 
 
-def test_a_callback_gets_rising_updates_and_a_last_one(hub):
+def test_a_callback_gets_rising_updates_and_a_last_one(hub, short_requests):
     add(hub, TENSORS)
-    hub.link_rate = 60e6
     updates = []
+    hub.fail(faults.call(lambda: until(lambda: updates and updates[-1].done)), at=SIZE - MB)
     preheat.load(SOURCE, framework="numpy", progress=updates.append)
     done = [update.done for update in updates]
     assert done == sorted(done)
@@ -106,7 +106,7 @@ def test_a_callback_gets_rising_updates_and_a_last_one(hub):
 
 def test_a_callback_that_raises_stops_the_load(hub):
     add(hub, TENSORS)
-    hub.link_rate = 20e6
+    hub.fail(faults.stall(), at=SIZE - MB)
 
     def report(update):
         if update.done and not update.finished:
@@ -114,11 +114,11 @@ def test_a_callback_that_raises_stops_the_load(hub):
 
     with pytest.raises(KeyboardInterrupt):
         preheat.load(SOURCE, framework="numpy", progress=report)
-    hub.link_rate = None
+    hub.heal()
     assert_same(preheat.load(SOURCE, framework="numpy"), TENSORS)
 
 
-def test_a_preload_gives_way_to_a_load(hub, monkeypatch):
+def test_a_preload_gives_way_to_a_load(hub, monkeypatch, short_requests):
     monkeypatch.setattr("preheat._transfer.transfer._TRICKLE", 600)
     add(hub, TENSORS)
     add(hub, stack(2, 4 * MB, seed=1), "org/urgent")

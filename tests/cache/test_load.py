@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import preheat
+from preheat._transfer import transfer
 from tests import architectures
-from tests.support import models
+from tests.support import faults, models
 from tests.support.models import assert_same, layers_of
 from tests.support.scene import (
     MB,
@@ -215,7 +216,7 @@ def test_a_stream_is_in_layer_order_whatever_the_files_order(hub):
     assert ".layers." not in names[-1]
 
 
-def test_a_stream_yields_while_the_rest_is_still_to_come(hub):
+def test_a_stream_yields_while_the_rest_is_still_to_come(hub, short_requests):
     tensors = stack(8, 5 * MB)
     add(hub, tensors)
     hub.fail(lambda *_: hub.held.wait(60) and None, at=size_of(tensors) - MB)
@@ -227,11 +228,12 @@ def test_a_stream_yields_while_the_rest_is_still_to_come(hub):
 
 def test_a_stream_that_is_closed_stops_fetching(hub):
     add(hub, stack(16, 4 * MB))
-    hub.link_rate = 30e6
+    hub.fail(faults.stall(), at=63 * MB)
+    others = set(transfer._live)
     items = preheat.stream(SOURCE, framework="numpy")
     next(items)
     items.close()
-    hub.link_rate = None
+    assert not transfer._live - others
     assert len(preheat.Cache().list()[0].layers) < 16
 
 

@@ -43,7 +43,10 @@ def test_after_a_kill_at_80_percent_only_what_was_missing_or_in_flight_is_fetche
     add(hub, tensors)
     hub.hold_after(int(0.8 * size))
     # How many connections there are follows the clock, so here it is fixed.
-    code = "from preheat import _cli, _transfer; _transfer.host_queue.MOST = 4; _cli.main()"
+    code = (
+        "from unittest import mock; from preheat import _cli\n"
+        "with mock.patch('preheat._transfer.governor.MOST_CONNECTIONS', 4): _cli.main()"
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code, "pull", SOURCE], **pipes) as process:
         try:

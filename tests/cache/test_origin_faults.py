@@ -88,7 +88,7 @@ def test_a_byte_that_is_always_wrong_names_the_hash_and_is_not_kept(hub, cache):
     assert_same(load(), TENSORS)
 
 
-def test_a_stream_raises_at_its_end_if_the_hash_fails(hub):
+def test_a_stream_raises_at_its_end_if_the_hash_fails(hub, short_requests):
     add(hub, TENSORS)
     hub.fail(faults.flip(), at=INSIDE)
     hub.fail(lambda *_: hub.held.wait(60) and None, at=SIZE - MB)

@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 import preheat
+from tests.files.conftest import run
 from tests.support import faults, models
 from tests.support.models import assert_same, layers_of
 from tests.support.scene import MB, REPO, SOURCE, stack, until
+
+__all__ = ["run"]
 
 INDEX = "model.safetensors.index.json"
 TENSORS = models.llama_tensors()
@@ -100,17 +103,17 @@ def test_a_pull_leaves_out_only_copies_and_training_state(hub, capsys, model, ta
     assert held(preheat.pull(SOURCE, all=True)) == {*files, *left.split()}
 
 
-def test_the_command_says_what_it_left_out_and_why(hub, cli):
+def test_the_command_says_what_it_left_out_and_why(hub, run):
     left = made_up("onnx/model.onnx onnx/model_q4.onnx pytorch_model.bin optimizer.pt")
     hub.add(REPO, ONE | left)
-    assert cli("pull", SOURCE, check=True).stderr.splitlines() == [
+    assert run("pull", SOURCE).err.splitlines() == [
         f"Left out of {SOURCE} (--all or --include GLOB takes them):",
         "  onnx/, pytorch_model.bin (86 B): another format or precision of weights that are taken",
         "  optimizer.pt (24 B): training state",
     ]
-    done = cli("pull", SOURCE, "--all", "--exclude", "onnx", check=True)
-    assert held(Path(done.stdout.strip())) == {*ONE, "pytorch_model.bin", "optimizer.pt"}
-    assert not done.stderr
+    done = run("pull", SOURCE, "--all", "--exclude", "onnx")
+    assert held(Path(done.out.strip())) == {*ONE, "pytorch_model.bin", "optimizer.pt"}
+    assert not done.err
 
 
 def test_a_load_fetches_no_other_weights_and_is_complete(hub, cache):
@@ -340,11 +343,11 @@ def test_a_file_that_was_pulled_as_plain_bytes_loads(hub, cache, whole):
     if whole:
         cache.pull(f"{SOURCE}/m.sft")
     else:
-        hub.hold_after(9 * MB)
+        hub.fail(faults.stall(), at=9 * MB)
         job = cache.preload(f"{SOURCE}/m.sft")
         until(lambda: job.progress.done >= 4 * MB)
         job.cancel()
-        hub.release()
+        hub.heal()
         with pytest.raises(preheat.CancelledError):
             job.wait()
     assert_same(load(f"{SOURCE}/m.sft", layers=[1, 4]), layers_of(tensors, [1, 4]))

@@ -205,13 +205,17 @@ def start(rest):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-@pytest.mark.parametrize(("seconds", "says"), [(0, False), (0.25, True)])
-def test_an_exit_finishes_the_writes_and_says_so_if_that_is_long(hub, seconds, says):
+@pytest.mark.parametrize(("quiet", "says"), [(600, False), (0.1, True)])
+def test_an_exit_finishes_the_writes_and_says_so_if_that_is_long(hub, quiet, says):
     add(hub, TENSORS, shards=2)
-    process = start(f"disk.seconds = {seconds}; disk.open.set()")
+    process = start(
+        "import threading\n"
+        f"preheat._store.backlog._QUIET_EXIT, disk.seconds = {quiet}, 0.02\n"
+        "threading.Thread(target=lambda: threading.main_thread().join() or disk.open.set()).start()"
+    )
     errors = process.communicate(timeout=120)[1]
     assert process.returncode == 0, errors
-    assert "writing the last" in errors or not says
+    assert ("writing the last" in errors) == says
     assert_stored()
 
 
