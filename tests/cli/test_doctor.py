@@ -24,7 +24,13 @@ def problems(run, *arguments):
     return "\n".join(run("doctor", *arguments, "--json", code=1).json["problems"])
 
 
-def test_an_origin_is_asked_little_and_nothing_is_kept(hub, cache, run, monkeypatch):
+@pytest.fixture
+def whole_bursts(monkeypatch):
+    """A burst that is cut off by the clock may not have made all of its requests."""
+    monkeypatch.setattr(sampling, "_SECONDS", 60)
+
+
+def test_an_origin_is_asked_little_and_nothing_is_kept(hub, cache, run, monkeypatch, whole_bursts):
     steps = [(count, most // 1000) for count, most in network._ORIGIN_STEPS]
     monkeypatch.setattr(network, "_ORIGIN_STEPS", steps)
     monkeypatch.setattr(network, "scales", lambda samples: True)
@@ -99,7 +105,7 @@ def test_what_is_wrong_at_an_origin_is_named(hub, run, monkeypatch):
     assert "did not answer" in problems(run, SOURCE)
 
 
-def test_a_refusal_that_a_load_rides_out_is_no_broken_origin(hub, run):
+def test_a_refusal_that_a_load_rides_out_is_no_broken_origin(hub, run, whole_bursts):
     add(hub, stack(1))
     first, one_of_four = (hub.fail(faults.status(503), after=count) for count in (0, 4))
     found = run("doctor", SOURCE, "--json").json

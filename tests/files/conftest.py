@@ -1,4 +1,5 @@
 import json
+import math
 import sys
 import warnings
 from typing import NamedTuple
@@ -6,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from preheat import _cli
-from preheat._transfer import scan
+from preheat._transfer import display, scan
 
 
 class Result(NamedTuple):
@@ -22,6 +23,8 @@ class Result(NamedTuple):
 @pytest.fixture
 def run(capsys, monkeypatch):
     """`run(*args)` is the command, in this process. It must exit with `code`."""
+    # Or a busy machine would add lines of progress to what it says.
+    monkeypatch.setattr(display, "_QUIET_SECONDS", math.inf)
 
     def run(*args, code=0):
         monkeypatch.setattr(sys, "argv", ["preheat", *map(str, args)])

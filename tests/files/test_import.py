@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -71,10 +73,16 @@ def test_once_online_nothing_is_downloaded_again(hub, brought, store, pinned):
     assert cache._core.store.usage() < 1.1 * before
 
 
-def test_several_processes_may_go_online_at_once(hub, run, cli, brought, cache):
+def test_several_processes_may_go_online_at_once(hub, run, brought, cache):
     commit = hub.add(REPO, FILES)
     run("import", brought, "--as", SOURCE)
-    for process in [cli.start("pull", SOURCE) for _ in range(4)]:
+    code = (  # a busy machine is no silent origin
+        "from unittest import mock; from preheat import _cli\n"
+        "with mock.patch('preheat._cache.resolve._CHECK_SECONDS', 60): _cli.main()"
+    )
+    command = [sys.executable, "-c", code, "pull", SOURCE, "--quiet"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    for process in [subprocess.Popen(command, **pipes) for _ in range(4)]:
         folder, errors = process.communicate(timeout=120)
         assert (process.returncode, errors) == (0, "")
         assert models.read(Path(folder.strip())) == FILES

@@ -62,7 +62,7 @@ def test_preload_usage(run, arguments, cause):
 
 def test_watch_follows_the_plan_past_a_mistake_and_stops_cleanly(cli, zoo, cache):
     plan = zoo.plan(A)
-    process = cli.start("preload", plan, "--watch", "--interval", "0.1", "--json")
+    process = cli.start("preload", plan, "--watch", "--interval", "0.1", "--json", "--quiet")
     assert json.loads(process.stdout.readline())["models"][0]["status"] == "ready"
     zoo.plan({"sauce": B})
     assert "line 1: unknown key" in process.stderr.readline()
