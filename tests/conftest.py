@@ -4,13 +4,21 @@ import itertools
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
+from preheat._http import connections
+from preheat._origins import aws, clouds, hub_client
+from preheat._store import buffered_mirror, syncer
+from preheat._transfer import host_queue
 from tests.support import environment, servers, tools, wire
 from tests.support.hub import Hub
+from tests.support.preheat_server import PreheatServer
+from tests.support.slow_disk import QuickGauge
 
 # The tests' function-scoped fixtures only set a scene, so examples may share them.
 hypothesis.settings.register_profile(
@@ -21,6 +29,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=["too_slow", "function_scoped_fixture"],
 )
 hypothesis.settings.load_profile("preheat")
+if tools.CI:
+    # It also draws the constants of whichever modules are imported, which earlier tests decide.
+    providers._get_local_constants = lambda: providers._local_constants
 
 # The idle threads of torch and numpy spin, on cores that other tests' processes need.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -80,6 +91,30 @@ def isolate(monkeypatch, folder, nowhere, *, real_hub=False):
         monkeypatch.delenv(name)
     set_env(monkeypatch, env)
     Path(env["HOME"]).mkdir()
+    steady_disk(monkeypatch)
+
+
+def steady_disk(monkeypatch):
+    """What a call leaves on the disk depends on neither the machine's load nor earlier tests."""
+    # A busy machine passes for a slow disk, whose writes outlast a load. `SlowDisk` tests that.
+    monkeypatch.setattr(buffered_mirror, "_gauges", defaultdict(QuickGauge))
+    monkeypatch.setattr(PreheatServer, "constants", [("_store.backlog._BEHIND", 1e9)])
+    # One test's timer would sync, and so write to, a later one's files. While something is due,
+    # none is started. Other processes still sync, forked ones too.
+    monkeypatch.setattr(syncer, "_due", {"nothing": lambda: None})
+
+
+def forget_hosts():
+    """A later server may get the same port, and must not inherit a wait, a region or a verdict."""
+    for known in (hub_client._waits, host_queue._queues, aws._regions, connections._by_keychain):
+        known.clear()
+    clouds._answers.cache_clear()
+    # Those to servers that have gone would add up to thousands of descriptors.
+    with connections._lock:
+        idle = [connection for route in connections._idle.values() for connection in route]
+        connections._idle.clear()
+    for connection in idle:
+        connection.close()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -97,6 +132,7 @@ def _isolated(request, monkeypatch, tmp_path, nowhere):
     if real_hub:
         request.getfixturevalue("_hub_in_reach")
     isolate(monkeypatch, tmp_path, nowhere, real_hub=real_hub)
+    forget_hosts()
 
 
 def run_with_hub(folder, nowhere, *arguments):
@@ -132,8 +168,6 @@ def hub(_isolated, monkeypatch):
     with Hub() as hub:
         set_env(monkeypatch, {"HF_ENDPOINT": hub.url})
         yield hub
-    # A later hub may get the same port, and must not inherit the wait that a 429 asked for.
-    getattr(sys.modules.get("preheat._origins.hub_client"), "_waits", {}).clear()
 
 
 def session_server(kind):

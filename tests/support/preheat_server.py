@@ -17,15 +17,20 @@ from pathlib import Path
 
 import urllib3
 
+from tests.support.tools import keep_port
+
 PATCHED = """
 import runpy, unittest.mock
 for name, value in {limits!r}.items():
-    unittest.mock.patch("preheat._server." + name, value).start()
+    unittest.mock.patch("preheat." + name, value).start()
 runpy.run_module("preheat", run_name="__main__")
 """
 
 
 class PreheatServer:
+    constants = ()
+    """Pairs of a name below `preheat` and the value that it has in every server."""
+
     def __init__(
         self, folder, *flags, env=None, port=0, wait=True, limits=None, prelude="", host=None
     ):
@@ -54,8 +59,11 @@ class PreheatServer:
 
     def start(self, *, wait=True):
         """After `stop` or `kill`, it comes back on the same port with the same cache."""
-        script = self.prelude + PATCHED.format(limits=self.limits or {})
-        program = ["-c", script] if self.limits or self.prelude else ["-m", "preheat"]
+        self._keep_port()
+        limits = {f"_server.{name}": value for name, value in (self.limits or {}).items()}
+        limits |= self.constants
+        script = self.prelude + PATCHED.format(limits=limits)
+        program = ["-c", script] if limits or self.prelude else ["-m", "preheat"]
         command = [*self._prefix, sys.executable, *program, "serve", "--port", self.port]
         with (self.folder / "output.log").open("wb") as output:
             self.process = subprocess.Popen(
@@ -95,12 +103,19 @@ class PreheatServer:
         """SIGTERM. Returns its exit status."""
         self._http.clear()
         self.process.terminate()
-        return self.process.wait(60)
+        status = self.process.wait(60)
+        self._keep_port()
+        return status
 
     def kill(self):
         self._http.clear()
         self.process.kill()
         self.process.wait()
+        self._keep_port()
+
+    def _keep_port(self):
+        if self.port and not self.host:
+            keep_port(self.port)
 
     def request(self, method, path, *, token=None, headers=(), **options):
         """A urllib3 response. `options` are urllib3's: `fields`, `json`, `body`..."""

@@ -19,6 +19,13 @@ disk = SlowDisk().install()
 """
 
 
+class QuickGauge(backlog.DiskGauge):
+    """A disk that is never behind, however busy the machine is."""
+
+    def wrote(self, began, ended):
+        pass
+
+
 class SlowDisk:
     def __init__(self):
         self.open = threading.Event()

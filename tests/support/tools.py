@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -35,13 +36,25 @@ def require(program, reason=None):
     return found
 
 
-def free_port():
+def free_port(port=0):
     """A port for a program to listen on. It is left in TIME_WAIT, so that for a minute the kernel
     gives it to no other socket, and only a bind that names it can have it."""
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        with socket.create_connection(address := listener.getsockname()):
-            listener.accept()[0].close()
-        return address[1]
+    with socket.socket() as sock:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(("127.0.0.1", port))
+        port = sock.getsockname()[1]
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            sock.connect(listener.getsockname())
+            with listener.accept()[0] as other:
+                sock.shutdown(socket.SHUT_WR)  # the side that ends first is the one that waits
+                other.recv(1)
+    return port
+
+
+def keep_port(port):
+    """Keep the port of a program that has ended, so that it refuses until the program is back."""
+    with suppress(OSError):  # the test has put something else there
+        free_port(port)
 
 
 class Daemon:
@@ -96,3 +109,4 @@ class Daemon:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+            keep_port(self.port)
