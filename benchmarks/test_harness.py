@@ -10,7 +10,8 @@ from benchmarks.harness import Bench, Runner, Timing, TrialError, speedup
 
 
 @pytest.fixture
-def bench(tmp_path):
+def bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sync", lambda: None)  # it would wait for all that other tests write
     return Bench(tmp_path, scale=0.001, rounds=2)
 
 

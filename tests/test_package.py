@@ -16,7 +16,7 @@ def test_the_wheel_has_every_file_of_the_package(tmp_path):
     [wheel] = tmp_path.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         packed = {name for name in archive.namelist() if ".dist-info/" not in name}
-    files = (path for path in (docs.ROOT / "src").rglob("*.*") if path.suffix != ".pyc")
+    files = (path for path in (docs.ROOT / "src").rglob("*.*") if "__pycache__" not in path.parts)
     assert packed == {path.relative_to(docs.ROOT / "src").as_posix() for path in files}
     assert wheel.name == f"preheat-{preheat.__version__}-py3-none-any.whl"
     assert metadata.version("preheat") == preheat.__version__

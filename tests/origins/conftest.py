@@ -8,8 +8,8 @@ def tiny():
     """`tiny(answer)` starts a `Tiny` server."""
     started = []
 
-    def start(answer):
-        started.append(Tiny(answer))
+    def start(answer, tls=None):
+        started.append(Tiny(answer, tls))
         return started[-1]
 
     yield start

@@ -80,11 +80,13 @@ def in_child(check):
 class Tiny(http.server.ThreadingHTTPServer):
     """A loopback server. `answer(request)` gives `(status, headers, body)`, or None to hang up."""
 
-    def __init__(self, answer):
+    def __init__(self, answer, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
         self.answer = answer
         self.requests = []
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.005], daemon=True).start()
 
     def handle_error(self, request, address):

@@ -1,4 +1,3 @@
-import select
 import socket
 import sys
 
@@ -18,6 +17,7 @@ from tests.origins.helpers import (
     serve_data,
 )
 from tests.support.servers import Nginx
+from tests.support.wire import readable
 
 BUNDLES = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE"]
 
@@ -126,7 +126,8 @@ def test_tls_through_a_proxy(tiny, tls, monkeypatch):
         request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
         with socket.create_connection(("127.0.0.1", tls.port)) as far:
             peers = {far: request.connection, request.connection: far}
-            while data := (ready := select.select(peers, [], [])[0][0]).recv(1 << 16):
+            sockets = {sock.fileno(): sock for sock in peers}
+            while data := (ready := sockets[readable(*peers)[0]]).recv(1 << 16):
                 peers[ready].sendall(data)
 
     proxy = tiny(tunnel)

@@ -227,9 +227,8 @@ def test_googles_federated_login_as_a_service_account(store, federated, tiny, en
     authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     env(SSL_CERT_FILE=tmp_path / "ca.pem", NO_PROXY="127.0.0.1")
-    iam = tiny(federated.answer)  # google-auth insists on TLS for this one.
-    iam.socket = context.wrap_socket(iam.socket, server_side=True)
-    account = f"https://127.0.0.1:{iam.server_port}/serviceAccounts/a@b.test:generateAccessToken"
+    iam = tiny(federated.answer, context)  # google-auth insists on TLS for this one.
+    account = f"{iam.url}/serviceAccounts/a@b.test:generateAccessToken"
     federated.write(service_account_impersonation_url=account)
     store.allows = only("Bearer impersonated")
     assert loads("gs://b")

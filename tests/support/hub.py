@@ -222,9 +222,10 @@ class Hub:
         while done < len(body):
             size = min(len(body) - done, PIECE)
             if reply.blob:
-                size = self._admit(sock, size)
+                size = self._admit(sock, request, size)
                 began = self._pace(began, size)
-            request.sent += size
+            else:
+                request.sent += size
             if done + size == len(reply.body):
                 landed()  # before the client can have it all, and ask for more
             if reply.framing == "chunked":
@@ -238,8 +239,8 @@ class Hub:
         if reply.framing == "chunked" and reply.stop is None:
             sock.sendall(b"0\r\n\r\n")
 
-    def _admit(self, sock, size):
-        """How many of `size` bytes may go in the next write."""
+    def _admit(self, sock, request, size):
+        """How many of `size` bytes may go in the next write. They count before `held` is set."""
         for rate in filter(None, (self.rate, self.link_rate)):
             size = min(size, max(int(rate * PACE), 1))
         with self._changed:
@@ -251,6 +252,7 @@ class Hub:
             if self._allowance is not None:
                 size = min(size, self._allowance)
                 self._allowance -= size
+            request.sent += size
         return size
 
     def _pace(self, due, size):

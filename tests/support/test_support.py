@@ -114,12 +114,13 @@ def test_the_gate_holds_at_an_exact_byte(hub, get):
 
 def test_down_drops_connections_and_leaves_no_thread(hub, get):
     hub.hold_after(10)
+    earlier = set(threading.enumerate())
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(get)
         assert hub.held.wait(30)
         hub.down()
     assert isinstance(reply.exception(), urllib3.exceptions.ProtocolError)
-    assert not [thread for thread in threading.enumerate() if "(_serve)" in thread.name]
+    assert not [it for it in set(threading.enumerate()) - earlier if "(_serve)" in it.name]
     with pytest.raises(urllib3.exceptions.NewConnectionError):
         get()
     hub.up()
