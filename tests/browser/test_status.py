@@ -21,6 +21,7 @@ os.environ["PREHEAT_TOKEN"], frames.is_this_machine = {TOKEN!r}, lambda host: Fa
 def shown(tab, server):
     """Each card's figure and caption, by its title."""
     tab.goto(server.url)
+    tab.evaluate("stop()")  # or it reloads itself after 5 s, under whatever reads it then
     titles, texts = (tab.locator(tag).all_inner_texts() for tag in ("dt", "dd"))
     return {title: text.split("\n") for title, text in zip(titles, texts, strict=True)}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.deploy.patience import patient
 from tests.server.helpers import MIB, ProxyNginx, add, llama, serve, until
 from tests.server.test_api import call, stage
 from tests.server.test_fleet import with_peers
@@ -179,20 +180,20 @@ def test_a_restart_in_mid_download(hub, serve, client, listed, budget, sent):
 
 def test_several_servers_behind_one_name(hub, serve, client, listed, tmp_path):
     """One signs the links, and the other is sent them."""
-    first, second = with_peers(serve, [[0, 1]] * 2, PREHEAT_TOKEN=TOKEN)
+    first, second = with_peers(serve, [[0, 1]] * 2, PREHEAT_TOKEN=TOKEN, **patient(tmp_path))
     repo, cache, data = listed()
     terms = f"{OWN_HOST} location /xet/data/ {{ proxy_pass {second.url}; }}"
     with ProxyNginx(tmp_path / "nginx", first.url, terms) as proxy:
         assert client.download(proxy.url, repo, cache, token=TOKEN) == data
     assert hub.sent(NAME) == SIZE
-    assert second.metric(SERVED) >= SIZE
+    until(lambda: second.metric(SERVED) >= SIZE)
 
 
 def test_a_slow_link_outlasts_the_time_out_and_the_token(hub, serve, listed, tmp_path):
-    limits = {"replies._QUIET": 0.05, "xet._LIFE": 2}
+    limits = {"replies._QUIET": 0.05, "xet._LIFE": 3}  # in whole seconds, so 2 at least
     server, (repo, cache, data) = serve(limits=limits, PREHEAT_TOKEN=TOKEN), listed()
-    hasty = {"HF_XET_CLIENT_READ_TIMEOUT": "2s", "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0"}
-    client, hub.link_rate = HubClient(tmp_path / "home", **hasty), SIZE / 3
+    hasty = {"HF_XET_CLIENT_READ_TIMEOUT": "3s", "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0"}
+    client, hub.link_rate = HubClient(tmp_path / "home", **hasty), SIZE / 4
     with client.process:
         assert client.download(server.url, repo, cache, token=TOKEN) == data
 

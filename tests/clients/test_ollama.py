@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import urllib3
 
+from tests.deploy.patience import patient
 from tests.llama.models import tensors_of, write_model
 from tests.server.helpers import ProxyNginx, add, serve, shared_server, together, until
 from tests.server.test_chat_template import CHATS, prompt_for, real_templates
@@ -167,7 +168,8 @@ def test_a_projector_and_the_repos_own_settings(hub, server, ollama, weights):
 def test_with_a_token_a_listed_key_may_pull_from_any_peer(hub, serve, ollama, weights, tmp_path):
     """The manifest comes from one server, and the blobs from the other."""
     (keys := tmp_path / "keys").touch()
-    first, second = with_peers(serve, [[0, 1]] * 2, PREHEAT_TOKEN=TOKEN, PREHEAT_OLLAMA_KEYS=keys)
+    env = {"PREHEAT_TOKEN": TOKEN, "PREHEAT_OLLAMA_KEYS": keys, **patient(tmp_path)}
+    first, second = with_peers(serve, [[0, 1]] * 2, **env)
     repo = add(hub, {NAME: (data := weights().read_bytes())})
     blobs = "proxy_set_header Host $http_host;"
     blobs += f"location ~ /(blobs|data)/ {{ proxy_pass {second.url}; }}"

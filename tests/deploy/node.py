@@ -11,6 +11,7 @@ import urllib.request
 from pathlib import Path
 
 from tests.deploy.chart import pod_of
+from tests.deploy.patience import patient
 from tests.support.tools import free_port
 
 ENTRYPOINT = ["preheat"]
@@ -29,7 +30,7 @@ class Node:
     """`objects` are what the cluster has. `env` leads every container to the test's origins."""
 
     def __init__(self, folder, env):
-        self.folder, self.env = folder, env
+        self.folder, self.env = folder, env | patient(folder)
         self.objects, self.ports, self.processes = {}, {}, []
         self.trusted = None
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.deploy.chart import CHART, render
+from tests.deploy.node import until
 from tests.support import models, tools
 
 ALERTS = (CHART / "files/alerts.yaml").read_text()
@@ -60,8 +61,9 @@ def test_the_dashboards_queries_parse(tmp_path):
 def test_the_server_has_every_metric_and_label_that_they_use(node, hub):
     hub.add("org/name", models.llama())
     node.objects = render(server={"public": ["*"], "logFormat": "json"})
-    node.start_servers()
-    assert json.loads(node.processes[0].log.read_text().splitlines()[0])["event"] == "started"
+    [server] = node.start_servers()
+    until(lambda: "\n" in server.log.read_text(), server)  # a thread writes it
+    assert json.loads(server.log.read_text().splitlines()[0])["event"] == "started"
     for _ in range(2):
         node.get("/org/name/resolve/main/model.safetensors")
     families = text_string_to_metric_families(node.get("/metrics").decode())

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+from tests.deploy.patience import patient
 from tests.guides.reader import shows
 from tests.llama.models import tensors_of, write_model
 from tests.support import models, tools
@@ -12,6 +13,7 @@ def test_the_guide(reader, hub, tmp_path):
     gguf = write_model(tmp_path / "gguf")
     hub.add("bartowski/SmolLM2-135M-Instruct-GGUF", {"SmolLM2-135M-Instruct-Q4_K_M.gguf": gguf})
     reader.env["LLAMA_ARG_THREADS"] = "1"  # its threads spin, which a busy machine cannot afford
+    reader.env |= patient(tmp_path)
 
     reader.install(reader.next("pip install"))
     machines = desk, mini = reader.machine("desk.local"), reader.machine("mini.local")
@@ -22,7 +24,8 @@ def test_the_guide(reader, hub, tmp_path):
         (server := machine.another()).run(profile)
         server.start(serve)
     peers = reader.next("preheat peers")
-    until(lambda: shows(desk.run(peers.text), peers.output))
+    for machine in machines:  # one that missed the other's answer waits for its announcement
+        until(lambda machine=machine: shows(machine.run(peers.text), peers.output))
 
     pull, weights = reader.next("--exo"), files["model.safetensors"]
     for machine in machines:
