@@ -100,8 +100,13 @@ def control_plane(tmp_path_factory):
         def cluster(name):
             return Cluster(folder, f"https://127.0.0.1:{api.port}", token, name)
 
+        def gives(what, daemon):
+            assert daemon.process.poll() is None, (daemon.folder / "output.log").read_text()[-4000:]
+            return admin.run(f"kubectl get {what} || ! sleep 1").returncode == 0
+
         admin = cluster("default")
-        until(lambda: admin.run("kubectl get --raw /readyz || ! sleep 1").returncode == 0, 120)
+        until(lambda: gives("--raw /readyz", api), 120)
+        until(lambda: gives("service/kubernetes", api), 120)  # it can now give Services addresses
         controllers.launch(
             [
                 tools.require("kube-controller-manager"),
@@ -112,6 +117,8 @@ def control_plane(tmp_path_factory):
                 f"--flex-volume-plugin-dir={folder / 'plugins'}",
             ]
         )
+        # Its port opens long before its controllers run, one of which makes this account.
+        until(lambda: gives("serviceaccount/default", controllers), 120)
         yield cluster
 
 

@@ -4,11 +4,14 @@ import base64
 import json
 import re
 
+import pytest
+
 from tests.deploy.chart import CHART, DEPLOY, IMAGE
 from tests.deploy.cluster import cluster, control_plane
 from tests.server.helpers import until
 
 __all__ = ["cluster", "control_plane"]
+pytestmark = pytest.mark.timeout(600)  # the first also waits for the control plane to start
 UPGRADE = f"helm upgrade --install preheat {CHART} --values=-"
 
 

@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 from ruamel.yaml import YAML
 
 from tests.deploy.chart import DEPLOY, parse, pod_of, render
@@ -13,6 +14,7 @@ from tests.support import models, scene
 __all__ = ["cluster", "control_plane"]
 
 
+@pytest.mark.timeout(600)  # it may have a control plane to start
 def test_the_guide(reader, hub, smol, tmp_path, request):
     reader.own_words["YOUR-REGISTRY"] = "yours"
     reader.pass_over("docker build", because="it needs a container engine")
