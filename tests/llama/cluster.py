@@ -38,7 +38,7 @@ class Worker(Daemon):
         if self._is_near:
             return super().is_ready()
         with open(f"/proc/{self.process.pid}/net/tcp") as table:
-            return f":{self.port:04X} " in table.read()
+            return f":{self.port:04X} 00000000:0000 0A" in table.read()  # listening
 
     def entries(self):
         return {path.name: path.read_bytes() for path in self.cache.glob("[0-9a-f]*")}

@@ -104,7 +104,7 @@ class MacWorker(Tap):
 
     def __init__(self, worker, interrupt):
         self._interrupt, self._gone = interrupt, threading.Event()
-        self.died, self.answered = False, threading.Event()
+        self.died, self.answered, self._tail = False, threading.Event(), b""
         super().__init__(worker)
 
     def _pass(self, client):
@@ -115,7 +115,9 @@ class MacWorker(Tap):
             gone.set()
 
     def _send(self, client, data):
-        if self._interrupt and b"\x01" + bytes(7) + b"\x01" in data:
+        seen = self._tail + data  # a reply's size and its body may arrive apart
+        self._tail = seen[-8:]
+        if self._interrupt and b"\x01" + bytes(7) + b"\x01" in seen:
             interrupt, self._interrupt = self._interrupt, None
             interrupt()
             self.died = self._gone.wait(2)

@@ -11,6 +11,7 @@ from tests.llama.test_folder import entries, held
 from tests.llama.test_hashes import SPLIT, copy_of
 from tests.support import faults
 from tests.support.preheat_server import PreheatServer
+from tests.support.scene import until
 
 NAME = "blk.1.ffn_up.weight"
 
@@ -171,6 +172,9 @@ def test_better_digests_overrule_a_share(llama, hub, model, workers, tmp_path, b
     with PreheatServer(tmp_path / "server", env={"HF_ENDPOINT": hub.url}) as server:
         env = {"PREHEAT_SERVERS": server.url}
         llama.preheat("pull", source, env=env | {"PREHEAT_CACHE": tmp_path / "puller"})
+        # The server hashes its own copy behind its replies.
+        asked = {"source": source, "path": "model.gguf", "proved": "1"}
+        until(lambda: server.get("/v1/manifest", fields=asked).json().get("blocks"))
         return heal(env)
 
 

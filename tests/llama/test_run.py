@@ -46,6 +46,7 @@ def test_options_that_a_script_hides_stop_the_program_before_it_loads(
     assert cause in done.err
     assert "before it loaded anything" in done.err
     assert done.out == b""
+    probing.probe(workers[0].address)  # it answers once it has written its last entry
     assert all(name == fnv1a64(data) for name, data in workers[0].entries().items())
 
 
@@ -171,6 +172,7 @@ def test_a_worker_that_dies_is_named_and_keeps_no_partial_entry(llama, model, wo
 def test_a_source_that_fails_while_streaming_stops_the_program(llama, hub, model, workers):
     source = model.publish(hub)
     llama(*words(source, workers, "true"))
+    probing.probe(workers[0].address)  # it answers once it has written its last entry
     for name in workers[0].entries():
         (workers[0].cache / name).unlink()
     hub.fail(faults.status(403), times=None)
