@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import json
 import sys
@@ -9,7 +8,6 @@ import torch
 import transformers
 
 import preheat
-from preheat.integrations import _loading
 from preheat.integrations.transformers import from_pretrained, load_config, load_tokenizer
 from tests.integrations.common import SMOL, python, tokenizer_files, with_config
 from tests.support import faults, models
@@ -390,21 +388,25 @@ def test_a_small_file_that_fails_its_hash_is_named(hub):
         from_pretrained(SOURCE)
 
 
-@pytest.mark.parametrize("error", [None, KeyboardInterrupt])
-@pytest.mark.parametrize("before", [gc.enable, gc.disable, gc.freeze])
-def test_garbage_collection_is_left_as_it_was_found(monkeypatch, before, error):
-    monkeypatch.delitem(sys.modules, "transformers.modeling_utils", raising=False)
-    try:
-        before()
-        found = gc.isenabled(), bool(gc.get_freeze_count())
-        with contextlib.suppress(KeyboardInterrupt), _loading._no_collections():
-            assert not gc.isenabled()
-            if error:
-                raise error
-        assert (gc.isenabled(), bool(gc.get_freeze_count())) == found
-    finally:
-        gc.unfreeze()
-        gc.enable()
+COLLECTIONS = """
+import contextlib, gc, itertools
+from preheat.integrations import _loading
+
+for case in itertools.product([gc.enable, gc.disable, gc.freeze], [None, KeyboardInterrupt]):
+    before, error = case
+    gc.unfreeze(), gc.enable(), before()
+    found = gc.isenabled(), bool(gc.get_freeze_count())
+    with contextlib.suppress(KeyboardInterrupt), _loading._no_collections():
+        assert not gc.isenabled(), case
+        if error:
+            raise error
+    assert (gc.isenabled(), bool(gc.get_freeze_count())) == found, case
+"""
+
+
+def test_garbage_collection_is_left_as_it_was_found():
+    """In another process: to thaw this one would slow every later test's collections."""
+    python("-c", COLLECTIONS)
 
 
 def test_a_version_that_lacks_what_is_used_is_named(tmp_path, monkeypatch):
