@@ -26,6 +26,11 @@ print("ready", flush=True)
 sys.stdin.read()
 download(sys.argv[1], local_dir=sys.argv[2])
 """
+# A loaded machine must not make a member look stalled, or its piece late, where bytes are counted.
+PATIENT = """
+import preheat._peers.neighbours as neighbours, preheat._peers.schedule as schedule
+neighbours.SILENCE = schedule._LATE = schedule._PATIENCE = 30
+"""
 
 
 class ProxyNginx(Nginx):
@@ -128,11 +133,18 @@ def read_until_cut(reply):
     return got
 
 
-def receive_wrong_bytes(hub, server, url):
-    """The first MiB of a file, with a wrong byte, while the origin holds the rest back."""
+def end_stalls(hub):
+    """Remove every fault and drop the open connections, so that what was stalled is asked anew."""
+    hub.heal()
+    hub.down()
+    hub.up()
+
+
+def receive_wrong_bytes(hub, server, url, **options):
+    """The first MiB of a file, with a wrong byte. The origin holds the rest until `end_stalls`."""
     hub.fail(faults.flip(), at=1000)
-    hub.fail(faults.stall(seconds=2), at=4 * MIB + 1)
-    reply = open_stream(server, url)
+    hub.fail(faults.stall(), at=4 * MIB + 1, times=None)
+    reply = open_stream(server, url, **options)
     return reply, reply.read(MIB)
 
 
@@ -141,9 +153,10 @@ def serve(tmp_path):
     """`serve(*flags, **env)` starts a server of the test's own; `serve.many(n)` several."""
     started = []
 
-    def start(*flags, port=0, wait=True, limits=None, **env):
+    def start(*flags, port=0, wait=True, limits=None, prelude="", **env):
         folder = tmp_path / f"server{len(started)}"
-        started.append(PreheatServer(folder, *flags, env=env, port=port, wait=wait, limits=limits))
+        options = {"port": port, "wait": wait, "limits": limits, "prelude": prelude}
+        started.append(PreheatServer(folder, *flags, env=env, **options))
         return started[-1]
 
     start.many = lambda count: [it.ready() for it in [start(wait=False) for _ in range(count)]]

@@ -9,6 +9,7 @@ from tests.server.helpers import (
     MIB,
     add,
     download_together,
+    end_stalls,
     llama,
     one_file,
     open_stream,
@@ -42,8 +43,13 @@ def test_clients_get_an_error_and_then_the_file_when_one_reply_is_corrupt(hub, s
     # Large enough that huggingface_hub keeps some of it, and asks for the rest.
     repo = add(hub, files := {"data.bin": os.urandom(28 * MIB)})
     rule = hub.fail(faults.flip(), at=1000)
-    hub.fail(faults.stall(seconds=2), at=27 * MIB)
-    first = download_together([server] * 2, repo, tmp_path)
+    hub.fail(faults.stall(), at=27 * MIB, times=None)
+
+    def go_on_once_a_part_is_kept():
+        until(lambda: any(path.stat().st_size for path in tmp_path.rglob("*.incomplete")))
+        end_stalls(hub)
+
+    first = download_together([server] * 2, repo, tmp_path, go_on_once_a_part_is_kept)
     errors = [result for result in first if result != files]  # one may have come too late for it
     assert {"Delete the partial file" in error for error in errors} == {True}
     assert download_together([server] * 2, repo, tmp_path) == [files] * 2

@@ -9,8 +9,10 @@ import preheat
 from preheat._errors import PreheatWarning
 from tests.server.helpers import (
     MIB,
+    PATIENT,
     add,
     download_together,
+    end_stalls,
     llama,
     one_file,
     read_until_cut,
@@ -74,7 +76,7 @@ def test_files_are_spread_and_losing_a_server_moves_only_its_share(hub, serve, t
 
 
 def test_stock_clients_on_three_peers_cost_the_origin_one_download(hub, serve, tmp_path):
-    servers = with_peers(serve, [[0, 1, 2], [2, 1, 0], [0, 1]])
+    servers = with_peers(serve, [[0, 1, 2], [2, 1, 0], [0, 1]], prelude=PATIENT)
     repo = add(hub, files := llama(width=256, shards=6))
     assert download_together(servers, repo, tmp_path) == [files] * 3
     assert hub.sent() <= 1.05 * size_of(files)
@@ -98,6 +100,7 @@ def test_no_peer_completes_the_wrong_bytes_that_another_sent(hub, serve):
     url, data = one_file(hub, 5 * MIB)
     reply, got = receive_wrong_bytes(hub, first, url)
     assert got != data[:MIB]
+    end_stalls(hub)
     read_until_cut(reply)
     assert resume(url)[0] == 409
     first.kill()  # now no one can say what it sent
@@ -105,7 +108,7 @@ def test_no_peer_completes_the_wrong_bytes_that_another_sent(hub, serve):
 
 
 def test_a_peers_file_passes_through_a_full_budget(hub, serve):
-    servers = with_peers(serve, [[0, 1], [0, 1]], PREHEAT_MAX_SIZE="5MB")
+    servers = with_peers(serve, [[0, 1], [0, 1]], prelude=PATIENT, PREHEAT_MAX_SIZE="5MB")
 
     asked, own, theirs = servers[0], one_file(hub, 3_000_000), one_file(hub, 3_000_000)
     assert servers[1].get(theirs[0]).data == theirs[1]

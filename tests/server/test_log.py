@@ -13,8 +13,20 @@ import pytest
 import preheat
 from preheat._errors import OriginError
 from preheat._server import log, transfer_log
-from tests.server.helpers import MIB, add, llama, one_file, read_until_cut, serve, size_of, until
-from tests.server.test_swarm import PATIENT, swarm
+from tests.server.helpers import (
+    MIB,
+    PATIENT,
+    add,
+    end_stalls,
+    llama,
+    one_file,
+    read_until_cut,
+    receive_wrong_bytes,
+    serve,
+    size_of,
+    until,
+)
+from tests.server.test_swarm import swarm
 from tests.support import faults, models
 from tests.support.preheat_server import PreheatServer
 from tests.support.versions import stepped, trained
@@ -166,9 +178,10 @@ def test_pulls_pushes_evictions_and_refusals(hub, serve, tmp_path, monkeypatch):
     cache.push(folder, "preheat://team/tuned")
     (large, data), (broken, _) = one_file(hub, 7 * MIB), one_file(hub, 7 * MIB)
     assert server.get(large, token=TOKEN).data == data
-    hub.fail(faults.flip(), at=5 * MIB, times=None)
-    hub.fail(faults.stall(seconds=0.3), at=6 * MIB)
-    read_until_cut(server.get(broken, token=TOKEN, preload_content=False))
+    until(lambda: not server.metric("preheat_transfers"))  # only then can it be evicted
+    reply, _ = receive_wrong_bytes(hub, server, broken, token=TOKEN)
+    end_stalls(hub)
+    read_until_cut(reply)
     secret = {"source": "https://user:SECRET@host/a%0A?sig=SECRET", "token": "SECRET"}
     assert server.get("/v1/snapshot", fields=secret, token="SECRET").status == 401
     assert server.get(f"/{repo}/resolve/main/optional.json", token=TOKEN).status == 404

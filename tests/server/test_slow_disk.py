@@ -9,7 +9,16 @@ from contextlib import ExitStack
 import pytest
 
 import preheat
-from tests.server.helpers import MIB, add, download_together, llama, one_file, open_stream, until
+from tests.server.helpers import (
+    MIB,
+    add,
+    download_together,
+    end_stalls,
+    llama,
+    one_file,
+    open_stream,
+    until,
+)
 from tests.server.test_api import call, stage
 from tests.support import faults, slow_disk
 from tests.support.models import assert_same, reference
@@ -76,7 +85,7 @@ def test_readers_finish_before_the_disk_and_sigterm_after_it(hub, serve, tmp_pat
 @pytest.mark.parametrize("first", ["the note", "the hash"])
 def test_a_block_goes_out_once_it_is_noted_or_confirmed(hub, serve, tmp_path, first):
     server, (url, data) = serve(), one_file(hub, 9 * MIB)
-    hub.fail(faults.stall(), at=len(data) - 1)
+    hub.fail(faults.stall(), at=len(data) - 1, times=None)
     with ThreadPoolExecutor(1) as pool:
         asked = pool.submit(open_stream, server, url)
         until((tmp_path / "syncing").exists)
@@ -85,10 +94,10 @@ def test_a_block_goes_out_once_it_is_noted_or_confirmed(hub, serve, tmp_path, fi
         if first == "the note":
             (tmp_path / "syncs").touch()
         else:
-            hub.release()
+            end_stalls(hub)
         with asked.result() as reply:
             start = reply.read(MIB)
-            hub.release()
+            end_stalls(hub)
             assert (start + reply.read() == data) is True
 
 

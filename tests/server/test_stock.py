@@ -13,6 +13,7 @@ from tests.server.helpers import (
     MIB,
     ProxyNginx,
     add,
+    end_stalls,
     llama,
     one_file,
     open_stream,
@@ -163,8 +164,10 @@ def test_no_client_completes_the_wrong_bytes_that_it_was_sent(hub, serve, crash)
         reply.close()
         for path in (server.cache / "files").iterdir():
             path.unlink()
+        hub.heal()
         server.start()
     else:
+        end_stalls(hub)
         assert len(got + read_until_cut(reply)) < len(data)
     for _ in ("cold", "warm"):
         assert tail(server, url, data, agent="python-urllib3/2")[0] == 409

@@ -7,7 +7,17 @@ from types import SimpleNamespace
 import pytest
 
 import preheat
-from tests.server.helpers import MIB, add, llama, open_stream, serve, size_of, together, until
+from tests.server.helpers import (
+    MIB,
+    PATIENT,
+    add,
+    llama,
+    open_stream,
+    serve,
+    size_of,
+    together,
+    until,
+)
 from tests.server.proxy import Proxy
 from tests.server.test_fleet import with_peers
 from tests.support import faults, models, tools
@@ -26,11 +36,6 @@ def write_until_full(fd, data, offset):
         raise OSError(errno.ENOSPC, "No space left on device")
     write_at(fd, data, offset)
 disk.write_at = write_until_full
-"""
-# A loaded machine must not make a member look stalled, or its piece late, where bytes are counted.
-PATIENT = """
-import preheat._peers.neighbours as neighbours, preheat._peers.schedule as schedule
-neighbours.SILENCE = schedule._LATE = schedule._PATIENCE = 30
 """
 
 
@@ -104,8 +109,10 @@ def pulled(member, repo):
 
 
 def model(hub, **options):
-    """24 MB, in pieces of about 1 MiB."""
+    """24 MB, in pieces of about 1 MiB. No member has any of its files yet."""
     files = llama(layers=9, width=256, **options)
+    # Files are kept by their hash, so whoever has an earlier model's config would offer this one.
+    files["config.json"] += b" " * (1 + len(hub.repos))
     return add(hub, files), files, size_of(files)
 
 
@@ -241,9 +248,16 @@ def race(hub, members, strike=lambda: None):
     hub.link_rate = 15e6
     for member in members:
         member.get("/v1/snapshot", fields={"source": f"hf://{repo}"})
+
+    def direct():
+        until(lambda: all(it.metric("preheat_transfers") for it in others))
+        hub.release()
+        until(lambda: sent(others[0]) + sent(others[1]) > MIB)
+        strike()
+
+    hub.hold_after(size // 2)  # or the last could have it all before the others begin
     with closing(open_stream(last, f"/{repo}/resolve/main/model.safetensors")):
-        jobs = [lambda it=it: pulled(it, repo) for it in others]
-        jobs.append(lambda: until(lambda: sent(others[0]) + sent(others[1]) > MIB) and strike())
+        jobs = [*(lambda it=it: pulled(it, repo) for it in others), direct]
         assert together(lambda job: job(), jobs)[:-1] == [files] * len(others)
     return size
 

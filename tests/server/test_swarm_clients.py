@@ -8,7 +8,17 @@ from preheat._cache.servers.fleet import Fleet
 from preheat._origins import parse_source
 from preheat._store import DiskStore
 from preheat._transfer import CallContext
-from tests.server.helpers import MIB, add, llama, one_file, open_stream, read_until_cut, serve
+from tests.server.helpers import (
+    MIB,
+    PATIENT,
+    add,
+    end_stalls,
+    llama,
+    one_file,
+    open_stream,
+    read_until_cut,
+    serve,
+)
 from tests.server.proxy import Proxy, give_addresses
 from tests.server.test_fleet import with_peers
 from tests.server.test_stock import tail
@@ -18,19 +28,20 @@ __all__ = ["serve"]
 
 
 def test_a_peers_wrong_bytes_never_complete_a_stock_clients_copy(hub, serve):
-    member, liar = with_peers(serve, [[0, 1], [0, 1]])
+    member, liar = with_peers(serve, [[0, 1], [0, 1]], prelude=PATIENT)
     repo = add(hub, files := llama(layers=9, width=256))
     url, data = f"/{repo}/resolve/main/model.safetensors", files["model.safetensors"]
     rule = hub.fail(faults.flip(), path="*.safetensors", at=len(data) // 2)
     preheat.Cache(liar.cache, servers=liar.url).load(repo, layers=4, framework="numpy")
     assert rule.hits == 1
     # The origin holds back the end, so the wrong bytes go out before the hash is known.
-    hub.fail(faults.stall(seconds=3), path="*.safetensors", at=len(data) - 1)
+    hub.fail(faults.stall(), path="*.safetensors", at=len(data) - 1, times=None)
     with open_stream(member, url, headers={"User-Agent": "script"}) as reply:
-        got = read_until_cut(reply)
-    assert len(got) < len(data)
-    status = 206 if data.startswith(got) else 409  # on a loaded machine the hash may come first
-    assert tail(member, url, data, len(got), closed=False) == (status, status == 206)
+        got = reply.read(len(data) // 2 + 1)
+        end_stalls(hub)
+        got += read_until_cut(reply)
+    assert (len(got) < len(data), data.startswith(got)) == (True, False)
+    assert tail(member, url, data, len(got), closed=False) == (409, False)
     assert member.get(url).data == data
 
 
