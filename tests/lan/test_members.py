@@ -76,6 +76,7 @@ def test_two_groups_share_a_lan_without_meeting(lan, pair):
     assert peers(lan, client, PREHEAT_TOKEN=token).keys() == {other.host.name}
     assert other.host.name not in known_to(pair[0])
     assert other.metric("preheat_errors_total") == 0
+    until(lambda: "another PREHEAT_TOKEN" in other.get("/v1/members", token=token).json()["alone"])
     assert "another PREHEAT_TOKEN" in lan.preheat(other.host, "peers", PREHEAT_TOKEN=token).stderr
 
 
