@@ -137,8 +137,9 @@ def hold_next_version(cache, source):
 
 def download(repo, endpoint, cache_dir):
     """As a stock client. Returns the files, or None if it gave up."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import close_session, snapshot_download
 
+    close_session()  # which trusts the last run's certificate
     sleep = time.sleep
     with mock.patch("time.sleep", lambda seconds: sleep(min(seconds, 0.01))):
         try:

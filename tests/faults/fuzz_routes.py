@@ -113,7 +113,7 @@ def listening():
 def endpoint():
     with listening() as listener:
         settings = Settings.read(None, None, None, None, None, None)
-        with Endpoint(listener.socket, os.getpid(), settings, quiet=True) as it:
+        with Endpoint(listener.socket, None, os.getpid(), settings, quiet=True) as it:
             it.handle_error = lambda *_: listener.crashes.append(sys.exception())
             try:
                 yield listener

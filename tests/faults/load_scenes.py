@@ -102,10 +102,12 @@ class Run(HubScene):
     """The victim is the endpoint of `preheat run`, and huggingface_hub downloads through it."""
 
     def download(self, client, worker, faults):
-        script = 'echo "at $HF_ENDPOINT"; exec sleep 600'
+        script = 'echo "at $HF_ENDPOINT $SSL_CERT_FILE"; exec sleep 600'
         worker(acts.setenv, "PREHEAT_CACHE", str(self.folder / "cache"))
+        worker(acts.setenv, "TMPDIR", str(self.folder))  # a killed endpoint leaves its bundle
         worker.begin(acts.command, "run", "--", "sh", "-c", script)
-        url = until(lambda: re.search(r"at (\S+)\n", worker.log.read_text()))[1]
+        url, bundle = until(lambda: re.search(r"at (\S+) (.+)\n", worker.log.read_text())).groups()
+        client(acts.setenv, "SSL_CERT_FILE", bundle)
         with faults:
             got = client(acts.download, REPO, url, self.folder / "home/hub")
         worker.close()

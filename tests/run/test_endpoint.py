@@ -2,7 +2,6 @@
 
 import io
 import os
-import socket
 import subprocess
 import sys
 from urllib.parse import urlsplit
@@ -103,15 +102,14 @@ def test_a_file_over_the_budget_still_comes(cli, hub):
 def test_a_slow_download_keeps_its_client_waiting(cli, hub, tmp_path):
     add(hub, stack())
     hub.hold_after(MB)
-    with running(cli) as endpoint:
-        place = urlsplit(endpoint.url)
-        request = f"GET /{REPO}/resolve/main/{WEIGHTS_FILE} HTTP/1.1\r\nHost: {place.netloc}\r\n"
-        with socket.create_connection((place.hostname, place.port), 60) as client:
-            client.sendall(f"{request}User-Agent: curl\r\nConnection: close\r\n\r\n".encode())
-            with client.makefile("rb") as stream:
-                assert stream.readline() == b"HTTP/1.1 100 Continue\r\n"
-                hub.release()
-                assert stream.read().endswith(DATA)
+    with (
+        running(cli) as endpoint,
+        endpoint.start_download("User-Agent: curl", "Connection: close") as client,
+        client.makefile("rb") as stream,
+    ):
+        assert stream.readline() == b"HTTP/1.1 100 Continue\r\n"
+        hub.release()
+        assert stream.read().endswith(DATA)
 
 
 def test_no_page_and_no_other_account_is_served(cli, hub):
@@ -122,10 +120,11 @@ def test_no_page_and_no_other_account_is_served(cli, hub):
         assert reply.headers["Location"] == f"{hub.url}/{REPO}/resolve/main/{WEIGHTS_FILE}"
         if os.geteuid() == 0:
             ask = "import os, sys, http.client as h, encodings.idna; os.setuid(65534); "
-            ask += "c = h.HTTPConnection(sys.argv[1]); c.request('GET', '/api/whoami-v2'); "
+            ask += "c = h.HTTPSConnection(sys.argv[1]); c.request('GET', '/api/whoami-v2'); "
             ask += "print(c.getresponse().status)"
             command = [sys.executable, "-c", ask, urlsplit(endpoint.url).netloc]
-            assert subprocess.check_output(command) == b"403\n"
+            env = {**os.environ, "SSL_CERT_FILE": endpoint.bundle}
+            assert subprocess.check_output(command, env=env) == b"403\n"
         assert hub.requests == []
         endpoint("/api/whoami-v2")
         assert hub.requests[0].headers["Authorization"] == "Basic bWU6c2VjcmV0"

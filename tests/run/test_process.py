@@ -4,7 +4,6 @@ import os
 import pty
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from urllib.parse import urlsplit
@@ -12,7 +11,7 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 
-from tests.run.helpers import WAITING, RunningEndpoint
+from tests.run.helpers import SAY_WHERE, WAITING, RunningEndpoint
 from tests.support import faults
 from tests.support.scene import MB, REPO, SOURCE, WEIGHTS, add, size_of, stack, until
 
@@ -48,15 +47,13 @@ def test_nothing_outlives_it_and_what_it_had_fetched_stays(cli, hub, cache, numb
     add(hub, tensors := stack(3, 8 * MB))
     hub.fail(faults.stall(), at=23 * MB)
     endpoint = RunningEndpoint(cli.start("run", "--", *WAITING, stdin=subprocess.PIPE))
-    place = urlsplit(endpoint.url)
-    with socket.create_connection((place.hostname, place.port)) as client:
-        request = f"GET /{REPO}/resolve/main/model{WEIGHTS} HTTP/1.1\r\nHost: {place.netloc}"
-        client.sendall(f"{request}\r\n\r\n".encode())
+    with endpoint.start_download():
         until(lambda: [model for model in cache.list() if 0 in model.layers])
         helper = endpoint_process(endpoint.url)
         endpoint.process.send_signal(number)
         assert endpoint.process.wait(60) == -number
         until(lambda: has_ended(helper))
+    assert not os.path.exists(os.path.dirname(endpoint.bundle))
     hub.reset()
     cache.pull(SOURCE)
     assert 0 < hub.sent(WEIGHTS) <= size_of(tensors) - 8 * MB
@@ -68,7 +65,7 @@ def test_nothing_outlives_it_and_what_it_had_fetched_stays(cli, hub, cache, numb
 def test_a_process_that_outlives_the_program_keeps_the_endpoint_until_it_ends(cli, hub, through):
     add(hub, stack())
     left = 'setsid sh -c "read _" <&3 >/dev/null 2>&1 &'
-    script = f"""exec 3<&0; echo "$HF_ENDPOINT"; exec {through} sh -c '{left}'"""
+    script = f"""exec 3<&0; {SAY_WHERE}; exec {through} sh -c '{left}'"""
     endpoint = RunningEndpoint(cli.start("run", "sh", "-c", script, stdin=subprocess.PIPE))
     assert (endpoint.process.wait(60), endpoint.process.stderr.read()) == (0, "")
     with endpoint.http:
@@ -117,7 +114,7 @@ def test_the_environment_leads_every_client_to_it_and_past_a_proxy(cli, nowhere)
         lines = cli("run", "env", env=env).stdout.splitlines()
         return dict(line.split("=", 1) for line in lines if "=" in line)
 
-    env = environment(HTTP_PROXY=nowhere, NO_PROXY="example.test")
+    env = environment(HTTPS_PROXY=nowhere, NO_PROXY="example.test")
     assert env["MODEL_ENDPOINT"] == env["HF_ENDPOINT"] + "/"
     assert env["no_proxy"] == env["NO_PROXY"] == "example.test,127.0.0.1"
     env = environment(MODEL_ENDPOINT="http://other.test/")

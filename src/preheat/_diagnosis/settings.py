@@ -10,7 +10,7 @@ from preheat._cache.settings import Settings
 from preheat._http.urls import may_misread_password, place_of
 from preheat._origins import Origin, Source, hub_settings
 from preheat._origins.bucket import BucketOrigin
-from preheat._system.settings import setting
+from preheat._system.settings import BUNDLE_SETTINGS, setting
 from preheat._units import format_size
 
 _OWN_SECRETS = "PREHEAT_TOKEN", "PREHEAT_WRITE_TOKEN"
@@ -26,7 +26,7 @@ _PREFIXES = {
     "az": ("AZURE_",),
 }
 _PROXIES = "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"
-_CERTIFICATES = "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"
+_CERTIFICATES = *BUNDLE_SETTINGS, "SSL_CERT_DIR"
 _URLS = (
     *_PROXIES,
     *("HF_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AZURE_STORAGE_ENDPOINT"),

@@ -4,8 +4,9 @@ import contextlib
 import re
 import socket
 import socketserver
+import ssl
 import time
-from typing import BinaryIO, Self, cast
+from typing import Any, BinaryIO, Self, cast
 from urllib.parse import parse_qs, quote, unquote
 
 from preheat._cache.settings import Settings
@@ -45,6 +46,7 @@ _DESCRIPTION = re.compile(
 _INFORMATION = re.compile(r"/api/models/(?P<repo>[\w.-]+/[\w.-]+)")
 _UPLOAD = re.compile(r"/api/(?:repos/create|.+/commit/[^/]+|.+/duplicate)")
 _RANGE = re.compile(r"bytes=([0-9]{1,19})-([0-9]{0,19})")
+_DISTRUST = re.compile(r"ALERT_\w*(UNKNOWN_CA|CERTIFICATE)")
 _DESCRIPTION_WAIT = 3.0  # for the hub's word on what Preheat could answer itself
 _STRANGERS_WAIT = 2.0
 
@@ -55,12 +57,19 @@ class Endpoint(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(
-        self, listener: socket.socket, program: int, settings: Settings, *, quiet: bool
+        self,
+        listener: socket.socket,
+        tls: ssl.SSLContext | None,
+        program: int,
+        settings: Settings,
+        *,
+        quiet: bool,
     ) -> None:
         super().__init__(listener.getsockname(), _ProgramRequest, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.settings = listener, settings
-        self.url = "http://{}:{}".format(*listener.getsockname())
+        self.socket, self.settings, self._tls = listener, settings, tls
+        self.host = "{}:{}".format(*listener.getsockname())
+        self.url = f"{'https' if tls else 'http'}://{self.host}"
         self.progress = SharedProgress(quiet=quiet)
         self.models = HubModels(settings, self.progress)
         self.blobs = ProgramBlobs(self.models, program)
@@ -74,6 +83,14 @@ class Endpoint(socketserver.ThreadingTCPServer):
         self.progress.stop()
         self.blobs.finish()
 
+    def get_request(self) -> tuple[socket.socket, Any]:
+        connection, address = super().get_request()
+        if self._tls:  # the handshake is left to the connection's own thread
+            connection = self._tls.wrap_socket(
+                connection, server_side=True, do_handshake_on_connect=False
+            )
+        return connection, address
+
 
 class _ProgramRequest(HttpExchange):
     """The requests of one connection. Each is passed on to the hub, unless Preheat answers it."""
@@ -85,6 +102,16 @@ class _ProgramRequest(HttpExchange):
         self._is_own = is_own_account(self.connection)
         if not self._is_own:
             self.connection.settimeout(_STRANGERS_WAIT)
+
+    def handle(self) -> None:
+        try:
+            super().handle()
+        except ssl.SSLError as error:
+            if self._is_own and _DISTRUST.search(str(error)):
+                warn(
+                    "A program does not trust this run's certificate, which SSL_CERT_FILE names. "
+                    "If it cannot be made to, use `preheat run --no-tls`."
+                )
 
     def answer(self) -> None:
         try:
@@ -100,7 +127,7 @@ class _ProgramRequest(HttpExchange):
     def _is_admitted(self) -> bool:
         """Neither another account nor a web page may read the cache, or use a mirror's password."""
         headers = self.headers
-        is_here = f"http://{headers.get('Host')}" == self.server.url and self.path.startswith("/")
+        is_here = headers.get("Host") == self.server.host and self.path.startswith("/")
         is_page = "Origin" in headers or "Sec-Fetch-Site" in headers
         if self._is_own and is_here and not is_page:
             return True
@@ -249,11 +276,8 @@ class _ProgramRequest(HttpExchange):
             if span:
                 headers = [*headers, ("Content-Range", f"bytes {start}-{end - 1}/{file.size}")]
             self.start(206 if span else 200, [*headers, ("Content-Length", str(end - start))])
-            if (
-                path is not None
-                and self.connection.sendfile(data, start, end - start) < end - start
-            ):
-                self.close_connection = True
+            if path is not None:
+                self.send_part(data, start, end)
 
 
 def _source(parts: dict[str, str]) -> Source | None:

@@ -15,6 +15,7 @@ from preheat._system.threads import spawn
 from preheat._units import format_size
 
 _MAX_BODY = 2 << 30  # the hub takes large files elsewhere, and a commit of 1 GB at most
+_PIECE = 1 << 20
 _INTERIM_EVERY = 4.0  # clients give up after 10 s of silence
 
 Headers = Iterable[tuple[str, str]]
@@ -100,6 +101,13 @@ class HttpExchange(BaseHTTPRequestHandler):
             self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if is_chunked else chunk)
         if is_chunked:
             self.wfile.write(b"0\r\n\r\n")
+
+    def send_part(self, file: BinaryIO, start: int, end: int) -> None:
+        """Under TLS, `sendfile` would send 8 KiB at a time."""
+        file.seek(start)
+        while piece := file.read(min(_PIECE, end - file.tell())):
+            self.wfile.write(piece)
+        self.close_connection |= file.tell() < end
 
     @contextlib.contextmanager
     def kept_waiting(self) -> Iterator[None]:

@@ -14,13 +14,16 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from preheat._cache.settings import Settings
 from preheat._errors import UsageError
 from preheat._origins import hub_settings
 from preheat._system import disk
 from preheat._system.settings import setting
+
+if TYPE_CHECKING:
+    from preheat._run.certificate import RunCertificate
 
 _HOST = "127.0.0.1"
 _BACKLOG = 1024
@@ -32,7 +35,7 @@ _SCHEDULERS = ("sbatch", "srun", "qsub", "qrsh", "bsub", "condor_submit")
 _RLIMIT_LOCKS = 10  # Linux hands it down to every descendant, and has not enforced it since 2.4
 
 
-def launch(command: Sequence[str], settings: Settings, *, quiet: bool) -> NoReturn:
+def launch(command: Sequence[str], settings: Settings, *, tls: bool, quiet: bool) -> NoReturn:
     """Raises `OSError` if the program cannot be run."""
     if not hub_settings.endpoint_root():
         raise UsageError("HF_ENDPOINT is not a valid URL. Write it as https://host[:port].")
@@ -41,11 +44,14 @@ def launch(command: Sequence[str], settings: Settings, *, quiet: bool) -> NoRetu
             f"{name} starts its job later or elsewhere, where this run cannot be reached. Put "
             f"`preheat run --` before the program itself: in the job's script, or after {name}."
         )
+    from preheat._run.certificate import RunCertificate
+
+    certificate = RunCertificate(_HOST) if tls else None
     # It listens from now on, so the program starts while the endpoint is still importing.
     with socket.create_server((_HOST, 0), backlog=_BACKLOG) as listener:
         port, program = listener.getsockname()[1], os.getpid()
         if not (between := os.fork()):
-            _serve_apart(listener, program, settings, quiet)
+            _serve_apart(listener, certificate, program, settings, quiet)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(between, 0)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which would be inherited
@@ -53,11 +59,9 @@ def launch(command: Sequence[str], settings: Settings, *, quiet: bool) -> NoRetu
     if sys.platform == "linux":
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(_RLIMIT_LOCKS, (_mark(port), resource.RLIM_INFINITY))
-    os.execvpe(command[0], list(command), _environment(_url(port)))
-
-
-def _url(port: int) -> str:
-    return f"http://{_HOST}:{port}"
+    environment = _environment(f"{'https' if tls else 'http'}://{_HOST}:{port}")
+    environment |= certificate.environment() if certificate else {}
+    os.execvpe(command[0], list(command), environment)
 
 
 def _mark(port: int) -> int:
@@ -71,14 +75,20 @@ def _environment(url: str) -> dict[str, str]:
     # llama.cpp's own, unless it names some other hub.
     if setting("MODEL_ENDPOINT").rstrip("/") in ("", hub.rstrip("/"), setting("HF_ENDPOINT")):
         added["MODEL_ENDPOINT"] = f"{url}/"
-    if setting("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY"):  # or tokens would go there
+    if any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ):
         for names in (("no_proxy", "NO_PROXY"), ("NO_PROXY", "no_proxy")):
             given = setting(*names)
             added[names[0]] = given if given == "*" else f"{given},{_HOST}".lstrip(",")
     return {**os.environ, **added}
 
 
-def _serve_apart(listener: socket.socket, program: int, settings: Settings, quiet: bool) -> None:
+def _serve_apart(
+    listener: socket.socket,
+    certificate: "RunCertificate | None",
+    program: int,
+    settings: Settings,
+    quiet: bool,
+) -> None:
     """In a session of its own, and as no child of the program's, which may wait for all of them."""
     try:
         os.setsid()
@@ -93,9 +103,12 @@ def _serve_apart(listener: socket.socket, program: int, settings: Settings, quie
         if not os.fork():
             from preheat._run.endpoint import Endpoint
 
-            with Endpoint(listener, program, settings, quiet=quiet) as endpoint:
+            tls = certificate.context if certificate else None
+            with (
+                certificate or contextlib.nullcontext(),
+                Endpoint(listener, tls, program, settings, quiet=quiet) as endpoint,
+            ):
                 watch.wait()
-                # Were the port given up, another account could take it, and be sent their tokens.
                 while (heir := _process_using(listener.getsockname()[1])) is not None:
                     endpoint.progress.hide()
                     os.dup2(nothing, 2)  # a reader of the program's output waits for its end
@@ -112,7 +125,7 @@ def _process_using(port: int) -> "_ProgramWatch | None":
     """One of this account's that descends from the program, or was handed its environment."""
     import psutil
 
-    named = re.compile(rf"{re.escape(_url(port))}(?![0-9])")
+    named = re.compile(rf"//{re.escape(_HOST)}:{port}(?![0-9])")
 
     def may_use(process: psutil.Process) -> bool:
         if process.uids().effective != os.geteuid() or process.status() == psutil.STATUS_ZOMBIE:

@@ -2,6 +2,8 @@
 
 import os
 
+BUNDLE_SETTINGS = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+
 
 def setting(*names: str) -> str:
     """The value of the first of these that is set."""
@@ -18,6 +20,6 @@ def path_setting(*names: str) -> str:
 
 def ca_bundles() -> tuple[str, ...]:
     """The files and folders of certificates that the user trusts in place of the system's."""
-    files = map(path_setting, ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"))
+    files = map(path_setting, BUNDLE_SETTINGS)
     folders = path_setting("SSL_CERT_DIR").split(os.pathsep)
     return tuple(dict.fromkeys(path for path in (*files, *folders) if path))
