@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 import trustme
 
+from preheat._system.settings import BUNDLE_SETTINGS
 from tests.run.helpers import WEIGHTS_FILE, python, running
 from tests.support import models
 from tests.support.scene import REPO, add, stack
@@ -41,7 +42,9 @@ hf_transfer.download(url, "hf_transfer.got", 2, 1 << 20)
     assert [path.read_bytes() == right for path in tmp_path.glob("*.got")] == [True] * 4
 
 
-def test_the_users_authorities_stay_and_no_key_is_left_on_the_disk(cli, tmp_path):
+def test_the_users_authorities_stay_and_no_key_is_left_on_the_disk(cli, tmp_path, monkeypatch):
+    for name in (*BUNDLE_SETTINGS, "SSL_CERT_DIR"):
+        monkeypatch.delenv(name, raising=False)
     in_file, in_folder = trustme.CA(), trustme.CA()
     (named := tmp_path / "ca.pem").write_bytes(
         in_file.private_key_pem.bytes() + in_file.cert_pem.bytes()

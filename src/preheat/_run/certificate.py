@@ -98,8 +98,8 @@ def _self_signed(host: str) -> tuple[bytes, bytes]:
 
 def _trusted() -> Iterator[bytes]:
     """The authorities that Preheat itself trusts, and no key that lies beside them."""
-    usual = ssl.get_default_verify_paths()
-    for name in filter(None, ca_bundles() or (usual.cafile, usual.capath, certifi.where())):
+    system = ssl.get_default_verify_paths()
+    for name in ca_bundles() or (system.openssl_cafile, system.openssl_capath, certifi.where()):
         for path in Path(name).glob("*.[0-9]") if os.path.isdir(name) else [Path(name)]:
             with contextlib.suppress(OSError):
                 yield from _CERTIFICATE.findall(path.read_bytes())
