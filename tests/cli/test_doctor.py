@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import preheat
 from preheat._diagnosis import doctor, network, sampling, settings
 from preheat._origins import clouds
 from preheat._system import disk
@@ -54,6 +55,18 @@ def test_no_origin_is_asked_without_a_source_or_offline(hub, run, monkeypatch):
     monkeypatch.setenv("PREHEAT_SERVERS", hub.url)
     assert "PREHEAT_OFFLINE" in problems(run, SOURCE)
     assert not hub.requests
+
+
+def test_offline_a_model_is_a_problem_until_it_is_all_here(hub, cache, run, monkeypatch):
+    add(hub, stack())
+    cache.load(SOURCE, layers=0, framework="numpy")
+    monkeypatch.setenv("PREHEAT_OFFLINE", "1")
+    assert "PREHEAT_OFFLINE" in problems(run, SOURCE)
+    preheat.Cache(offline=False).pull(SOURCE)
+    hub.reset()
+    found = run("doctor", SOURCE, "--json").json
+    assert (found["problems"], hub.requests) == ([], [])
+    assert "all here" in found["advice"]
 
 
 def test_settings_and_logins_are_shown_and_no_secret(hub, run, monkeypatch, nowhere):

@@ -82,7 +82,7 @@ class _Examination:
             found = parallel(lambda ask: ask(), [self._ask_origin, self._ask_servers], 2)
         finally:
             self._call.cancel()
-        snapshot = found[0] or found[1]
+        snapshot = found[0] or found[1] or self._cached_offline()
         if source and snapshot:
             self.source = source = source.at(snapshot.revision)
             files = _weights(source, snapshot)
@@ -103,6 +103,16 @@ class _Examination:
             disk=disk,
             cpu=machine.probe_processor(files),
         )
+
+    def _cached_offline(self) -> Snapshot | None:
+        """Offline, a model that is all here has no problem."""
+        source, core = self.source, self._core
+        if not (source and core.is_offline(source)):
+            return None
+        if (snapshot := next(core.catalog.snapshots(source), None)) is None:
+            return None
+        model = self._size(source, snapshot, _weights(source, snapshot))
+        return snapshot if model.cached == model.size else None
 
     def _why_unasked(self, source: Source) -> str:
         if self._core.is_offline(source):

@@ -91,6 +91,8 @@ def judge(found: Measurements) -> tuple[Verdict, float | None]:
             return Verdict("disk", "Its files cannot be read."), None
         verdict = _reading(f"The disk reads {per_second(found.disk.rate)}.")
         return verdict, model.size / found.disk.rate
+    if not (origin or servers) and model.cached == model.size:
+        return Verdict("disk", "It is all here, so a load only reads it."), None
     link = _from_servers(network, model.size * network.compressed)
     ways = [*filter(None, (link, _from_origin(network, model.size)))]
     machine = [*filter(None, (_disk(found, model.size), _processor(found, model)))]
