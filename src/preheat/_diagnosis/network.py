@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from preheat import _formats
 from preheat._cache import CacheCore
 from preheat._cache.servers import Servers
-from preheat._cache.servers.servers import SERVER_ID
+from preheat._cache.servers.route import file_query
 from preheat._diagnosis.judgement import scales
 from preheat._diagnosis.measurements import NetworkProbe, OriginProbe, RateSample, ServerProbe
 from preheat._diagnosis.sampling import FILLER_SIZE, PATIENCE, Readable, sample
@@ -20,7 +20,7 @@ from preheat._manifest import File
 from preheat._origins import Reader, Reply, Source, ranges
 from preheat._origins.frames import RequestCoding
 from preheat._origins.pace import is_this_machine
-from preheat._origins.server import Server
+from preheat._origins.server import ONLY_CACHED, Server
 from preheat._origins.server_reads import ServerReader, SpeedWatchdog
 from preheat._peers import CLIQUE
 from preheat._spans import Span, Spans
@@ -36,7 +36,6 @@ _SERVERS_TIMED = 3
 _FILES_ASKED = 8  # of each server; they stand for all
 _FRAME = 256 << 10
 _AT_ONCE = 32
-_CACHED = {"cached": "1"}
 
 
 def attempt(probe: OriginProbe | ServerProbe, action: Callable[[], T], seconds: float) -> T | None:
@@ -108,7 +107,7 @@ class ServerSurvey:
         self._tensor_bytes: _HeldRange | None = None
         if fleet.roster is not None:
             fleet.roster.look(core.records, patient=True)
-        own = (core.records.get(SERVER_ID) or b"").decode(errors="replace")
+        own = core.servers.own_member_id
         self._probes = {
             it: ServerProbe(
                 host=it.server.host,
@@ -138,7 +137,7 @@ class ServerSurvey:
     def check_access(self, source: Source | None) -> None:
         """Whether each takes this machine's token and, if there is one, the source."""
         route, query = (
-            ("snapshot", {"source": str(source), **_CACHED}) if source else ("demand", {})
+            ("snapshot", {"source": str(source), **ONLY_CACHED}) if source else ("demand", {})
         )
 
         def ask(watch: SpeedWatchdog) -> None:
@@ -161,7 +160,7 @@ class ServerSurvey:
 
     def _spans_held(self, watch: SpeedWatchdog, file: File, source: Source) -> Spans:
         server, blocks = watch.server, []
-        query = {"source": str(source), "path": file.path, "key": file.key, **_CACHED}
+        query = file_query(source, file) | ONLY_CACHED
         with contextlib.suppress(Error):
             response = server.request("GET", "manifest", query, what=file.path, timeout=PATIENCE)
             blocks = server.decode(

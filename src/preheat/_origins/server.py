@@ -33,6 +33,8 @@ API = 1
 DEFAULT_PORT = 7070
 DIGEST_HEADER = "X-Preheat-Digest"
 CACHE_HEADER = "X-Preheat-Cache"
+ONLY_CACHED = {"cached": "1"}
+"""In a query: the server is to fetch nothing for the answer."""
 OWNER_HEADER = "X-Preheat-Owner"
 """On a denial: the server has models of its own under the name's owner."""
 PENDING = 202

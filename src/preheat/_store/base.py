@@ -4,7 +4,7 @@ import enum
 import functools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, runtime_checkable
 
@@ -135,9 +135,7 @@ class StoredFile(ABC):
         return self.read(start, end)
 
     def _damaged_in(self, run: list[Block]) -> list[Block]:
-        if run[0].size > BLOCK_SIZE:  # a ledger's row may say anything
-            return run
-        data = self._read_to_hash(run[0].offset, end_of(run))
+        data = _read_run(self._read_to_hash, run)
         if data is None and len(run) > 1:
             return [bad for block in run for bad in self._damaged_in([block])]
         return run if data is None else mismatches(run, data)
@@ -237,10 +235,17 @@ def mismatches(run: Sequence[Block], data: bytes | memoryview) -> list[Block]:
     ]
 
 
+def _read_run(
+    read: Callable[[int, int], bytes | memoryview | None], run: list[Block]
+) -> bytes | memoryview | None:
+    """None also for more than a block's worth: a damaged ledger's row may say anything."""
+    return read(run[0].offset, end_of(run)) if run[0].size <= BLOCK_SIZE else None
+
+
 def copy_blocks(source: StoredFile, target: StoredFile, blocks: Iterable[Block]) -> None:
     """Copy each block whose digest holds."""
     for run in runs(blocks):
-        data = source.read(run[0].offset, end_of(run))
+        data = _read_run(source.read, run)
         if data is not None and not mismatches(run, data):
             target.put(run, data)
         elif len(run) > 1:

@@ -13,7 +13,7 @@ from preheat._http.response import Response
 from preheat._manifest import BLOCK_SIZE, Block, File, Level
 from preheat._origins import Reader, Reply, Source
 from preheat._origins.frames import BaseSource, ModelBases
-from preheat._origins.server import CACHE_HEADER, Server
+from preheat._origins.server import CACHE_HEADER, ONLY_CACHED, Server
 from preheat._origins.server_reads import ServerReader, SpeedWatchdog
 from preheat._peers import BLOCKS_HEADER, FileNote, parse_blocks
 from preheat._spans import Span, Spans
@@ -21,7 +21,10 @@ from preheat._system.forks import renewed_in_child
 from preheat._transfer import CallContext, Digests, Layout, PieceFetch, SharedFile
 
 _SURVEY_LASTS = 2.0
-_CACHED = {"cached": "1"}
+
+
+def file_query(source: Source, file: File) -> dict[str, str]:
+    return {"source": str(source), "path": file.path, "key": file.key}
 
 
 class ServerPeers:
@@ -54,7 +57,7 @@ class ServerPeers:
     def readers(self, file: File) -> list[Reader]:
         readers: list[Reader] = [self._reader(it, file) for it in self._ranked(file.key)]
         if _formats.has_header(file.path):
-            query = self._query(file) | _CACHED
+            query = self._query(file) | ONLY_CACHED
             holders = (it for it, note in self._holders(file) if not note.has[0][0])
             took = functools.partial(self._took, file)
             readers[:0] = [_HeaderReader(it, query, took) for it in holders][:2]
@@ -79,7 +82,7 @@ class ServerPeers:
         return not spans - Spans(span for _, note in self._holders(file) for span in note.has)
 
     def _query(self, file: File) -> dict[str, str]:
-        query = {"source": str(self._source), "path": file.path, "key": file.key}
+        query = file_query(self._source, file)
         return query | {"wait": "hash"} if file.key in self._forgiven else query
 
     def _reader(self, watch: SpeedWatchdog, file: File) -> ServerReader:
@@ -134,7 +137,7 @@ class ServerPeers:
                 told[block.offset], fetchers[block.offset] = block, fetcher or sender
             self._took(file.file, span)
 
-        reader = ServerReader(watch, self._query(file.file) | _CACHED, on_reply, self._bases)
+        reader = ServerReader(watch, self._query(file.file) | ONLY_CACHED, on_reply, self._bases)
         return file.fetch_from(reader, told, span, on_failure)
 
     def _took(self, file: File, span: Span) -> None:
@@ -163,7 +166,7 @@ class ServerPeers:
         holders = self._holders(file)
         if file.key not in self._known:
             if holders:
-                self._known[file.key] = self._ask(holders[0][0].server, file, **_CACHED)
+                self._known[file.key] = self._ask(holders[0][0].server, file, **ONLY_CACHED)
             elif ranked := self._ranked(file.key):
                 self._known[file.key] = self._ask(ranked[0].server, file)
         return self._known.get(file.key)
@@ -177,7 +180,7 @@ class ServerPeers:
                 )
             else:
                 asked = (it.server for it, note in holders if note.proved)
-                answers = (self._ask(server, file, proved="1", **_CACHED) for server in asked)
+                answers = (self._ask(server, file, proved="1", **ONLY_CACHED) for server in asked)
             self._proved[file.key] = next((it for it in answers if it and it.blocks), None)
         return self._proved.get(file.key)
 

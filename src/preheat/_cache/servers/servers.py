@@ -110,7 +110,7 @@ class Servers:
 
     def ranked(self, key: str, *, insist: bool = False) -> list[SpeedWatchdog]:
         """Whom to ask, in order: first the member that has this very cache."""
-        own, up = self._own_member_id, self.fleet.up(quiet=insist, insist=insist)
+        own, up = self.own_member_id, self.fleet.up(quiet=insist, insist=insist)
         order = {watch: (watch.server.id == own, rank(watch.server.id, key)) for watch in up}
         return sorted(order, key=order.__getitem__, reverse=True)
 
@@ -120,7 +120,8 @@ class Servers:
         return sorted(servers, key=lambda server: server is not self._homes.get(source))
 
     @property
-    def _own_member_id(self) -> str:
+    def own_member_id(self) -> str:
+        """That of the server whose cache this is, if there is one."""
         return (self._store.records.get(SERVER_ID) or b"-").decode(errors="replace")
 
     def swarm(self, source: Source) -> Swarm:
@@ -138,7 +139,7 @@ class Servers:
             return self.swarm(source) if self._own_id or len(self.fleet.up()) > 1 else None
 
         def own_member() -> Server | None:
-            own = self._own_member_id
+            own = self.own_member_id
             return next((it.server for it in self.fleet.up() if it.server.id == own), None)
 
         if not self.serve(source):
