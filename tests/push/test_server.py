@@ -15,7 +15,7 @@ from blake3 import blake3
 
 import preheat
 from preheat._cache.files.pushing.sending import ServerPush
-from preheat._cache.servers import Servers, stamps
+from preheat._cache.servers import Servers, fleet, stamps
 from preheat._errors import TransientError
 from preheat._http import connections
 from preheat._origins import parse_source
@@ -107,6 +107,24 @@ def test_a_client_of_the_servers_cache_does_not_undo_a_push(server, name, tmp_pa
     monkeypatch.setattr(Servers, "resolve", overtaken)
     preheat.Cache(server.cache).open(name, "numpy").close()
     assert listed(name) == pins[::-1]
+
+
+def test_other_pushes_may_remove_its_files_and_bring_them_back(name, tmp_path, monkeypatch):
+    def overtaken(self, method, route, *arguments, **query):
+        if route != "models":
+            return real(self, method, route, *arguments, **query)
+        monkeypatch.setattr(ServerPush, "_ask", real)
+        preheat.push(folder, name)
+        preheat.push(version(tmp_path), name, keep=1)
+        with pytest.raises(preheat.UsageError, match="has not been uploaded") as refusal:
+            real(self, method, route, *arguments, **query)
+        preheat.push(folder, name)
+        raise refusal.value
+
+    folder, real = version(tmp_path), ServerPush._ask
+    monkeypatch.setattr(ServerPush, "_ask", overtaken)
+    assert preheat.push(folder, name, tag="v1") == listed(name)[0]
+    assert pulled(f"{name}@v1") == models.read(folder)
 
 
 def test_a_push_goes_on_after_a_cut_and_through_a_restart(serve, tmp_path, run, monkeypatch):
@@ -295,5 +313,6 @@ def test_a_push_outlasts_the_loss_of_its_first_question(route, name, tmp_path, m
         return exchange(method, url, *arguments, **options)
 
     monkeypatch.setattr(connections, "exchange", lossy)
+    monkeypatch.setattr(fleet, "_RECHECK", fleet._CHECK)  # a busy machine may not answer at once
     assert [new_node().push(version(tmp_path), name)] == listed(name)
     assert lost

@@ -208,12 +208,12 @@ class ServerPush:
                 raise OriginError(f"{self.server.host} does not answer as a Preheat server.")
             return self._place.at(pinned.revision)
 
-        try:
-            return post()
-        except UsageError:
-            if not self.missing():
-                raise
-        self.stage()  # another push has removed the revision that had one of these files
+        # Another push may have removed one of these files. That none is missing afterwards does not
+        # rule it out: a third may have brought it back.
+        for _ in range(_ROUNDS - 1):
+            with contextlib.suppress(UsageError, ChangedError):
+                return post()
+            self.stage()
         return post()
 
 
