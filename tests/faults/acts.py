@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import preheat
-from preheat._cache import core_of
+from preheat._cache import core_of, follower_marks, inventory
 from preheat._cache.files import pushing
 from preheat._transfer import CallContext
 from tests.support import models
@@ -26,6 +26,8 @@ HURRIED = {
     "_origins.bucket_upload._DELAYS": (0.001,) * 5,
     "_origins.server._SHORT_REST": 0.1,
 }
+# A server that has failed must answer within this to be used again, however busy the machine is.
+PATIENT = {"_cache.servers.fleet._RECHECK": 3.0}
 kept = {}
 """What a worker holds from one call to the next."""
 
@@ -79,6 +81,12 @@ def revisions(cache, dest):
 def cached(cache):
     """How many revisions it has."""
     return len(preheat.Cache(**cache).list())
+
+
+def followed(cache):
+    """How many of them a follower may remove."""
+    core = core_of(preheat.Cache(**cache))
+    return sum(follower_marks.is_marked(core, it.record) for it in inventory.held_models(core))
 
 
 def verify(cache, source=None):

@@ -150,9 +150,9 @@ class FollowAServer(PushScene):
         for number in (0, 1):
             self.publish(pusher, number)
             self.assert_gives(after, cache, VERSIONS[3:] + VERSIONS[: number + 1])
-        # A power cut can lose the mark that lets a follower remove one. That is left for `prune`.
-        most = 3 + (self.fault.mode == "power cut")
-        assert after(acts.cached, cache) <= most, "a superseded version has stayed"
+        # A power cut can lose the marks that let a follower remove them. That is for `prune`.
+        count = acts.followed if self.fault.mode == "power cut" else acts.cached
+        assert after(count, cache) <= 3, "a superseded version has stayed"
 
     def assert_gives(self, follower, cache, versions):
         self.assert_are(follower(acts.hold_next_version, cache, self.dest), versions)

@@ -59,7 +59,7 @@ class Scene(contextlib.ExitStack):
         return {"path": self.folder / (name or f"cache{next(self._numbers)}"), **options}
 
     def prepare(self, worker):
-        worker(acts.patch, acts.HURRIED)
+        worker(acts.patch, acts.HURRIED | acts.PATIENT)
         worker(acts.allow_pushes)
         worker(acts.skip_syncs)
         if self._is_rebooted:

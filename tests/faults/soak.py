@@ -37,6 +37,9 @@ UPSETS = [
     *("client kills", "client kills", "trainer kills", "follower kills", "member kills"),
     *("members that came or went", "outages", "new commits", "expired links"),
 ]
+COVERED = (*UPSETS, "hub faults", "writes behind", "pushes", "versions followed")
+"""A run goes on until each of these has happened, or for `SPARE_LOADS` more at most."""
+SPARE_LOADS = 200
 # The models take 25 MB. The last budget holds none of the largest, which pass through memory.
 CLIENT_BUDGETS, SERVER_BUDGET = (8 * MB, 5 * MB, 2 * MB), 7 * MB
 LOADS_AN_UPSET, LOADS_A_PUSH = 5, 30  # the pushes are to each name
@@ -56,7 +59,7 @@ class Soak:
         self.counts, self.errors = Counter(), {}
         self._lock, self._stop, self._stack = threading.Lock(), threading.Event(), stack
         self._began = self._said = time.monotonic()
-        self._goal, self._is_away = 0, False
+        self._goal, self._awaited, self._upsets, self._is_away = 0, (), [], False
         # Held throughout, so that no one else gets a port while its member is down.
         held = [wire.reserve() for _ in range(3)]
         urls = [f"http://127.0.0.1:{port}" for _, port in held]
@@ -82,7 +85,7 @@ class Soak:
             trainer = self.client(folder / f"trainer{number}", home)
             follower = self.client(folder / f"follower{number}", home and urls, behind=not number)
             self.trainings.append(Training(str(dest), trainer, follower, self.count))
-        self.origin = Origin(hub, folder / "models", seed)
+        self.origin = Origin(hub, folder / "models", seed, self.count)
         for server in self.servers:
             server.ready()
 
@@ -122,7 +125,9 @@ class Soak:
         return "right"
 
     def is_over(self):
-        return self._stop.is_set() or self.counts["right"] >= self._goal
+        """Counts only grow, so once it is over it stays so."""
+        spare = 0 if all(self.counts[what] for what in self._awaited) else SPARE_LOADS
+        return self._stop.is_set() or self.counts["right"] >= self._goal + spare
 
     def work(self, client, chance):
         while not self.is_over():
@@ -185,9 +190,9 @@ class Soak:
             self.chance.choice([server.process.terminate, server.kill])()
         self._is_away = not self._is_away
 
-    def until(self, goal):
+    def until(self, goal, awaited=()):
         """Until so many loads have been checked, and each follower has the last push."""
-        self._goal, upsets, due = goal, [], self.counts["right"]
+        self._goal, self._awaited, due = goal, awaited, self.counts["right"]
         with ThreadPoolExecutor(len(self.processes)) as pool:
             try:
                 pending = {
@@ -202,8 +207,8 @@ class Soak:
                     for future in done:
                         future.result()
                     if self.counts["right"] >= due and not self.is_over():
-                        upsets = upsets or self.chance.sample(UPSETS, len(UPSETS))
-                        self.upset(upsets.pop())
+                        self._upsets = self._upsets or self.chance.sample(UPSETS, len(UPSETS))
+                        self.upset(self._upsets.pop())
                         due = self.counts["right"] + LOADS_AN_UPSET
                     if time.monotonic() > self._said + SAY_EVERY:
                         self.report()
@@ -263,8 +268,7 @@ class Soak:
         self.origin.misbehave()
         self.until(loads // 2)
         before = self.at_rest()
-        self.until(loads)
-        self.counts["hub faults"] = self.origin.faults
+        self.until(loads, COVERED)
         self.origin.hub.heal()
         for client in self.clients:  # whatever was left behind, the next load succeeds
             while (outcome := self.load(client, self.chance, "load")) == "killed":

@@ -33,9 +33,9 @@ FILE_REPLY = [faults.ignore_range(), faults.wider(), faults.shorter(), faults.ch
 class Origin:
     """Each kind of model with manifests and without, in two versions of the same size."""
 
-    def __init__(self, hub, folder, seed):
-        self.hub = hub
-        self.faults = 0
+    def __init__(self, hub, folder, seed, count):
+        """`count` is told of each fault."""
+        self.hub, self._count = hub, count
         self._chance = random.Random(seed)
         self._files, self._tensors, self._commits = {}, {}, {}
         seeds = iter(range(4 * len(KINDS)))
@@ -65,7 +65,7 @@ class Origin:
     def _fault(self, request, reply):
         if self._chance.random() >= FAULT_RATE:
             return None
-        self.faults += 1
+        self._count("hub faults")
         choices = ANY_REPLY + FILE_REPLY * bool(reply.blob)
         # Without a manifest, no hash covers the bytes of a partial fetch.
         if reply.blob and reply.blob.lfs and "/hashed/" in request.path:

@@ -11,7 +11,7 @@ import pytest
 import preheat
 from preheat._store import backlog
 from preheat._system.locks import Locks
-from tests.support import faults, models
+from tests.support import models
 from tests.support.scene import MB, SOURCE, add, assert_loaded, stack, start_load, until
 from tests.support.slow_disk import PRELUDE, SlowDisk
 
@@ -96,6 +96,7 @@ def test_files_that_fill_side_by_side_share_the_spare_memory(disk, hub, monkeypa
     add(hub, TENSORS, shards=4)
     monkeypatch.setattr("preheat._system.machine.spare_memory", lambda: 5 * MB)
     monkeypatch.setattr(backlog, "_SMALLEST_SEGMENT", 4 * MB)
+    monkeypatch.setattr(backlog, "_segments", weakref.WeakSet())  # without earlier loads' garbage
     all_four, write = threading.Barrier(4), backlog.Backlog.write
 
     def side_by_side(self, *arguments):
@@ -113,9 +114,13 @@ def test_files_that_fill_side_by_side_share_the_spare_memory(disk, hub, monkeypa
 
 
 def test_an_exit_does_not_wait_for_the_rest_of_an_open_stream(hub):
+    def hold_the_rest(request, reply):
+        if reply.start >= 16 * MB:
+            exiting.wait(60)
+
     add(hub, stack(64, MB))
     exiting = threading.Event()
-    hub.fail(faults.call(lambda: exiting.wait(60)), times=None, after=5)  # a header and four more
+    hub.fail(hold_the_rest, times=None)
     program = PRELUDE + (
         "from preheat._store import backlog; backlog._SMALLEST_SEGMENT = 1\n"
         "import atexit, threading, preheat\n"

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import preheat
-from tests.faults.soak import soak
+from tests.faults.soak import COVERED, soak
 from tests.faults.soak_processes import Usage
 from tests.support import faults
 from tests.support.preheat_server import PreheatServer
@@ -18,8 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"
 def test_a_short_soak(hub, tmp_path):
     counts = soak(hub, tmp_path, loads=64, seed=1, clients=4)
     assert counts["right"] >= 64
-    for what in ("client kills", "hub faults", "writes behind", "pushes", "versions followed"):
-        assert counts[what], what
+    assert not [what for what in COVERED if not counts[what]]
 
 
 @pytest.mark.filterwarnings("ignore::preheat.PreheatWarning")
