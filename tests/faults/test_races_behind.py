@@ -130,9 +130,11 @@ def test_an_exit_does_not_wait_for_the_rest_of_an_open_stream(hub):
         "threading.Thread(target=at_exit).start()\n"
         "atexit.register(lambda: print(disk.behind))"
     )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", program, SOURCE], **pipes) as process:
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", program, SOURCE], text=True, **pipes) as process:
         process.stdout.readline()
         exiting.set()
         until(lambda: hub.sent(".safetensors") >= 64 * MB)
-        assert int(process.communicate("\n", 100)[0]) < 32 * MB
+        behind, said = process.communicate("\n", 100)
+    assert int(behind) < 32 * MB
+    assert "Traceback" not in said, said

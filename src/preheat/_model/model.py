@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -249,9 +250,10 @@ class Model:
                     began = True
                     yield item
             finally:
-                if began:
-                    self._observer.used(Use(picked.layers, call.progress))
-                self._observer.settle(spans_by_key(reading.wants_of(picked)))
+                if not sys.is_finalizing():  # by then, no file can be opened
+                    if began:
+                        self._observer.used(Use(picked.layers, call.progress))
+                    self._observer.settle(spans_by_key(reading.wants_of(picked)))
 
         def begin() -> Iterator[tuple[str, Any]]:
             rest = items(checkpoint.pick(selection, call, ordered=True))
