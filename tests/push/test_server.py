@@ -310,9 +310,10 @@ def test_a_push_outlasts_the_loss_of_its_first_question(route, name, tmp_path, m
         if route in url and not lost:
             lost.append(url)
             raise TransientError("No route to the host.")
+        if url.endswith("/healthz"):
+            time.sleep(2 * fleet._RECHECK)  # the server is far away
         return exchange(method, url, *arguments, **options)
 
     monkeypatch.setattr(connections, "exchange", lossy)
-    monkeypatch.setattr(fleet, "_RECHECK", fleet._CHECK)  # a busy machine may not answer at once
     assert [new_node().push(version(tmp_path), name)] == listed(name)
     assert lost

@@ -53,6 +53,8 @@ class Fleet:
         self._is_stale = True
         self._first_rest_ends = math.inf
         self._checking: set[Server] = set()
+        self._waited_out: set[Server] = set()
+        """Those that have had this process wait all of `_CHECK`, and have not answered since."""
         self._unreported: set[Server] = set()
         self._has_said_alone = False
         self._lost_names: set[str] = set()
@@ -83,7 +85,7 @@ class Fleet:
             if roster is not None and (members := roster.members()) is not self._members:
                 self._admit(members)
             if insist or self._is_stale or time.time() >= self._first_rest_ends:
-                self._update(math.inf if insist else time.time())
+                self._update(insist=insist)
             up, fresh = self._up, set() if quiet else set(self._unreported)
             self._unreported -= fresh
         for server in fresh:
@@ -130,9 +132,10 @@ class Fleet:
         for server in list(self._checking):
             self._save(server)
 
-    def _update(self, now: float) -> None:
+    def _update(self, *, insist: bool) -> None:
+        now = math.inf if insist else time.time()
         self._is_stale = False  # first, so that a failure from here on is not missed
-        self._check([it for it in self._keys if not it.id and it.rests_until <= now])
+        self._check([it for it in self._keys if not it.id and it.rests_until <= now], insist)
         watches: dict[str, SpeedWatchdog] = {}
         for watch in (*self._listed.values(), *self._found.values()):
             watches.setdefault(watch.server.id, watch)
@@ -172,6 +175,7 @@ class Fleet:
         watches = (*self._listed.values(), *self._found.values())
         self._keys = {watch.server: self._keys[watch.server] for watch in watches}
         self._unreported &= self._keys.keys()
+        self._waited_out &= self._keys.keys()
         self._is_stale = True
 
     def _addresses(self, url: str) -> list[str]:
@@ -205,12 +209,17 @@ class Fleet:
         if costly:
             self._save(server)
 
-    def _check(self, servers: list[Server]) -> None:
+    def _patience(self, server: Server, insist: bool) -> float:
+        """A distant server never answers at once, so one that is needed gets its time."""
+        is_needed = insist and not (server.is_discovered or server in self._waited_out)
+        return _RECHECK if server.rests_until and not is_needed else _CHECK
+
+    def _check(self, servers: list[Server], insist: bool) -> None:
         servers = [server for server in servers if server not in self._checking]
         if not servers:
             return
         began, is_crowd = time.monotonic(), len(servers) > _CHECKS_AT_ONCE
-        waits = {it: _RECHECK if it.rests_until else _CHECK for it in servers}
+        waits = {it: self._patience(it, insist) for it in servers}
         ended, begun = {it: threading.Event() for it in servers}, set[Server]()
         self._checking.update(servers)
 
@@ -229,6 +238,8 @@ class Fleet:
             if is_late and not server.id:
                 is_silent = server in begun and not is_crowd  # in a crowd, it may have just begun
                 server.fail("It does not answer.", costly=is_silent)
+                if waits[server] == _CHECK:
+                    self._waited_out.add(server)
 
     def _ask(self, server: Server, *, hang_up: bool) -> None:
         began = time.monotonic()
@@ -240,6 +251,7 @@ class Fleet:
             if server.rests_until or server.why:
                 self._forget(server)
             server.rests_until, server.why = 0.0, ""
+            self._waited_out.discard(server)
 
     def _failed(self, key: str) -> float:
         """Until when another process has said to leave a server alone, or 0."""
