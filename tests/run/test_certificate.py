@@ -1,9 +1,11 @@
 """A program under `preheat run` trusts its own endpoint and what it trusted before: no other."""
 
+import json
+import re
 import sys
-from pathlib import Path
 from urllib.parse import urlsplit
 
+import certifi
 import pytest
 import trustme
 
@@ -11,6 +13,8 @@ from preheat._system.settings import BUNDLE_SETTINGS
 from tests.run.helpers import WEIGHTS_FILE, python, running
 from tests.support import models
 from tests.support.scene import REPO, add, stack
+
+SETTINGS = (*BUNDLE_SETTINGS, "NODE_EXTRA_CA_CERTS")
 
 
 @pytest.mark.parametrize(("flags", "tokens"), [([], []), (["--no-tls"], ["Bearer hf_mine"])])
@@ -42,20 +46,43 @@ hf_transfer.download(url, "hf_transfer.got", 2, 1 << 20)
     assert [path.read_bytes() == right for path in tmp_path.glob("*.got")] == [True] * 4
 
 
-def test_the_users_authorities_stay_and_no_key_is_left_on_the_disk(cli, tmp_path, monkeypatch):
-    for name in (*BUNDLE_SETTINGS, "SSL_CERT_DIR"):
-        monkeypatch.delenv(name, raising=False)
-    in_file, in_folder = trustme.CA(), trustme.CA()
-    (named := tmp_path / "ca.pem").write_bytes(
-        in_file.private_key_pem.bytes() + in_file.cert_pem.bytes()
-    )
-    (folder := tmp_path / "certs").mkdir()
-    in_folder.cert_pem.write_to_path(folder / "0123abcd.0")
+def trusted(cli, **env):
+    """Under `run`, the certificates in each setting's bundle, and in those that Preheat uses."""
+    script = f"""
+import json, os
+from preheat._system.settings import ca_bundles
+read = lambda path: open(path).read()
+found = {{name: read(os.environ[name]) for name in {SETTINGS}}}
+print(json.dumps(found | {{"preheat": "".join(map(read, filter(os.path.isfile, ca_bundles())))}}))
+"""
+    env = dict.fromkeys((*SETTINGS, "SSL_CERT_DIR"), "") | env
+    found = json.loads(cli("run", sys.executable, "-c", script, env=env, check=True).stdout)
+    assert not any("PRIVATE KEY" in text for text in found.values())
+    return {name: pems(text) for name, text in found.items()}
+
+
+def pems(text):
+    return set(re.findall(r"-----BEGIN CERTIFICATE-----([^-]+)", text))
+
+
+def test_each_client_trusts_what_it_did_before(cli, tmp_path):
+    mine = trustme.CA()
+    (named := tmp_path / "ca.pem").write_bytes(mine.private_key_pem.bytes() + mine.cert_pem.bytes())
+    private, public = pems(named.read_text()), pems(certifi.contents())
+    found = trusted(cli, SSL_CERT_FILE=named, NODE_EXTRA_CA_CERTS=named)
+    [runs] = found["SSL_CERT_FILE"] - private
+    for name in ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "preheat"):
+        assert found[name] == private | {runs}
+    assert found["REQUESTS_CA_BUNDLE"] - private == found["REQUESTS_CA_BUNDLE"] >= public | {runs}
+
+    named.rename(tmp_path / "0123abcd.0")
+    found = trusted(cli, SSL_CERT_DIR=tmp_path)
+    assert found["SSL_CERT_FILE"] > public | private
+    assert (len(found["NODE_EXTRA_CA_CERTS"]), found["preheat"]) == (1, set())
+
+
+def test_its_key_is_on_no_disk(cli, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
-    with running(cli, REQUESTS_CA_BUNDLE=named, SSL_CERT_DIR=folder, TMPDIR=scratch) as endpoint:
-        assert [path for path in scratch.rglob("*") if path.is_file()] == [Path(endpoint.bundle)]
-        data = Path(endpoint.bundle).read_bytes()
-    assert data.startswith(in_file.cert_pem.bytes() + in_folder.cert_pem.bytes())
-    assert (data.count(b"BEGIN"), data.count(b"BEGIN CERTIFICATE")) == (3, 3)
-    with running(cli) as endpoint:
-        assert len(endpoint.tls.get_ca_certs()) > 100
+    with running(cli, TMPDIR=scratch):
+        left = [path.read_text() for path in scratch.rglob("*") if path.is_file()]
+    assert {("CERTIFICATE" in text, "PRIVATE KEY" in text) for text in left} == {(True, False)}

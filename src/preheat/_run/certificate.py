@@ -25,7 +25,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from preheat._errors import StoreError
-from preheat._system.settings import BUNDLE_SETTINGS, ca_bundles
+from preheat._system.settings import USUAL_BUNDLE, path_setting, setting
 from preheat._system.threads import spawn
 
 _CERTIFICATE = re.compile(rb"-----BEGIN [A-Z ]*CERTIFICATE-----[^-]+-----END [A-Z ]+-----")
@@ -33,45 +33,51 @@ _TOUCH_EVERY = 3600.0  # systems delete temporary files that look unused
 
 
 class RunCertificate:
-    """A new key, and a file of authorities with its certificate. A `with` ends with the file."""
+    """A new key, and the bundles of authorities that have its certificate. A `with` ends them."""
 
     def __init__(self, host: str) -> None:
         certificate, key = _self_signed(host)
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.environment: dict[str, str] = {}
+        """What makes programs trust it, besides all that they trusted before."""
+        if sys.platform == "darwin":  # where hf_xet trusts only the keychain
+            self.environment["HF_HUB_DISABLE_XET"] = setting("HF_HUB_DISABLE_XET") or "1"
         try:
             with tempfile.NamedTemporaryFile(buffering=0) as file:  # `ssl` takes only a path
                 file.write(certificate + key)
                 self.context.load_cert_chain(file.name)
-            # The name cannot be listed or guessed, so no one can put a file there on any machine.
-            self._bundle = Path(tempfile.mkdtemp(prefix="preheat-run-"), secrets.token_hex())
-            self._bundle.write_bytes(b"\n".join([*dict.fromkeys(_trusted()), certificate]))
-            self._bundle.chmod(0o644)
-            self._bundle.parent.chmod(0o711)
+            self._folder = Path(tempfile.mkdtemp(prefix="preheat-run-"))
+            self._folder.chmod(0o711)
+            written = dict[tuple[str, ...], str]()
+            for name, (paths, suffix) in _trust_by_setting().items():
+                if paths not in written:
+                    written[paths] = self._write(suffix, [*_authorities(paths), certificate])
+                self.environment[name] = written[paths]
         except OSError as error:
             raise StoreError(
                 f"Cannot write a temporary file: {error.strerror}. Set TMPDIR to another folder."
             ) from error
 
-    def environment(self) -> dict[str, str]:
-        """What makes programs trust it."""
-        added = dict.fromkeys(BUNDLE_SETTINGS, str(self._bundle))
-        unless_set = {"NODE_EXTRA_CA_CERTS": str(self._bundle)}
-        if sys.platform == "darwin":  # where hf_xet trusts only the keychain
-            unless_set["HF_HUB_DISABLE_XET"] = "1"
-        return added | {name: os.environ.get(name, it) for name, it in unless_set.items()}
+    def _write(self, suffix: str, certificates: list[bytes]) -> str:
+        """Its name cannot be listed or guessed, so no one can put a file there on any machine."""
+        bundle = self._folder / f"{secrets.token_hex(16)}{suffix}"
+        bundle.write_bytes(b"\n".join(dict.fromkeys(certificates)))
+        bundle.chmod(0o644)
+        return str(bundle)
 
     def __enter__(self) -> Self:
-        spawn(self._keep_fresh, "bundle")
+        spawn(self._keep_fresh, "bundles")
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self._bundle.parent, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _keep_fresh(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 time.sleep(_TOUCH_EVERY)
-                os.utime(self._bundle)
+                for bundle in self._folder.iterdir():
+                    os.utime(bundle)
 
 
 def _self_signed(host: str) -> tuple[bytes, bytes]:
@@ -96,10 +102,28 @@ def _self_signed(host: str) -> tuple[bytes, bytes]:
     )
 
 
-def _trusted() -> Iterator[bytes]:
-    """The authorities that Preheat itself trusts, and no key that lies beside them."""
+def _trust_by_setting() -> dict[str, tuple[tuple[str, ...], str]]:
+    """The files and folders that the readers of each trust now, and the suffix for their bundle."""
     system = ssl.get_default_verify_paths()
-    for name in ca_bundles() or (system.openssl_cafile, system.openssl_capath, certifi.where()):
+    usual = system.openssl_cafile, system.openssl_capath, certifi.where()
+    folders = tuple(filter(None, path_setting("SSL_CERT_DIR").split(os.pathsep)))
+
+    def trust(*names: str, besides: tuple[str, ...] = ()) -> tuple[tuple[str, ...], str]:
+        named = path_setting(*names)
+        is_usual = not named or named.endswith(USUAL_BUNDLE)
+        return ((named,) if named else usual) + besides, USUAL_BUNDLE if is_usual else ".pem"
+
+    return {
+        "SSL_CERT_FILE": trust("SSL_CERT_FILE", besides=folders),
+        "REQUESTS_CA_BUNDLE": trust("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
+        "CURL_CA_BUNDLE": trust("CURL_CA_BUNDLE", "SSL_CERT_FILE", besides=folders),
+        "NODE_EXTRA_CA_CERTS": ((path_setting("NODE_EXTRA_CA_CERTS"),), ".pem"),
+    }
+
+
+def _authorities(paths: tuple[str, ...]) -> Iterator[bytes]:
+    """Their certificates, and no key that lies beside them."""
+    for name in paths:
         for path in Path(name).glob("*.[0-9]") if os.path.isdir(name) else [Path(name)]:
             with contextlib.suppress(OSError):
                 yield from _CERTIFICATE.findall(path.read_bytes())

@@ -46,7 +46,6 @@ _DESCRIPTION = re.compile(
 _INFORMATION = re.compile(r"/api/models/(?P<repo>[\w.-]+/[\w.-]+)")
 _UPLOAD = re.compile(r"/api/(?:repos/create|.+/commit/[^/]+|.+/duplicate)")
 _RANGE = re.compile(r"bytes=([0-9]{1,19})-([0-9]{0,19})")
-_DISTRUST = re.compile(r"ALERT_\w*(UNKNOWN_CA|CERTIFICATE)")
 _DESCRIPTION_WAIT = 3.0  # for the hub's word on what Preheat could answer itself
 _STRANGERS_WAIT = 2.0
 
@@ -67,13 +66,13 @@ class Endpoint(socketserver.ThreadingTCPServer):
     ) -> None:
         super().__init__(listener.getsockname(), _ProgramRequest, bind_and_activate=False)
         self.socket.close()
-        self.socket, self.settings, self._tls = listener, settings, tls
+        self.socket, self.settings, self.tls = listener, settings, tls
         self.host = "{}:{}".format(*listener.getsockname())
         self.url = f"{'https' if tls else 'http'}://{self.host}"
         self.progress = SharedProgress(quiet=quiet)
         self.models = HubModels(settings, self.progress)
         self.blobs = ProgramBlobs(self.models, program)
-        self.hub_rests_until = 0.0
+        self.hub_rests_until, self.was_asked = 0.0, False
 
     def __enter__(self) -> Self:
         spawn(self.serve_forever, "endpoint")
@@ -85,8 +84,8 @@ class Endpoint(socketserver.ThreadingTCPServer):
 
     def get_request(self) -> tuple[socket.socket, Any]:
         connection, address = super().get_request()
-        if self._tls:  # the handshake is left to the connection's own thread
-            connection = self._tls.wrap_socket(
+        if self.tls:  # the handshake is left to the connection's own thread
+            connection = self.tls.wrap_socket(
                 connection, server_side=True, do_handshake_on_connect=False
             )
         return connection, address
@@ -104,16 +103,17 @@ class _ProgramRequest(HttpExchange):
             self.connection.settimeout(_STRANGERS_WAIT)
 
     def handle(self) -> None:
-        try:
+        with contextlib.suppress(ssl.SSLError):
             super().handle()
-        except ssl.SSLError as error:
-            if self._is_own and _DISTRUST.search(str(error)):
-                warn(
-                    "A program does not trust this run's certificate, which SSL_CERT_FILE names. "
-                    "If it cannot be made to, use `preheat run --no-tls`."
-                )
+        # Few clients say why they hang up.
+        if self._is_own and self.server.tls and not self.server.was_asked:
+            warn(
+                "A program hung up without asking for anything. If it does not trust the "
+                "certificates that SSL_CERT_FILE names, use `preheat run --no-tls`."
+            )
 
     def answer(self) -> None:
+        self.server.was_asked = True
         try:
             if self._is_admitted():
                 self._route()

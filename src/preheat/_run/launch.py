@@ -60,7 +60,7 @@ def launch(command: Sequence[str], settings: Settings, *, tls: bool, quiet: bool
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(_RLIMIT_LOCKS, (_mark(port), resource.RLIM_INFINITY))
     environment = _environment(f"{'https' if tls else 'http'}://{_HOST}:{port}")
-    environment |= certificate.environment() if certificate else {}
+    environment |= certificate.environment if certificate else {}
     os.execvpe(command[0], list(command), environment)
 
 

@@ -3,6 +3,8 @@
 import os
 
 BUNDLE_SETTINGS = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+USUAL_BUNDLE = ".preheat-usual.pem"
+"""How the name of a bundle ends that `preheat run` has named where the user named none."""
 
 
 def setting(*names: str) -> str:
@@ -20,6 +22,6 @@ def path_setting(*names: str) -> str:
 
 def ca_bundles() -> tuple[str, ...]:
     """The files and folders of certificates that the user trusts in place of the system's."""
-    files = map(path_setting, BUNDLE_SETTINGS)
+    files = (it for it in map(path_setting, BUNDLE_SETTINGS) if not it.endswith(USUAL_BUNDLE))
     folders = path_setting("SSL_CERT_DIR").split(os.pathsep)
     return tuple(dict.fromkeys(path for path in (*files, *folders) if path))
