@@ -27,7 +27,9 @@ from preheat._system.mapping import HUGE_PAGE, make_huge
 from preheat._system.threads import spawn
 from preheat._units import format_size
 
-_UNMAPPED = 128 << 20  # the most that may wait in memory which no tensor maps
+# The most that may wait in memory which no tensor maps. A stream's tensors may map as much again
+# just before they are dropped.
+_UNMAPPED = 64 << 20
 _SMALLEST_SEGMENT = 16 << 20
 _SEGMENTS = 32  # a new one is this part of all, so that descriptors grow as their logarithm
 _FLUSH_EVERY = 32 << 20  # the most that lies in the page cache as well as in tensors
