@@ -180,11 +180,16 @@ def test_a_piece_that_many_ask_for_is_encoded_once(hub, tmp_path):
 
 def run_link(pace, size, rate, coding_rate, ratio):
     """The share of `size` bytes that were coded. The slower of link and codec sets the pace."""
-    coded = 0
+    coded, follows_coded = 0, False
     for _ in range(size // (4 * MIB)):
         codes = pace.choose(4 * MIB)
         sent = int(4 * MIB * (ratio if codes else 1))
-        pace.record(codes, 4 * MIB, max(sent / rate, codes * 4 * MIB / coding_rate))
+        if codes:
+            pace.record_coded(4 * MIB, sent, max(sent / rate, 4 * MIB / coding_rate))
+        else:  # among coded ones, it waits for the processor
+            wait = follows_coded * 4 * MIB / coding_rate
+            pace.record_raw(4 * MIB, sent / rate + wait, beside_coded=follows_coded)
+        follows_coded = codes
         coded += codes * 4 * MIB
     return coded / size
 

@@ -117,6 +117,8 @@ class RequestCoding:
         self.start, self.end, self._running, self._pace = start, end, running, pace
         running.add(self)
         self.headers: dict[str, str] = {}
+        self.received = 0
+        """Bytes of frames."""
         self._opened: OpenBases | None = None
         self._began, self._began_among = time.monotonic(), list(running)
 
@@ -142,10 +144,12 @@ class RequestCoding:
         """All of the reply has been read."""
         if self._pace is not None:
             size, seconds = self.end - self.start, time.monotonic() - self._began
+            beside = *self._began_among, *list(self._running)  # so most are here twice
+            if self.headers:
+                return self._pace.record_coded(size, self.received, seconds * 2 / len(beside))
             # Frames may leave the link nearly idle, so a raw request shares it with raw ones alone.
-            beside = *self._began_among, *list(self._running)
-            requests = sum(bool(self.headers or not it.headers) for it in beside) / 2
-            self._pace.record(bool(self.headers), size, seconds, requests=requests)
+            raw = sum(not it.headers for it in beside)
+            self._pace.record_raw(size, seconds * 2 / raw, beside_coded=raw < len(beside))
 
     def close(self) -> None:
         self._running.discard(self)
@@ -171,7 +175,7 @@ class LinkCoding:
             return RequestCoding(start, end, self._running)
         pace = self._deltas if first else self._compression
         codes = pace.choose(end - start)
-        if codes != pace.codes:
+        if pace.is_trial(codes):
             end = min(end, start + TRIAL_SIZE)
         coding = RequestCoding(start, end, self._running, pace)
         if codes:
@@ -240,6 +244,7 @@ class FramedReply:
             if not (count := self._response.readinto(buffer[:_STEP])):
                 raise self._response.broken("the reply ended early")
             self._on_received(count)
+            self._coding.received += count
             buffer = buffer[count:]
 
     def close(self) -> None:

@@ -192,7 +192,10 @@ class ServerPush:
         except ChangedError as error:
             raise _ForgottenError(str(error)) from None
         if self._pace is not None and not has_deltas:
-            self._pace.record(codes, size, time.monotonic() - began)
+            if codes:
+                self._pace.record_coded(size, len(body), time.monotonic() - began)
+            else:
+                self._pace.record_raw(size, time.monotonic() - began)
         again = {it.offset for it in reply.wanted} if has_deltas else set()
         self._done.append(sum(it.size for it in blocks if it.offset not in again))
         if again:
