@@ -202,6 +202,15 @@ def test_coding_goes_on_only_while_it_is_faster(rate, ratio, pays):
     assert run_link(CodingPace(), 2 << 30, rate, 700e6, ratio) == pytest.approx(int(pays), abs=0.05)
 
 
+def test_a_stretch_in_which_nothing_was_timed_is_soon_tried_again():
+    pace = CodingPace()
+    while pace.codes:
+        pace.record_coded(4 * MIB, 3 * MIB, 0.01)
+    while not pace.codes:
+        pace.record_raw(4 * MIB, 1, beside_coded=True)
+    assert run_link(pace, 2 << 30, 3e9, 700e6, 0.67) < 0.05
+
+
 def test_coding_comes_back_when_the_link_slows():
     run_link(pace := CodingPace(), 1 << 30, 3e9, 700e6, 0.67)
     assert run_link(pace, 2 << 30, 25e6, 700e6, 0.67) > 0.9

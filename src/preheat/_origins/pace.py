@@ -92,7 +92,8 @@ class CodingPace:
             self._ways[False].add(size, seconds)
         if left:  # it has to end, though another pace may go on coding
             self._stretch_left = max(left - (1 / 8 if beside_coded else 1), 0)
-            self._until_stretch = _BETWEEN_STRETCHES if self.codes else 0
+            has_lost = self.codes and self._ways[False].rate  # none may have been timed
+            self._until_stretch = _BETWEEN_STRETCHES if has_lost else self._interval
 
 
 @functools.lru_cache(256)
