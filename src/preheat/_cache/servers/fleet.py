@@ -1,6 +1,7 @@
 """Which of the servers, listed or found on the LAN, are up.
 
-None is asked how it is while it works. A failure is paid for once, by one process.
+None is asked how it is while it works. A failure is paid for once, by one process; or by each
+that has no other way to the bytes.
 """
 
 import contextlib
@@ -54,7 +55,7 @@ class Fleet:
         self._first_rest_ends = math.inf
         self._checking: set[Server] = set()
         self._waited_out: set[Server] = set()
-        """Those that have had this process wait all of `_CHECK`, and have not answered since."""
+        """Those that have had this process wait in vain, and have not answered since."""
         self._unreported: set[Server] = set()
         self._has_said_alone = False
         self._lost_names: set[str] = set()
@@ -246,7 +247,9 @@ class Fleet:
         try:
             server.id = server.check(_CHECK, hang_up=hang_up)
         except Error as error:
-            server.fail(str(error), costly=time.monotonic() - began > _RECHECK)
+            if is_costly := time.monotonic() - began > _RECHECK:
+                self._waited_out.add(server)
+            server.fail(str(error), costly=is_costly)
         else:
             if server.rests_until or server.why:
                 self._forget(server)
