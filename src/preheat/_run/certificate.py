@@ -29,6 +29,8 @@ from preheat._system.settings import USUAL_BUNDLE, path_setting, setting
 from preheat._system.threads import spawn
 
 _CERTIFICATE = re.compile(rb"-----BEGIN [A-Z ]*CERTIFICATE-----[^-]+-----END [A-Z ]+-----")
+# Debian's and Red Hat's. A Python from conda has an OpenSSL that looks elsewhere.
+_SYSTEMS = "/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt"
 _TOUCH_EVERY = 3600.0  # systems delete temporary files that look unused
 
 
@@ -105,7 +107,7 @@ def _self_signed(host: str) -> tuple[bytes, bytes]:
 def _trust_by_setting() -> dict[str, tuple[tuple[str, ...], str]]:
     """The files and folders that the readers of each trust now, and the suffix for their bundle."""
     system = ssl.get_default_verify_paths()
-    usual = system.openssl_cafile, system.openssl_capath, certifi.where()
+    usual = system.openssl_cafile, system.openssl_capath, certifi.where(), *_SYSTEMS
     folders = tuple(filter(None, path_setting("SSL_CERT_DIR").split(os.pathsep)))
 
     def trust(*names: str, besides: tuple[str, ...] = ()) -> tuple[tuple[str, ...], str]:
