@@ -1,6 +1,8 @@
 """`preheat pull --follow`."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 from tests.follow.helpers import files
@@ -24,3 +26,19 @@ def test_pull_prints_each_new_folder(hub, cli):
 
     process = cli.start("pull", SOURCE, "--follow", "--layers", "1", "--json")
     assert json.loads(process.stdout.readline())["layers"] == [1]
+
+
+def test_sigterm_ends_it_even_inside_a_finalizer():
+    program = """
+import os, signal, time
+from preheat._cli.output import exit_0_on_sigterm
+class Dropped:
+    def __del__(self):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(30)
+exit_0_on_sigterm()
+Dropped()
+raise SystemExit("it went on")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from preheat._errors import Error
+from preheat._system.threads import spawn
 from preheat._units import format_age, format_ranges, printable
 
 _GAP = "  "
@@ -20,8 +21,22 @@ _NARROWEST = 12  # a column of wrapped cells; a revision has as many digits
 
 
 def exit_0_on_sigterm() -> None:
-    """For a command that runs until it is stopped."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    """For a command that runs until it is stopped. It ends at once, which the cache allows.
+
+    An exception from a handler can be lost in a finalizer, or leave a lock held. And a handler
+    does not run while the main thread is in a wait that began just after the signal.
+    """
+    heard, told = os.pipe()
+
+    def leave() -> None:
+        while signal.SIGTERM not in os.read(heard, 64):
+            pass
+        os._exit(0)
+
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    spawn(leave, "sigterm")
 
 
 def say(text: object = "") -> None:
