@@ -80,6 +80,12 @@ class Snapshot(msgspec.Struct, frozen=True, omit_defaults=True):
         return any(file.pushed for file in self.files[:1])
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is a listing of a folder, and neither a commit nor a push."""
+        is_listing = any(file.modified or file.etag for file in self.files)
+        return is_listing and not (self.is_pushed or any(file.blob for file in self.files))
+
+    @property
     def is_masked(self) -> bool:
         """Whether the hub left hashes out, as it does for a login that may not read the files."""
         return any(file.blob and not file.checksum for file in self.files)

@@ -15,9 +15,10 @@ from preheat._cache.history import History, Request
 from preheat._cache.inventory import held_models
 from preheat._cache.nearest import suggest
 from preheat._cache.opened import OpenedModel, imports_key
+from preheat._cache.plain_shards import PlainShards
 from preheat._cache.resolve import Resolution, Resolver
 from preheat._cache.servers import Servers
-from preheat._cache.servers.owned import owned_error
+from preheat._cache.servers.owned import ServerOrigin, owned_error
 from preheat._cache.settings import Settings
 from preheat._errors import (
     AccessError,
@@ -95,20 +96,35 @@ class CacheCore:
         return any(any(self.catalog.snapshots(it)) for it in {own, own.at("")})
 
     def resolve(
-        self, source: Source, origin: Origin, call: CallContext, *, insist: bool = False
+        self,
+        source: Source,
+        origin: Origin,
+        call: CallContext,
+        *,
+        insist: bool = False,
+        vouched: bool = False,
     ) -> Resolution:
+        """Unless the caller has `vouched` for the files as they are, an upload is waited out."""
         offline = self.is_offline(source)
         if self.is_misnamed(source) and (offline or not self.servers.disown(source, call)):
             raise owned_error(source)
         resolver = Resolver(source, origin, self.store, self.catalog, call, self.servers)
-        others = hub_cache.snapshots(self.catalog, source) if self.takes_partial else ()
         later = hub_cache.later_snapshot(self.catalog, source) if self.takes_partial else None
-        resolution = resolver.resolve(offline=offline, insist=insist, others=others, later=later)
-        if source.scheme != "local" and resolution.older is None and not source.is_pinned:
-            if later and later.revision != resolution.snapshot.revision:
+        shards = PlainShards(source, self.catalog, call)
+        while True:
+            others = hub_cache.snapshots(self.catalog, source) if self.takes_partial else ()
+            found = resolver.resolve(offline=offline, insist=insist, others=others, later=later)
+            if found.older is not None:
+                return found
+            if vouched or isinstance(origin, ServerOrigin) or shards.passes(found.snapshot):
+                break
+        if source.scheme != "local" and not source.is_pinned:
+            if later and later.revision != found.snapshot.revision:
                 self.catalog.remember(source, later)  # as one that the branch has left
-            self.catalog.remember(source, resolution.snapshot)
-        return resolution
+            self.catalog.remember(source, found.snapshot)
+        elif shards.sets_in(found.snapshot):  # for the next listing to be held against
+            self.catalog.remember(source, found.snapshot)
+        return found
 
     def content(
         self,
@@ -152,6 +168,7 @@ class CacheCore:
         action: Callable[[OpenedModel], T],
         *,
         once: bool = False,
+        vouched: bool = False,
     ) -> T:
         """`action` on the source's model, and again on the new version if it is replaced meanwhile.
 
@@ -161,7 +178,9 @@ class CacheCore:
         origin, versions = self.origin(source), 1
         while True:
             try:
-                resolution = self.resolve(source, origin, call, insist=versions > 1)
+                resolution = self.resolve(
+                    source, origin, call, insist=versions > 1, vouched=vouched
+                )
             except NotFoundError as error:
                 suggest(error, source, self.catalog.models())
                 raise

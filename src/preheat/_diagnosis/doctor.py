@@ -82,12 +82,15 @@ class _Examination:
             found = parallel(lambda ask: ask(), [self._ask_origin, self._ask_servers], 2)
         finally:
             self._call.cancel()
-        snapshot = found[0] or found[1] or self._cached_offline()
+        snapshot, is_offline = found[0] or found[1], bool(source and core.is_offline(source))
+        if source and is_offline:
+            snapshot = next(core.catalog.snapshots(source), None)
         if source and snapshot:
-            self.source = source = source.at(snapshot.revision)
-            files = _weights(source, snapshot)
-            model = self._size(source, snapshot, files)
-        elif source and self.origin is None:
+            pinned = source.at(snapshot.revision)
+            size = self._size(pinned, snapshot, weights := _weights(pinned, snapshot))
+            if not is_offline or size.cached == size.size:  # all here, it has no problem
+                self.source, model, files = pinned, size, weights
+        if source and model is None and self.origin is None:
             self._network.origin = OriginProbe(host=source.name, error=self._why_unasked(source))
         if isinstance(self.origin, LocalOrigin) and files:
             disk = machine.probe_file(self.origin.path(files[0]))
@@ -104,16 +107,6 @@ class _Examination:
             cpu=machine.probe_processor(files),
         )
 
-    def _cached_offline(self) -> Snapshot | None:
-        """Offline, a model that is all here has no problem."""
-        source, core = self.source, self._core
-        if not (source and core.is_offline(source)):
-            return None
-        if (snapshot := next(core.catalog.snapshots(source), None)) is None:
-            return None
-        model = self._size(source, snapshot, _weights(source, snapshot))
-        return snapshot if model.cached == model.size else None
-
     def _why_unasked(self, source: Source) -> str:
         if self._core.is_offline(source):
             return "PREHEAT_OFFLINE or HF_HUB_OFFLINE is set, so only what is cached loads."
@@ -125,7 +118,7 @@ class _Examination:
             return None
 
         def resolve() -> Snapshot:
-            return self._scratch.resolve(source, origin, self._call).snapshot
+            return self._scratch.resolve(source, origin, self._call, vouched=True).snapshot
 
         if source.scheme == "local":
             return resolve()

@@ -78,6 +78,26 @@ class Listing:
             self._families[folder] = families.group(self.folders.get(folder, ()))
         return self._families[folder]
 
+    def shard_sets(self, *, of_template: bool) -> list[list[str]]:
+        """The files that together are one copy of some weights, going by their names alone.
+
+        A template's, and those of an index that has none under its own name, are all that are near.
+        """
+        sets: dict[tuple[object, ...], list[str]] = {}
+        near = {("", suffix) for suffix in names.HEADER_SUFFIXES if of_template}
+        near |= {(names.folder_of(it), ".bin") for it in self.files if names.is_mlc_index(it)}
+        folders = [f for f in self.folders if not any(map(TRAINING_FOLDER.fullmatch, f.split("/")))]
+        found = [family for folder in folders for family in self.families(folder)]
+        near |= {(it.folder, it.suffix) for it in found if it.index and not it.files}
+        for family in found:
+            places = [(it, family.suffix) for it in (family.folder, names.folder_of(family.folder))]
+            for path in family.files:
+                if total := families.total_of(path):
+                    sets.setdefault((*places[0], family.label, total), []).append(path)
+                elif not (family.is_usual or family.index) and (at := near.intersection(places)):
+                    sets.setdefault(max(at), []).append(path)
+        return [paths for paths in sets.values() if len(paths) > 1]
+
     def manifests(self, paths: Iterable[str]) -> list[str]:
         return [beside for path in paths if (beside := path + MANIFEST_SUFFIX) in self.files]
 

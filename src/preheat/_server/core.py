@@ -100,12 +100,18 @@ class ServerCore(CacheCore):
         return self.named(source).scheme != source.scheme or super().is_misnamed(source)
 
     def resolve(
-        self, source: Source, origin: Origin, call: CallContext, *, insist: bool = False
+        self,
+        source: Source,
+        origin: Origin,
+        call: CallContext,
+        *,
+        insist: bool = False,
+        vouched: bool = False,
     ) -> Resolution:
         if source.scheme == "preheat" and self.named(source.under("hf")).scheme == "hf":
             message = f"Nothing has been pushed to {source.name}, and it is under no --alias."
             raise NotFoundError(message)
-        return super().resolve(source, origin, call, insist=insist)
+        return super().resolve(source, origin, call, insist=insist, vouched=vouched)
 
     def is_offline(self, source: Source) -> bool:
         return super().is_offline(source) or self.is_upload(source)

@@ -45,10 +45,15 @@ class _Copy(NamedTuple):
 
 
 def copying(
-    core: CacheCore, source: Source, call: CallContext, action: Callable[[OpenedModel], T]
+    core: CacheCore,
+    source: Source,
+    call: CallContext,
+    action: Callable[[OpenedModel], T],
+    *,
+    vouched: bool = False,
 ) -> T:
     """A local file that changes is not copied again: its writer may be only half done."""
-    return core.run(source, call, action, once=source.scheme == "local")
+    return core.run(source, call, action, once=source.scheme == "local", vouched=vouched)
 
 
 def name_in_folder(opened: OpenedModel, file: File) -> str:

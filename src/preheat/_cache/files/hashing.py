@@ -65,7 +65,7 @@ class WeightsHasher:
                 "Unset PREHEAT_OFFLINE and HF_HUB_OFFLINE, or hash the folder that `pull` prints."
             )
         self._origin = origin = core.origin(source)
-        snapshot = core.resolve(source, origin, call).snapshot
+        snapshot = core.resolve(source, origin, call, vouched=True).snapshot
         files = [file for file in snapshot.files if not file.path.endswith(MANIFEST_SUFFIX)]
         if not source.is_repo and names.suffix(source.path) == ".bin":  # only its index cuts it
             files += filter(None, map(self._stat, names.MLC_INDEX_NAMES))

@@ -14,13 +14,6 @@ from preheat._manifest import File, Snapshot
 from preheat._transfer import CallContext
 
 
-def is_plain(snapshot: Snapshot) -> bool:
-    """Whether it is a listing of a folder, and neither a commit nor a push."""
-    files = snapshot.files
-    is_listing = any(file.modified or file.etag for file in files)
-    return is_listing and not (snapshot.is_pushed or any(file.blob for file in files))
-
-
 def listed_weights(snapshot: Snapshot) -> set[tuple[str, str]]:
     """The paths and keys of the files that may be weights, going by their names."""
     files = [file for file in snapshot.files if is_weights(file.path)] or snapshot.files

@@ -94,7 +94,7 @@ class SourceWatch:
             return [self._open_cached(each) for each in cached]
         if snapshot.revision == self._revision:
             return []
-        if plain.is_plain(snapshot) and not self._is_new_and_whole(snapshot):
+        if snapshot.is_plain and not self._is_new_and_whole(snapshot):
             return []
         mark_followed(opened := self._open(snapshot))
         return [opened]
@@ -102,7 +102,7 @@ class SourceWatch:
     def _open_cached(self, snapshot: Snapshot) -> OpenedModel:
         with self._open(snapshot, offline=True) as opened:
             opened.is_followed = True
-            if plain.is_plain(snapshot):
+            if snapshot.is_plain:
                 # These come again if it is fetched, and an earlier one in the list may do.
                 with contextlib.suppress(NotCachedError, NotFoundError, FormatError):
                     plain.require_whole(opened, self._call)

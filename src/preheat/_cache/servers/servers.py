@@ -19,6 +19,7 @@ from preheat._cache.servers.usage import reporter
 from preheat._errors import (
     AccessError,
     Error,
+    FormatError,
     NotFoundError,
     OriginError,
     ServerOwnedError,
@@ -239,6 +240,8 @@ class Servers:
                     continue
                 refusals[server.host] = error
                 if isinstance(error, RefusedError):  # its origin is down, as it is for the others
+                    if error.status == 422:  # or half replaced, which only it may be able to tell
+                        raise FormatError(str(error)) from None
                     break
                 refusers.add(server)
             else:

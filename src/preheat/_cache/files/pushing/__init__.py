@@ -114,10 +114,12 @@ def push(
         raise UsageError("files= goes with a dict of tensors. A source has its own.")
     source = parse_source(model)
     is_own = (source if source.is_repo else split_tag(source)[0]).base == place.base
+    is_owners = is_own or source.scheme == "local"  # to push it is to say that it is finished
 
     def send(opened: OpenedModel, current: OpenedModel | None = None) -> Pushed:
         if plain := plain_source(core, opened, call, is_destination=is_own):
-            return copying(core, plain, call, lambda it: send(it, None if is_own else opened))
+            pushed = None if is_own else opened
+            return copying(core, plain, call, lambda it: send(it, pushed), vouched=is_owners)
         # A rollback gives the very revision, whatever was taken when that was pushed.
         is_rollback = is_own and (source.is_repo or opened.snapshot.is_pushed)
         if is_rollback and not (source.path or source.variant or any(wanted)):
@@ -131,4 +133,4 @@ def push(
         finally:
             opened.settle({})
 
-    return copying(core, source, call, send)
+    return copying(core, source, call, send, vouched=is_owners)
