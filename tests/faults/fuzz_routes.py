@@ -113,7 +113,8 @@ def listening():
 def endpoint():
     with listening() as listener:
         settings = Settings.read(None, None, None, None, None, None)
-        with Endpoint(listener.socket, None, os.getpid(), settings, quiet=True) as it:
+        url = "http://{}:{}".format(*listener.socket.getsockname())
+        with Endpoint(listener.socket, url, None, os.getpid(), settings, quiet=True) as it:
             it.handle_error = lambda *_: listener.crashes.append(sys.exception())
             try:
                 yield listener

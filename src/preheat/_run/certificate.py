@@ -25,7 +25,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from preheat._errors import StoreError
-from preheat._system.settings import USUAL_BUNDLE, path_setting, setting
+from preheat._system.settings import USUAL_BUNDLE, ca_folders, path_setting, setting
 from preheat._system.threads import spawn
 
 _CERTIFICATE = re.compile(rb"-----BEGIN [A-Z ]*CERTIFICATE-----[^-]+-----END [A-Z ]+-----")
@@ -108,7 +108,7 @@ def _trust_by_setting() -> dict[str, tuple[tuple[str, ...], str]]:
     """The files and folders that the readers of each trust now, and the suffix for their bundle."""
     system = ssl.get_default_verify_paths()
     usual = system.openssl_cafile, system.openssl_capath, certifi.where(), *_SYSTEMS
-    folders = tuple(filter(None, path_setting("SSL_CERT_DIR").split(os.pathsep)))
+    folders = ca_folders()
 
     def trust(*names: str, besides: tuple[str, ...] = ()) -> tuple[tuple[str, ...], str]:
         named = path_setting(*names)
@@ -125,7 +125,7 @@ def _trust_by_setting() -> dict[str, tuple[tuple[str, ...], str]]:
 
 def _authorities(paths: tuple[str, ...]) -> Iterator[bytes]:
     """Their certificates, and no key that lies beside them."""
-    for name in paths:
+    for name in dict.fromkeys(map(os.path.realpath, filter(None, paths))):
         for path in Path(name).glob("*.[0-9]") if os.path.isdir(name) else [Path(name)]:
             with contextlib.suppress(OSError):
                 yield from _CERTIFICATE.findall(path.read_bytes())

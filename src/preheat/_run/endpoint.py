@@ -58,6 +58,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
     def __init__(
         self,
         listener: socket.socket,
+        url: str,
         tls: ssl.SSLContext | None,
         program: int,
         settings: Settings,
@@ -67,8 +68,7 @@ class Endpoint(socketserver.ThreadingTCPServer):
         super().__init__(listener.getsockname(), _ProgramRequest, bind_and_activate=False)
         self.socket.close()
         self.socket, self.settings, self.tls = listener, settings, tls
-        self.host = "{}:{}".format(*listener.getsockname())
-        self.url = f"{'https' if tls else 'http'}://{self.host}"
+        self.url, self.host = url, url.partition("://")[2]
         self.progress = SharedProgress(quiet=quiet)
         self.models = HubModels(settings, self.progress)
         self.blobs = ProgramBlobs(self.models, program)
@@ -109,7 +109,8 @@ class _ProgramRequest(HttpExchange):
         if self._is_own and self.server.tls and not self.server.was_asked:
             warn(
                 "A program hung up without asking for anything. If it does not trust the "
-                "certificates that SSL_CERT_FILE names, use `preheat run --no-tls`."
+                "certificates that SSL_CERT_FILE names, use `preheat run --no-tls`. If it then takes "
+                "HF_ENDPOINT to another machine, any account there can get its token."
             )
 
     def answer(self) -> None:

@@ -44,14 +44,17 @@ def launch(command: Sequence[str], settings: Settings, *, tls: bool, quiet: bool
             f"{name} starts its job later or elsewhere, where this run cannot be reached. Put "
             f"`preheat run --` before the program itself: in the job's script, or after {name}."
         )
-    from preheat._run.certificate import RunCertificate
+    certificate = None
+    if tls:
+        from preheat._run.certificate import RunCertificate
 
-    certificate = RunCertificate(_HOST) if tls else None
+        certificate = RunCertificate(_HOST)
     # It listens from now on, so the program starts while the endpoint is still importing.
     with socket.create_server((_HOST, 0), backlog=_BACKLOG) as listener:
         port, program = listener.getsockname()[1], os.getpid()
+        url = f"{'https' if tls else 'http'}://{_HOST}:{port}"
         if not (between := os.fork()):
-            _serve_apart(listener, certificate, program, settings, quiet)
+            _serve_apart(listener, url, certificate, program, settings, quiet)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(between, 0)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, which would be inherited
@@ -59,8 +62,7 @@ def launch(command: Sequence[str], settings: Settings, *, tls: bool, quiet: bool
     if sys.platform == "linux":
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(_RLIMIT_LOCKS, (_mark(port), resource.RLIM_INFINITY))
-    environment = _environment(f"{'https' if tls else 'http'}://{_HOST}:{port}")
-    environment |= certificate.environment if certificate else {}
+    environment = _environment(url) | (certificate.environment if certificate else {})
     os.execvpe(command[0], list(command), environment)
 
 
@@ -84,6 +86,7 @@ def _environment(url: str) -> dict[str, str]:
 
 def _serve_apart(
     listener: socket.socket,
+    url: str,
     certificate: "RunCertificate | None",
     program: int,
     settings: Settings,
@@ -106,7 +109,7 @@ def _serve_apart(
             tls = certificate.context if certificate else None
             with (
                 certificate or contextlib.nullcontext(),
-                Endpoint(listener, tls, program, settings, quiet=quiet) as endpoint,
+                Endpoint(listener, url, tls, program, settings, quiet=quiet) as endpoint,
             ):
                 watch.wait()
                 while (heir := _process_using(listener.getsockname()[1])) is not None:

@@ -20,8 +20,11 @@ def path_setting(*names: str) -> str:
     return os.path.expanduser(os.path.expandvars(setting(*names)))
 
 
+def ca_folders() -> tuple[str, ...]:
+    return tuple(filter(None, path_setting("SSL_CERT_DIR").split(os.pathsep)))
+
+
 def ca_bundles() -> tuple[str, ...]:
     """The files and folders of certificates that the user trusts in place of the system's."""
     files = (it for it in map(path_setting, BUNDLE_SETTINGS) if not it.endswith(USUAL_BUNDLE))
-    folders = path_setting("SSL_CERT_DIR").split(os.pathsep)
-    return tuple(dict.fromkeys(path for path in (*files, *folders) if path))
+    return tuple(dict.fromkeys(path for path in (*files, *ca_folders()) if path))
