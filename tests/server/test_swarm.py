@@ -177,7 +177,7 @@ def test_with_the_origin_down_a_late_member_and_a_client_draw_on_all(four, tmp_p
     guest = preheat.Cache(tmp_path / "guest", servers=[it.url for it in members])
     assert models.read(guest.pull(repo)) == files
     given = [sent(it) - was for it, was in zip(members, before, strict=True)]
-    assert min(given[:3]) > MIB / 16, "each has given a piece"
+    assert min(given[:3]) > MIB
     assert (given[3], kept(members[3])) == (0, was_kept)
 
 
