@@ -15,8 +15,10 @@ from preheat._manifest import File
 from preheat._origins import parse_source
 from preheat._transfer import CallContext
 from tests.follow.helpers import files
-from tests.server.helpers import serve  # noqa: F401
+from tests.server.helpers import serve
 from tests.support import models
+
+__all__ = ["serve"]
 
 FIRST, SECOND = (path for path in files(0) if path.endswith(".safetensors"))
 SHARE = plain_shards._QUIET_SHARE
@@ -176,7 +178,7 @@ def test_the_folders_that_caches_give_never_wait(bucket, tmp_path, monkeypatch):
         assert_loads(linked, files(0))
 
 
-def test_a_server_speaks_for_clients_that_have_seen_nothing(bucket, minio, serve, tmp_path):  # noqa: F811
+def test_a_server_speaks_for_clients_that_have_seen_nothing(bucket, minio, serve, tmp_path):
     no_wait = "import preheat._cache.plain_shards as it; it._QUIET_SHARE = 0"
     server = serve("--alias", f"acme={minio.url}", prelude=no_wait)
     bucket.put(files(0))
