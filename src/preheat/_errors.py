@@ -71,6 +71,10 @@ class FormatError(Error):
     """A file is not what its name says, is damaged, or is past a stated limit."""
 
 
+class PartlyReplacedError(FormatError):
+    """Only some of a model's shards were replaced. Private: no fall-back may follow it."""
+
+
 class IntegrityError(Error):
     """Bytes do not match their hash."""
 

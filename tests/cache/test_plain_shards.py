@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import time
 import warnings
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 import preheat
-from preheat._cache import plain_shards
+from preheat._cache import core_of, plain_shards
 from preheat._formats.listing import Listing
 from preheat._manifest import File
 from preheat._origins import parse_source
@@ -106,7 +107,7 @@ def test_a_load_waits_for_an_upload_to_end(place, monkeypatch, has_loaded):
 )
 def test_how_long_shards_have_to_rest(monkeypatch, ages, seconds):
     monkeypatch.setattr(plain_shards, "_QUIET_SHARE", SHARE)
-    shards = plain_shards.PlainShards(parse_source("s3://b/m"), None, None)
+    shards = plain_shards.PlainShards(parse_source("s3://b/m"), None)
     listed = [File("", 5 * 10**9, "", modified=shards._asked_at - it) for it in ages]
     assert max(shards._seconds_to_rest(listed), 0) == pytest.approx(seconds)
 
@@ -126,11 +127,60 @@ def test_an_upload_that_has_stopped_is_refused_until_it_ends(place):
 def test_one_load_of_the_pin_says_that_they_belong_together(place):
     place.put(files(0))
     assert_loads(place.source, files(0))
+    time.sleep(place.tick)
     place.put({FIRST: files(1)[FIRST]})
     assert_loads(refused(lambda: preheat.load(place.source)), MIXED)
-    assert_loads(place.source, MIXED)
     place.put({"train.log": b"step 2"})
     assert_loads(place.source, MIXED)
+
+
+def test_the_pin_of_an_earlier_version_hides_no_mix(bucket):
+    bucket.put(files(2))
+    assert_loads(earlier := preheat.open(bucket.source).source, files(2))
+    time.sleep(bucket.tick)
+    bucket.put(files(0))
+    assert_loads(bucket.source, files(0))
+    assert_loads(earlier, files(2))
+    bucket.put({FIRST: files(1)[FIRST]})
+    refused(lambda: preheat.load(bucket.source))
+
+
+def test_a_folder_is_remembered_however_it_is_named_and_for_as_long_as_it_is_there(folder, cli):
+    folder.put(files(0))
+    assert_loads(folder.source, files(0))
+    (folder.source / FIRST).unlink()
+    with pytest.raises(preheat.NotFoundError):
+        preheat.load(folder.source)
+    folder.put({FIRST: files(1)[FIRST]})
+    cli("prune")
+    refused(lambda: preheat.load(folder.source / "model.safetensors.index.json"))
+    shutil.rmtree(folder.source)
+    cli("prune")
+    assert not list(core_of(preheat.Cache()).records.list("shards/"))
+
+
+def test_a_folder_that_is_emptied_first_may_be_asked_for_as_it_fills(folder):
+    folder.put(files(0, 3))
+    assert_loads(folder.source, files(0, 3))
+    shutil.rmtree(folder.source)
+    last = max(path for path in files(1, 3) if path.endswith(".safetensors"))
+    folder.put({path: data for path, data in files(1, 3).items() if path != last})
+    with pytest.raises(preheat.NotFoundError, match=last):
+        preheat.load(folder.source)
+    folder.put({last: files(1, 3)[last]})
+    assert_loads(folder.source, files(1, 3))
+
+
+def test_read_only_copies_are_held_to_it_too(folder):
+    def put(some):
+        for path, data in some.items():
+            (folder.source / path).unlink(missing_ok=True)
+            (models.write({path: data}, folder.source) / path).chmod(0o444)
+
+    put(files(0))
+    assert_loads(folder.source, files(0))
+    put({FIRST: files(1)[FIRST]})
+    refused(lambda: preheat.load(folder.source))
 
 
 def test_a_push_says_so_too(folder, tmp_path):
@@ -180,7 +230,7 @@ def test_the_folders_that_caches_give_never_wait(bucket, tmp_path, monkeypatch):
 
 def test_a_server_speaks_for_clients_that_have_seen_nothing(bucket, minio, serve, tmp_path):
     no_wait = "import preheat._cache.plain_shards as it; it._QUIET_SHARE = 0"
-    server = serve("--alias", f"acme={minio.url}", prelude=no_wait)
+    server = serve("--alias", f"acme={minio.url}", prelude=no_wait, limits={"snapshots._WAIT": 5})
     bucket.put(files(0))
     sources = bucket.source, "preheat://acme/m"
     for source in sources:

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from preheat._cache.outlines import Outline, OutlineFile
+from preheat._cache.plain_shards import local_subjects
 from preheat._cache.servers.owned import PADDING, hub_spelling, own_spelling, rightly_named
 from preheat._errors import Error, StoreError, warn
 from preheat._formats import is_weights
@@ -230,7 +231,8 @@ class Catalog:
 
     def sweep(self) -> None:
         """Delete every record that no model needs."""
-        marks, subjects, needed, outlines = self.marks(), set(), set(), []
+        marks, needed, outlines = self.marks(), set(), []
+        subjects = set(local_subjects(self._store))
         for record in self.models():
             for name in (record.name, hub_spelling(record.name)):
                 needed.add((name, record.revision))

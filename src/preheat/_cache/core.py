@@ -110,19 +110,22 @@ class CacheCore:
             raise owned_error(source)
         resolver = Resolver(source, origin, self.store, self.catalog, call, self.servers)
         later = hub_cache.later_snapshot(self.catalog, source) if self.takes_partial else None
-        shards = PlainShards(source, self.catalog, call)
+        shards = PlainShards(source, self.store)
         while True:
             others = hub_cache.snapshots(self.catalog, source) if self.takes_partial else ()
             found = resolver.resolve(offline=offline, insist=insist, others=others, later=later)
             if found.older is not None:
                 return found
-            if vouched or isinstance(origin, ServerOrigin) or shards.passes(found.snapshot):
+            if isinstance(origin, ServerOrigin):  # its server has judged it
+                break
+            if vouched or source.is_pinned:
+                shards.accept(found.snapshot)
+                break
+            if shards.passes(found.snapshot, call):
                 break
         if source.scheme != "local" and not source.is_pinned:
             if later and later.revision != found.snapshot.revision:
                 self.catalog.remember(source, later)  # as one that the branch has left
-            self.catalog.remember(source, found.snapshot)
-        elif shards.sets_in(found.snapshot):  # for the next listing to be held against
             self.catalog.remember(source, found.snapshot)
         return found
 

@@ -16,6 +16,7 @@ from preheat._errors import (
     Error,
     NotFoundError,
     OriginError,
+    PartlyReplacedError,
     ServerOwnedError,
     TransientError,
     UsageError,
@@ -37,6 +38,8 @@ ONLY_CACHED = {"cached": "1"}
 """In a query: the server is to fetch nothing for the answer."""
 OWNER_HEADER = "X-Preheat-Owner"
 """On a denial: the server has models of its own under the name's owner."""
+PARTLY_REPLACED = "PartlyReplaced"
+"""An error's code: the origin would give a client that has seen nothing a mix of two versions."""
 PENDING = 202
 """The server is waiting for its origin: ask again."""
 TIMEOUT = 6.0
@@ -211,6 +214,8 @@ class Server:
         kind = _REFUSALS.get(response.status, RefusedError)
         if response.header(OWNER_HEADER):
             kind = OwnerDeniedError
+        elif response.header("X-Error-Code") == PARTLY_REPLACED:
+            kind = PartlyReplacedError
         if isinstance(error := kind(f"{self.host} says: {said}"), RefusedError):
             error.status = response.status
         return error

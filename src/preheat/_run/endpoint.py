@@ -109,8 +109,8 @@ class _ProgramRequest(HttpExchange):
         if self._is_own and self.server.tls and not self.server.was_asked:
             warn(
                 "A program hung up without asking for anything. If it does not trust the "
-                "certificates that SSL_CERT_FILE names, use `preheat run --no-tls`. If it then takes "
-                "HF_ENDPOINT to another machine, any account there can get its token."
+                "certificates that SSL_CERT_FILE names, use `preheat run --no-tls`. If it then "
+                "takes HF_ENDPOINT to another machine, any account there can get its token."
             )
 
     def answer(self) -> None:

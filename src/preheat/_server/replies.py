@@ -9,7 +9,7 @@ from aiohttp import web
 from blake3 import blake3
 
 from preheat import _errors as errors
-from preheat._origins.server import DIGEST_HEADER
+from preheat._origins.server import DIGEST_HEADER, PARTLY_REPLACED
 from preheat._server.threads import finishes
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -24,6 +24,7 @@ _CODES: dict[type[errors.Error], str] = {
     errors.NoSuchRevisionError: "RevisionNotFound",
     errors.NotFoundError: "RepoNotFound",
     errors.GatedError: "GatedRepo",
+    errors.PartlyReplacedError: PARTLY_REPLACED,
 }
 # The most specific first.
 _KINDS: tuple[tuple[type[errors.Error], int, str], ...] = (

@@ -14,6 +14,7 @@ import msgspec
 from preheat import _formats
 from preheat._cache import OpenedModel, filling
 from preheat._cache.catalog import ModelRecord
+from preheat._cache.plain_shards import PlainShards
 from preheat._errors import (
     Error,
     FormatError,
@@ -278,6 +279,7 @@ class SnapshotCache:
         # It cannot have changed, and another member's own model has no origin here.
         may_borrow = source.is_pinned and (not known or source.scheme == "preheat")
         if may_borrow and (snapshot := self._from_members(source, few=True)):
+            PlainShards(source, core.store).accept(snapshot)
             return snapshot, True
         try:
             call = _ImpatientCall(from_members)

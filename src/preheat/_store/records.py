@@ -5,6 +5,7 @@
     pins, only                the ids of pinned models, and of only copies
     pushes                    for a name that was pushed from here: the servers that it went to,
                               and the revision that is kept for the next deltas
+    shards                    the shards of a plain folder that were last taken to be one version
     followed                  the revisions that followers have brought
     imports, uploads          imported files that wait to be compared with their origin; the names
                               of models that were uploaded to a server
@@ -49,6 +50,7 @@ _WITH_SUBJECT = (
     "followed",
     "ollama",
     "pushes",
+    "shards",
 )
 _UNTIL = ("servers",)  # it holds the time after which it says nothing
 # The catalog removes models, refs, pins and only itself. Any other kind stays.

@@ -19,9 +19,9 @@ from preheat._cache.servers.usage import reporter
 from preheat._errors import (
     AccessError,
     Error,
-    FormatError,
     NotFoundError,
     OriginError,
+    PartlyReplacedError,
     ServerOwnedError,
     StoreError,
     TransientError,
@@ -231,7 +231,7 @@ class Servers:
             except ServerOwnedError:
                 self._note_owner(source, True)
                 raise owned_error(source) from None
-            except OwnerDeniedError:
+            except (OwnerDeniedError, PartlyReplacedError):
                 raise
             except Error as error:
                 call.check()
@@ -240,8 +240,6 @@ class Servers:
                     continue
                 refusals[server.host] = error
                 if isinstance(error, RefusedError):  # its origin is down, as it is for the others
-                    if error.status == 422:  # or half replaced, which only it may be able to tell
-                        raise FormatError(str(error)) from None
                     break
                 refusers.add(server)
             else:
