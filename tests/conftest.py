@@ -2,6 +2,7 @@ import functools
 import gc
 import itertools
 import os
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -35,6 +36,8 @@ if tools.CI:
 
 # The idle threads of torch and numpy spin, on cores that other tests' processes need.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A shell's background job starts with SIGINT ignored, which the tests' processes would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 USER_ENV = dict(os.environ)
 # No hyphen: obstore escapes it in a GCS bucket's name, which the emulator then does not know.
 NAMES = (f"test{number}" for number in itertools.count())

@@ -236,7 +236,6 @@ def test_a_child_of_multiprocessing_finishes_its_writes(hub):
 def test_ctrl_c_or_a_kill_loses_only_what_was_unwritten(hub, number):
     add(hub, TENSORS, shards=2)
     process = start(
-        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "disk.open.set()\n"
         "disk.seconds = 0.02\n"
         f"while disk.behind < {SIZE * 3 // 4}: time.sleep(0.001)\n"
