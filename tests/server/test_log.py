@@ -6,6 +6,7 @@ import os
 import re
 import threading
 import weakref
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -105,19 +106,23 @@ def test_requests_add_up_until_a_pause_and_a_long_transfer_reports_on_the_way(mo
     ]
 
 
-def test_lines_that_no_one_reads_are_dropped_and_then_counted(monkeypatch):
+@pytest.mark.parametrize("stopped", [False, True])
+def test_lines_that_no_one_reads_are_dropped_and_then_counted(monkeypatch, stopped):
     monkeypatch.setattr(log, "_WAITING", 10)
+    monkeypatch.setattr(log, "_LAST_WRITES", 0)
     reading, writing = os.pipe()
-    with open(reading) as reader, open(writing, "w") as writer:
+    with open(reading) as reader, open(writing, "w") as writer, ExitStack() as serving:
         monkeypatch.setattr("sys.stderr", writer)
-        with log.logging_to_stderr(as_json=True, tokens=[]):
-            for _ in range(1000):
-                log.log("filler", text="x" * 1000)
-            written = dropped = 0
-            while written + dropped < 1000:
-                entry = json.loads(reader.readline())
-                written += entry["event"] == "filler"
-                dropped += entry.get("lines", 0)
+        serving.enter_context(log.logging_to_stderr(as_json=True, tokens=[]))
+        for _ in range(1000):
+            log.log("filler", text="x" * 1000)
+        if stopped:
+            serving.close()
+        written = dropped = 0
+        while written + dropped < 1000:
+            entry = json.loads(reader.readline())
+            written += entry["event"] == "filler"
+            dropped += entry.get("lines", 0)
     assert (written + dropped, dropped > 0) == (1000, True)
 
 

@@ -23,6 +23,7 @@ from preheat._units import format_size, printable
 INFO, WARNING, ERROR = logging.INFO, logging.WARNING, logging.ERROR
 
 _WAITING = 4096  # lines; more are dropped, and counted
+_GAP = ""  # stands among them where the dropping began
 _LAST_WRITES = 2.0  # seconds that an exit waits for them
 _LONGEST = 2000  # characters of one value
 _SHORTEST_TOKEN = 8  # to blank out a shorter one wherever it occurs would spell it out
@@ -118,7 +119,7 @@ class BackgroundHandler(logging.Handler):
         self.setFormatter(formatter)
         self._descriptor = descriptor
         self._lines = queue.SimpleQueue[str | None]()
-        self._dropped = self._reported = 0
+        self._dropped = 0
         self._thread = spawn(self._write, "log")
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -126,6 +127,8 @@ class BackgroundHandler(logging.Handler):
             self._lines.put(self.format(record))
         else:
             self._dropped += 1
+            if self._dropped == 1:
+                self._lines.put(_GAP)
 
     def finish(self) -> None:
         self._lines.put(None)
@@ -133,13 +136,19 @@ class BackgroundHandler(logging.Handler):
 
     def _write(self) -> None:
         while (line := self._lines.get()) is not None:
-            data = f"{line}\n".encode()
+            data = f"{self._count_dropped() if line == _GAP else line}\n".encode()
             with contextlib.suppress(OSError):  # a full disk, or a reader that has gone
                 while data:
                     data = data[os.write(self._descriptor, data) :]
-            if self._lines.empty() and (dropped := self._dropped - self._reported):
-                self._reported += dropped
-                log("dropped", WARNING, lines=dropped, reason="The log was not read fast enough.")
+
+    def _count_dropped(self) -> str:
+        """The line for a gap. It does not pass through `emit`, which might drop it too."""
+        self.acquire()
+        dropped, self._dropped = self._dropped, 0
+        self.release()
+        fields = {"lines": dropped, "reason": "The log was not read fast enough."}
+        record = {"msg": "dropped", "levelname": "WARNING", "fields": fields}
+        return self.format(logging.makeLogRecord(record))
 
 
 def _log_uncaught(it: Any) -> None:
