@@ -10,6 +10,7 @@ import os
 import sys
 
 from vllm import LLM, SamplingParams
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 PROMPT = [504, 3575, 282, 4649, 314]  # "The capital of France is"
@@ -27,6 +28,18 @@ def use_own_experts():
         return apply(self, expert_map=None, **chosen, **rest)
 
     CPUUnquantizedExperts.apply = apply_own
+
+
+def pack_heads():
+    """On any CPU, a head computes from a copy of its weight, as it does with AVX-512."""
+    prepare = UnquantizedEmbeddingMethod.process_weights_after_loading
+
+    def pack(self, layer):
+        prepare(self, layer)
+        linear, copy = layer.cpu_linear, layer.weight.clone()
+        layer.cpu_linear = lambda x, weight, bias: linear(x, copy, bias)
+
+    UnquantizedEmbeddingMethod.process_weights_after_loading = pack
 
 
 class RankWorker(CPUWorker):
@@ -77,6 +90,7 @@ def reload(llm, source):
 
 def main(text, *sources):
     options = json.loads(text)
+    pack_heads()
     llm = LLM(**options)
     results = [generate(llm)]
     for source in sources:

@@ -116,6 +116,18 @@ def test_a_head_that_the_config_calls_tied_is_seen_in_the_headers(hub, generate,
     assert generate("hf://org/tiny", **PREHEAT) == generate(folder)
 
 
+def test_a_stored_head_may_part_from_the_embedding_in_a_reload(generate, tmp_path):
+    files = with_config(models.llama(2, 128, dtype="BF16"), tie_word_embeddings=True)
+    files = with_config(files, num_attention_heads=2, num_key_value_heads=2, head_dim=64)
+    tensors = models.reference(files)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
+    equal = models.write(files | models.checkpoint(tensors) | tokenizer_files(), tmp_path / "a")
+    apart = models.write(files | tokenizer_files(), tmp_path / "b")
+    first, second = generate(equal, apart)
+    assert first != second
+    assert generate(equal, apart, **PREHEAT) == [first, second]
+
+
 @contextlib.contextmanager
 def served(programs, source, *flags, before=()):
     """Gives a function that generates through `vllm serve`."""

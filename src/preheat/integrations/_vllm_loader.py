@@ -23,6 +23,7 @@ from preheat.integrations._engines import (
     stage_filter,
 )
 from preheat.integrations._vllm_arguments import FOLLOW, cache_for, show_headers
+from preheat.integrations._vllm_ties import loading_together, ties_in
 
 
 def add_reload_calls(worker: Any) -> None:
@@ -54,10 +55,16 @@ class VllmLoader(DefaultModelLoader):  # type: ignore[misc]
         cache = cache_for(model_config)
         self._version(model_config.model, model_config.revision, cache).folder(cache, weights=True)
 
-    def get_all_weights(self, model_config: Any, model: Any) -> Any:
+    def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         self._config, self._model = model_config, model
         self.counter_before_loading_weights = perf_counter()
-        return super().get_all_weights(model_config, model)
+        untied = getattr(model, "preheat_ties", [])  # by a reload
+        if not hasattr(model, "preheat_ties"):
+            model.preheat_ties = ties_in(model)
+            # vLLM would tie a stored head that equals the embedding, as the next version's may not.
+            model_config.word_embeddings_untied_by_checkpoint = False
+        with loading_together(untied):
+            yield from super().get_all_weights(model_config, model)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, Any]]:
         cache = cache_for(self._config)
