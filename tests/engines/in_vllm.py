@@ -84,8 +84,10 @@ def reload(llm, source):
     try:
         reload(llm, source)
     except preheat.Error as error:
-        return {"error": str(error)}
-    return {}
+        return {"error": str(error)} | generate(llm)
+    except RuntimeError as error:
+        return {"stopped": str(error)}
+    return generate(llm)
 
 
 def main(text, *sources):
@@ -95,7 +97,7 @@ def main(text, *sources):
     results = [generate(llm)]
     for source in sources:
         if "load_format" in options:
-            results.append(reload(llm, source) | generate(llm))
+            results.append(reload(llm, source))
         else:
             results.append(generate(LLM(**options | {"model": source})))
     assert ("preheat" in sys.modules) == ("load_format" in options)

@@ -128,6 +128,19 @@ def test_a_stored_head_may_part_from_the_embedding_in_a_reload(generate, tmp_pat
     assert generate(equal, apart, **PREHEAT) == [first, second]
 
 
+def test_a_reload_that_would_lose_weights_stops(generate, tmp_path):
+    """vLLM's gpt-oss copies its experts and sinks in by itself."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 256, "head_dim": 64}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.GptOssConfig(num_local_experts=4, initializer_range=0.2, **sizes)
+    for name in "ab":
+        transformers.GptOssForCausalLM(config).bfloat16().save_pretrained(tmp_path / name)
+        models.write(tokenizer_files(), tmp_path / name)
+    first, second = generate(tmp_path / "a", tmp_path / "b", **PREHEAT)
+    assert len(first["tokens"]) == 8
+    assert "Restart the engine" in second["stopped"]
+
+
 @contextlib.contextmanager
 def served(programs, source, *flags, before=()):
     """Gives a function that generates through `vllm serve`."""

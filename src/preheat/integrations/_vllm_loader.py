@@ -23,7 +23,7 @@ from preheat.integrations._engines import (
     stage_filter,
 )
 from preheat.integrations._vllm_arguments import FOLLOW, cache_for, show_headers
-from preheat.integrations._vllm_ties import loading_together, ties_in
+from preheat.integrations._vllm_reload import LostWeightGuard, load_together, ties_in
 
 
 def add_reload_calls(worker: Any) -> None:
@@ -58,13 +58,14 @@ class VllmLoader(DefaultModelLoader):  # type: ignore[misc]
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         self._config, self._model = model_config, model
         self.counter_before_loading_weights = perf_counter()
-        untied = getattr(model, "preheat_ties", [])  # by a reload
-        if not hasattr(model, "preheat_ties"):
+        if hasattr(model, "preheat_ties"):  # a reload, which by the first tensor has undone them
+            for tie in model.preheat_ties:
+                load_together(tie)
+        else:
             model.preheat_ties = ties_in(model)
             # vLLM would tie a stored head that equals the embedding, as the next version's may not.
             model_config.word_embeddings_untied_by_checkpoint = False
-        with loading_together(untied):
-            yield from super().get_all_weights(model_config, model)
+        yield from super().get_all_weights(model_config, model)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, Any]]:
         cache = cache_for(self._config)
@@ -115,4 +116,5 @@ def _reload(worker: Any, text: str, revision: str) -> None:
     config = worker.vllm_config
     folders = config.load_config.model_loader_extra_config.setdefault(FOLDERS, {})
     folders[config.model_config.model] = [text, revision]
-    worker.reload_weights()
+    with LostWeightGuard():  # type: ignore[no-untyped-call]
+        worker.reload_weights()

@@ -14,7 +14,8 @@ __all__ = ["reload"]
 def reload(llm: Any, source: Location) -> None:
     """Put the weights of `source` into a `vllm.LLM` that has `load_format="preheat"`.
 
-    Each rank first fetches and checks its share, so an error leaves the old weights whole.
+    Each rank first fetches and checks its share, so a `preheat.Error` leaves the old weights whole.
+    After any other error, the engine must be restarted.
     """
     config = llm.llm_engine.vllm_config
     if FOLDERS not in config.load_config.model_loader_extra_config:
