@@ -66,9 +66,34 @@ class RankWorker(CPUWorker):
         }
 
 
+class DerivingWorker(CPUWorker):
+    """Its model has a last step of its own, as DeepSeek V4 has."""
+
+    def load_model(self, *arguments, **options):
+        super().load_model(*arguments, **options)
+        self.get_model().process_weights_after_loading = lambda: None
+
+
+class MovingWorker(CPUWorker):
+    """Its model moves a weight to its parameter's device and copies it in, as Inkling does."""
+
+    def load_model(self, *arguments, **options):
+        super().load_model(*arguments, **options)
+        norm = self.get_model().model.norm
+
+        def load_weights(weights):
+            for _, weight in weights:
+                norm.weight.data.copy_(weight.to(norm.weight.device))
+            return {"weight"}
+
+        norm.load_weights = load_weights
+
+
 def generate(llm):
     size = llm.llm_engine.model_config.get_vocab_size()
     prompt = {"prompt_token_ids": [token % size for token in PROMPT]}
+    if llm.llm_engine.model_config.runner_type == "pooling":
+        return {"embedding": llm.embed(prompt, use_tqdm=False)[0].outputs.embedding}
     sampling = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
     [output] = llm.generate(prompt, sampling, use_tqdm=False)[0].outputs
     result = {"tokens": list(output.token_ids), "logprob": output.cumulative_logprob}

@@ -109,23 +109,40 @@ def test_each_expert_parallel_rank_fetches_its_experts(hub, generate, tmp_path):
         assert held.size < 0.6 * size
 
 
+def tied_by_config(**config):
+    """A tiny model whose config ties the head, and whose files hold a different one."""
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    files = with_config(models.llama(2, 128, dtype="BF16"), tie_word_embeddings=True, **config)
+    return files | tokenizer_files()
+
+
 def test_a_head_that_the_config_calls_tied_is_seen_in_the_headers(hub, generate, tmp_path):
-    files = with_config(models.llama(2, 128, dtype="BF16"), tie_word_embeddings=True)
-    files = with_config(files, num_attention_heads=2, num_key_value_heads=2, head_dim=64)
-    hub.add("org/tiny", folder := models.write(files | tokenizer_files(), tmp_path / "m"))
+    hub.add("org/tiny", folder := models.write(tied_by_config(), tmp_path / "m"))
     assert generate("hf://org/tiny", **PREHEAT) == generate(folder)
 
 
 def test_a_stored_head_may_part_from_the_embedding_in_a_reload(generate, tmp_path):
-    files = with_config(models.llama(2, 128, dtype="BF16"), tie_word_embeddings=True)
-    files = with_config(files, num_attention_heads=2, num_key_value_heads=2, head_dim=64)
+    files = tied_by_config()
     tensors = models.reference(files)
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].copy()
-    equal = models.write(files | models.checkpoint(tensors) | tokenizer_files(), tmp_path / "a")
-    apart = models.write(files | tokenizer_files(), tmp_path / "b")
+    equal = models.write(files | models.checkpoint(tensors), tmp_path / "a")
+    apart = models.write(files, tmp_path / "b")
     first, second = generate(equal, apart)
     assert first != second
     assert generate(equal, apart, **PREHEAT) == [first, second]
+
+
+def test_a_stored_head_that_a_load_passes_over_is_passed_over_in_a_reload(generate, tmp_path):
+    """Under Mistral's name for it, vLLM does not see it, and keeps the tie."""
+    files = tied_by_config(architectures=["MistralForCausalLM"], model_type="mistral")
+    tensors = models.reference(files)
+    tensors["output.weight"] = tensors.pop("lm_head.weight")
+    old = models.write(files | models.checkpoint(tensors), tmp_path / "a")
+    tensors["model.embed_tokens.weight"] = np.roll(tensors["model.embed_tokens.weight"], 1, 0)
+    new = models.write(files | models.checkpoint(tensors), tmp_path / "b")
+    first, second = generate(old, new)
+    assert first != second
+    assert generate(old, new, old, **PREHEAT) == [first, second, first]
 
 
 def test_a_reload_that_would_lose_weights_stops(generate, tmp_path):
@@ -139,6 +156,27 @@ def test_a_reload_that_would_lose_weights_stops(generate, tmp_path):
     first, second = generate(tmp_path / "a", tmp_path / "b", **PREHEAT)
     assert len(first["tokens"]) == 8
     assert "Restart the engine" in second["stopped"]
+
+
+@pytest.fixture
+def two_versions(tmp_path):
+    files = tied_by_config()
+    tensors = {name: np.flip(it).copy() for name, it in models.reference(files).items()}
+    old = models.write(files, tmp_path / "a")
+    return old, models.write(files | models.checkpoint(tensors), tmp_path / "b")
+
+
+def test_a_reload_that_would_move_a_weight_to_no_device_stops(generate, two_versions):
+    _, second = generate(*two_versions, worker_cls="in_vllm.MovingWorker", **PREHEAT)
+    assert "Restart the engine" in second["stopped"]
+
+
+@pytest.mark.parametrize("kind", [{"runner": "pooling"}, {"worker_cls": "in_vllm.DerivingWorker"}])
+def test_a_model_with_weights_out_of_a_reloads_reach_is_refused(generate, two_versions, kind):
+    old, new = two_versions
+    first, same, refused = generate(old, old, new, **kind, **PREHEAT)
+    assert "Restart the engine" in refused.pop("error")
+    assert first == same == refused
 
 
 @contextlib.contextmanager

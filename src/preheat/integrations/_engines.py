@@ -136,7 +136,7 @@ class RankWeights:
         self, version: EngineModel, cache: Cache, wants: NameFilter, *, follows: bool = False
     ) -> None:
         """One that `follows` removes what it has moved on from: its machine may have no other."""
-        self.wants, self._version, self._cache, self._follows = wants, version, cache, follows
+        self.wants, self.version, self._cache, self._follows = wants, version, cache, follows
         self._loaded_lease = version.supersede(cache) if follows else None
         self._next_lease: HeldLease | None = None
         self._shapes, self._config = self._outline(version)
@@ -144,7 +144,7 @@ class RankWeights:
 
     def prepare(self, version: EngineModel, *, wait: bool) -> RankState:
         """Fetch this rank's share of `version`. Raises if that fails, or if it would not fit."""
-        if version == self._version:
+        if version == self.version:
             return RankState.LOADED
         if self._next is None or self._next[0] != version:
 

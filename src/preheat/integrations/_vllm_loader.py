@@ -23,7 +23,7 @@ from preheat.integrations._engines import (
     stage_filter,
 )
 from preheat.integrations._vllm_arguments import FOLLOW, cache_for, show_headers
-from preheat.integrations._vllm_reload import LostWeightGuard, load_together, ties_in
+from preheat.integrations._vllm_reload import LostWeightGuard, keep_ties, why_not_reloadable
 
 
 def add_reload_calls(worker: Any) -> None:
@@ -58,11 +58,9 @@ class VllmLoader(DefaultModelLoader):  # type: ignore[misc]
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Any]]:
         self._config, self._model = model_config, model
         self.counter_before_loading_weights = perf_counter()
-        if hasattr(model, "preheat_ties"):  # a reload, which by the first tensor has undone them
-            for tie in model.preheat_ties:
-                load_together(tie)
-        else:
-            model.preheat_ties = ties_in(model)
+        if not hasattr(model, "preheat_keeps_ties"):  # the first load
+            model.preheat_keeps_ties = True
+            keep_ties(model)
             # vLLM would tie a stored head that equals the embedding, as the next version's may not.
             model_config.word_embeddings_untied_by_checkpoint = False
         yield from super().get_all_weights(model_config, model)
@@ -103,11 +101,15 @@ class VllmLoader(DefaultModelLoader):  # type: ignore[misc]
 
 def _fetch(worker: Any, text: str, revision: str, wait: bool) -> str:
     """A `RankState`, or what went wrong: vLLM's executor does not survive a worker that raises."""
-    weights: RankWeights | None = getattr(worker.get_model(), "preheat_weights", None)
+    model = worker.get_model()
+    weights: RankWeights | None = getattr(model, "preheat_weights", None)
     if weights is None:
         return "Only a model in safetensors can be reloaded."
+    version = EngineModel(text, revision)
+    if version != weights.version and (why := why_not_reloadable(model, worker.model_config)):
+        return why
     try:
-        return weights.prepare(EngineModel(text, revision), wait=wait).value
+        return weights.prepare(version, wait=wait).value
     except Error as error:
         return str(error)
 

@@ -18,23 +18,45 @@ Tie = list[tuple[Any, str]]
 _COLLECTOR = "online_process_loader"
 
 
-def ties_in(model: Any) -> list[Tie]:
-    """Of a model that is not yet loaded: packing may replace a parameter."""
+def why_not_reloadable(model: Any, model_config: Any) -> str | None:
+    """Some models have weights that a reload never comes near."""
+    if model_config.runner_type != "generate":  # a pooler reads its own files, once
+        return "Only a model that generates can be reloaded. Restart the engine."
+    if hasattr(model, "process_weights_after_loading"):
+        return "This model derives weights that vLLM does not reload. Restart the engine."
+    return None
+
+
+def keep_ties(model: Any) -> None:
+    """Make each later load see the ties that the model has now, before packing replaces any."""
     holders: defaultdict[int, Tie] = defaultdict(list)
     for layer in model.modules():
         for name, parameter in layer.named_parameters(recurse=False):
             holders[id(parameter)].append((layer, name))
-    return [tie for tie in holders.values() if len(tie) > 1]
+    ties, load_weights = [tie for tie in holders.values() if len(tie) > 1], model.load_weights
+
+    def load_tied(*arguments: Any, **options: Any) -> Any:
+        for tie in ties:
+            _tie_again([(layer, name) for layer, name in tie if getattr(layer, name).is_meta])
+        return load_weights(*arguments, **options)
+
+    model.load_weights = load_tied
 
 
-def load_together(tie: Tie) -> None:
-    """Have all layers of a tie collect what one is given: a head may compute from a packed copy."""
+def _tie_again(tie: Tie) -> None:
+    """Share one empty parameter, so that the model takes the same tensor for it as at first.
+
+    Every layer collects that tensor, since a head may compute from a packed copy.
+    """
+    if len(tie) < 2:
+        return
     parameters = [getattr(layer, name) for layer, name in tie]
-    loaders = [(each, each.weight_loader) for each in parameters if each.is_meta]
-    for parameter, own in loaders:
-        if not isinstance(own, functools.partial):  # as it is after an earlier reload
-            together = functools.partial(_load_each, loaders)
-            parameter.weight_loader = functools.update_wrapper(together, own)  # vLLM unwraps it
+    shared = parameters[0]
+    if not isinstance(own := shared.weight_loader, functools.partial):  # else a reload did this
+        together = functools.partial(_load_each, [(it, it.weight_loader) for it in parameters])
+        shared.weight_loader = functools.update_wrapper(together, own)  # vLLM unwraps it
+    for layer, name in tie:
+        setattr(layer, name, shared)
 
 
 def _load_each(loaders: list[tuple[Any, Any]], _: Any, *arguments: Any, **options: Any) -> Any:
@@ -43,10 +65,12 @@ def _load_each(loaders: list[tuple[Any, Any]], _: Any, *arguments: Any, **option
 
 
 class LostWeightGuard(TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """Ends a reload in which the model copies a weight straight into an empty parameter."""
+    """Ends a reload in which the model turns a weight into an empty tensor, past the loaders."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten.copy_.default and args[0].is_meta and not args[1].is_meta:
+        result = func(*args, **(kwargs or {}))
+        is_empty = isinstance(result, torch.Tensor) and result.is_meta
+        if is_empty and any(isinstance(it, torch.Tensor) and not it.is_meta for it in args):
             callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
             if _COLLECTOR not in callers:
                 # No `Error`, after which a program may go on with the old weights.
@@ -54,4 +78,4 @@ class LostWeightGuard(TorchDispatchMode):  # type: ignore[no-untyped-call]
                     "vLLM cannot replace all of this model's weights in place, and has replaced "
                     "some. Restart the engine to serve the new version."
                 )
-        return func(*args, **(kwargs or {}))
+        return result
