@@ -103,7 +103,7 @@ class Result:
     aim: float | None = None
     """A goal beyond `at_least`."""
     headline: bool = False
-    """Drawn in the chart."""
+    """Drawn in the chart, so only against a peer at its best."""
 
     @property
     def met(self):

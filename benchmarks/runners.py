@@ -132,7 +132,7 @@ def runai(url, checkpoint):
             return dict(streamer.get_tensors())
 
     settings = {"default": {}}
-    for count in (2, 4, 8):
+    for count in (1, 2, 4, 8):
         settings[f"concurrency {count}"] = {"RUNAI_STREAMER_CONCURRENCY": str(count)}
     # Or it would put the bucket's name in front of the endpoint's address, and look that up.
     by_path = {"RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING": "0"}

@@ -61,7 +61,7 @@ def minio_many(bench):
 def hub(bench):
     """From nginx as the hub, against snapshot_download and safetensors."""
     timings = from_nginx(bench, checkpoints.dense(bench))
-    yield speedup("Hub, empty cache", *timings, at_least=2.5, headline=True)
+    yield speedup("Hub, empty cache", *timings, at_least=2.5)
 
 
 @case
@@ -90,7 +90,7 @@ def hub_latency(bench):
 @loopback_only
 def hub_xet(bench):
     """From nginx as the hub, against snapshot_download with hf_xet, and safetensors."""
-    yield speedup("Hub with Xet", *against_xet(bench), at_least=1.5)
+    yield speedup("Hub with Xet", *against_xet(bench), at_least=1.5, headline=True)
 
 
 @case

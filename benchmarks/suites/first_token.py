@@ -66,7 +66,7 @@ def first_token_cold(bench):
     """An empty cache and a hub at 50 MB/s a connection, against stock from_pretrained."""
     for name, repo in MODELS.items():
         timings = race(bench, repo, warm=False)
-        yield speedup(f"First token of {name}, empty cache", *timings, at_least=2, headline=True)
+        yield speedup(f"First token of {name}, empty cache", *timings, at_least=2)
 
 
 @case
